@@ -1,0 +1,155 @@
+"""A request body to the token ids that vLLM will compute for it, or failing that, to text."""
+
+import logging
+from itertools import takewhile
+from operator import eq
+from typing import Any
+
+from kvrouter.prompt.body import Body
+from kvrouter.prompt.chat import ChatFormat
+from kvrouter.prompt.files import ModelFiles, TokenizerSource
+from kvrouter.prompt.keys import TOKEN_BYTES, Prompt, pack
+from kvrouter.prompt.media import digest, stand_in
+from kvrouter.prompt.request import (
+    Chat,
+    Completion,
+    Generate,
+    Inexact,
+    parse_chat,
+    parse_completion,
+    parse_generate,
+)
+from kvrouter.prompt.text import MAX_TEXT, as_text, too_large
+from kvrouter.prompt.tokenizer import Tokenizer
+
+log = logging.getLogger("kvrouter.prompt")
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+GENERATE = "/inference/v1/generate"
+RUNS_NO_MODEL = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
+
+MAX_BATCH = 4096
+MAX_REASONS = 32
+MAX_SALT_BYTES = 4096
+
+
+class Encoder:
+    """Safe to share between threads. With no tokenizer, token ids are exact and all else is text."""
+
+    def __init__(
+        self, tokenizer: Tokenizer | None = None, chat: ChatFormat | None = None, status: str = "exact"
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._chat_format = chat
+        self.status = status
+        self._reasons: set[str] = set()
+
+    def encode(self, path: str, body: Body) -> Prompt:
+        """Never raises. Validation is the engine's job, so a malformed request is matched as text."""
+        if path in RUNS_NO_MODEL:
+            return Prompt()
+        try:
+            prompt = self._exact(path, body)
+        except Exception as error:
+            # Only the error's type is logged: templates and decoders quote the prompt in their messages.
+            why = str(error) if isinstance(error, Inexact) else f"encoding raised {type(error).__name__}"
+            self._stepped_down(why)
+            prompt = None
+        prompt = prompt or as_text(path, body)
+        if (raw := body.fields.get("cache_salt")) is not None:
+            salt = body.get("cache_salt") if len(raw) <= MAX_SALT_BYTES else digest(raw)
+            prompt.salt = salt if isinstance(salt, str) else ""
+        return prompt
+
+    def _exact(self, path: str, body: Body) -> Prompt | None:
+        """None where the lack of a tokenizer or a template has already been reported."""
+        if too_large(body):
+            raise Inexact("its body is too large to decode")
+        if path == CHAT:
+            return self._chat(self._chat_format, parse_chat(body)) if self._chat_format else None
+        if path == COMPLETIONS:
+            return self._completion(parse_completion(body))
+        if path == GENERATE:
+            return _generate(parse_generate(body))
+        if self._tokenizer:
+            raise Inexact("only chat, completions and generate are tokenized")
+        return None
+
+    def _completion(self, request: Completion) -> Prompt | None:
+        if request.prompt_embeds:
+            raise Inexact("it has prompt_embeds")
+        given = request.prompt
+        batch: list[Any] = given if isinstance(given, list) and not isinstance(given[0], int) else [given]
+        if isinstance(batch[0], str) and not self._tokenizer:
+            return None
+        if len(batch) > MAX_BATCH or sum(map(len, batch)) > MAX_TEXT:
+            raise Inexact("it is too long to tokenize")
+        first, *others = (self._sequence(each, request) for each in batch)
+        return Prompt(pack(first), len(first), batched_tokens=sum(map(len, others)))
+
+    def _chat(self, chat_format: ChatFormat, request: Chat) -> Prompt:
+        pieces, with_placeholders = chat_format.render(request)
+        if sum(map(len, pieces)) > MAX_TEXT:
+            raise Inexact("it is too long to tokenize")
+        ids = self._sequence(pieces[0], request)
+        if len(pieces) == 1 and with_placeholders is None:
+            return Prompt(pack(ids), len(ids))
+        if request.truncate_prompt_tokens is not None:
+            raise Inexact("it truncates a prompt with media")
+        assert self._tokenizer
+        runs = [pack(ids)]
+        for media, text in zip(pieces[1::2], pieces[2::2], strict=True):
+            runs += stand_in(media), pack(self._tokenizer.encode(text, False))
+        engine_ids = ids if with_placeholders is None else self._sequence(with_placeholders, request)
+        return Prompt(b"".join(runs), exact=sum(takewhile(bool, map(eq, ids, engine_ids))))
+
+    def _sequence(self, given: str | list[int], request: Completion | Chat) -> list[int]:
+        before = after = 0
+        limit, side = request.truncate_prompt_tokens, request.truncation_side
+        if isinstance(given, str):
+            assert self._tokenizer
+            given = self._tokenizer.encode(given, request.add_special_tokens)
+            # With no side named, vLLM lets the tokenizer truncate, and that keeps BOS and EOS.
+            if limit is not None and side is None and request.add_special_tokens:
+                before, after = self._tokenizer.frame()
+        # A limit of -1 means the worker's context length, which is not known here.
+        if limit is None or not 0 <= limit < len(given):
+            return given
+        if side == "right":
+            return given[:limit]
+        return given[:before] + given[len(given) - max(limit - before, after) :]
+
+    def _stepped_down(self, why: str) -> None:
+        if why not in self._reasons and len(self._reasons) < MAX_REASONS:
+            self._reasons.add(why)
+            log.warning("A request is matched as text: %s. Others like it will not be logged.", why)
+
+
+def _generate(request: Generate) -> Prompt:
+    tokens = pack(request.token_ids)
+    if request.content_parts:  # their places among the ids are known only to the model's processor
+        return Prompt(stand_in(digest(request.content_parts)) + tokens)
+    exact = len(request.token_ids)
+    if not request.features:
+        return Prompt(tokens, exact)
+    # Every image has the same placeholder ids, so its hash is written over their start.
+    edited = bytearray(tokens)
+    for kind, places in request.features.mm_placeholders.items():
+        for place, media_hash in zip(places, request.features.mm_hashes[kind], strict=True):
+            if 0 <= place.offset < len(request.token_ids):
+                start = place.offset * TOKEN_BYTES
+                edited[start : start + 2 * TOKEN_BYTES] = stand_in(digest(media_hash), 2)
+                exact = min(exact, place.offset)
+    return Prompt(bytes(edited[: len(tokens)]), exact)
+
+
+def load_encoder(source: TokenizerSource) -> Encoder:
+    """Blocks on the disk, and on the hub for a hub id. Raises if there is no tokenizer to be had."""
+    files = ModelFiles(source.location)
+    tokenizer = Tokenizer(files)
+    try:
+        return Encoder(tokenizer, ChatFormat(files, source))
+    except Inexact as why:
+        log.warning("Chat for %s is matched as text: %s.", source.location, why)
+        return Encoder(tokenizer, status=f"text: chat only, as {why}")

@@ -1,0 +1,145 @@
+"""Reads requests' prompts on the event loop, and keeps everything slow off it: loading, and long prompts."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from queue import Full
+from threading import Thread
+from time import monotonic
+
+from kvrouter.prompt.body import Body
+from kvrouter.prompt.encoder import CHAT, COMPLETIONS, Encoder, load_encoder
+from kvrouter.prompt.files import TokenizerSource
+from kvrouter.prompt.keys import Prompt
+from kvrouter.prompt.pool import Pool
+
+__all__ = ["PromptReader", "TokenizerSource"]
+
+log = logging.getLogger("kvrouter.prompt")
+
+# Up to this size a body is encoded on the loop: 0.2 ms with tokenizers 1.0, 4 ms with 0.23.
+INLINE_BYTES = 8 << 10
+THREADS = 2
+MAX_QUEUED = 64
+DEADLINE_SECONDS = 1.0
+# So long after a first load begins, a request waits for it rather than miss a warm cache.
+FIRST_LOAD_SECONDS = 2.0
+MIN_RETRY_SECONDS = 5.0
+MAX_RETRY_SECONDS = 300.0
+# When a new model appears, those that discovery has not seen for this long are dropped.
+FORGET_SECONDS = 3600.0
+
+
+class _Loader:
+    """One source's encoder, and the attempts to load it."""
+
+    def __init__(self, source: TokenizerSource, load: Callable[[TokenizerSource], Encoder]) -> None:
+        self.source = source
+        self.encoder: Encoder | None = None
+        self.failure = ""
+        self.began = monotonic()
+        self._load = load
+        self._next_attempt = 0.0
+        self._back_off = MIN_RETRY_SECONDS
+
+    @property
+    def loading(self) -> bool:
+        return self.encoder is None and not self.failure
+
+    def status(self) -> str:
+        if self.encoder is not None:
+            return self.encoder.status
+        return f"text: {self.failure}" if self.failure else "loading"
+
+    def attempt_if_due(self) -> None:
+        if monotonic() >= self._next_attempt:
+            self._next_attempt = float("inf")
+            Thread(target=self._attempt, name="kvrouter-tokenizer", daemon=True).start()
+
+    def _attempt(self) -> None:
+        try:
+            self.encoder = self._load(self.source)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+            if not self.failure:
+                log.warning(
+                    "No tokenizer from %s (%s). Its prompts are matched as text until one loads: "
+                    "name a folder or hub id with --tokenizer.",
+                    self.source.location,
+                    cause,
+                )
+            self._next_attempt = monotonic() + self._back_off
+            self._back_off = min(2 * self._back_off, MAX_RETRY_SECONDS)
+            self.failure = f"no tokenizer ({cause})"
+        else:
+            log.info("Loaded the tokenizer from %s.", self.source.location)
+
+
+class PromptReader:
+    def __init__(self, load: Callable[[TokenizerSource], Encoder] = load_encoder) -> None:
+        self._load = load
+        self._loaders: dict[str, _Loader] = {}
+        self._seen: dict[str, float] = {}
+        self._without_tokenizer = Encoder()
+        self._pool: Pool[Prompt] = Pool(THREADS, MAX_QUEUED)
+        self._failures: set[type[Exception]] = set()
+
+    def prepare(self, model: str, source: TokenizerSource) -> None:
+        """Call whenever a base model is seen. It starts the load, or a retry if one is due."""
+        now = self._seen[model] = monotonic()
+        loader = self._loaders.get(model)
+        if loader is None or loader.source != source:
+            for stale in [name for name, seen in self._seen.items() if now - seen > FORGET_SECONDS]:
+                del self._seen[stale], self._loaders[stale]
+            shared = (other for other in self._loaders.values() if other.source == source)
+            loader = self._loaders[model] = next(shared, None) or _Loader(source, self._load)
+        loader.attempt_if_due()
+
+    @property
+    def loading(self) -> bool:
+        return any(loader.loading for loader in self._loaders.values())
+
+    def status(self) -> dict[str, str]:
+        return {model: loader.status() for model, loader in self._loaders.items()}
+
+    async def read(self, path: str, body: Body, model: str, adapter: str) -> Prompt:
+        """Never raises, whatever the body holds."""
+        encoder = self._without_tokenizer
+        if loader := self._loaders.get(model):
+            while (
+                loader.loading and _has_text(path, body) and monotonic() < loader.began + FIRST_LOAD_SECONDS
+            ):
+                await asyncio.sleep(0.01)
+            encoder = loader.encoder or encoder
+        try:
+            if len(body.data) <= INLINE_BYTES:
+                prompt = encoder.encode(path, body)
+            else:
+                job = self._pool.submit(lambda: encoder.encode(path, body))
+                async with asyncio.timeout(DEADLINE_SECONDS):
+                    prompt = await asyncio.wrap_future(job)
+        except Exception as error:
+            self._report(error)
+            prompt = self._without_tokenizer.encode(path, body)
+        prompt.adapter = adapter
+        return prompt
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _report(self, error: Exception) -> None:
+        if type(error) not in self._failures:
+            self._failures.add(type(error))
+            why = "is too slow" if isinstance(error, TimeoutError | Full) else "failed"
+            log.warning(
+                "A request is matched as text: tokenizing %s (%s). Others like it will not be logged.",
+                why,
+                type(error).__name__,
+            )
+
+
+def _has_text(path: str, body: Body) -> bool:
+    """Whether a tokenizer would be of use. Token ids need none."""
+    if path == COMPLETIONS:
+        return b'"' in bytes(memoryview(body.fields.get("prompt", b""))[:64])
+    return path == CHAT

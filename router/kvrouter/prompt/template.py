@@ -1,0 +1,68 @@
+"""Chat templates, rendered as transformers renders them. Importing this module imports jinja2."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from kvrouter.prompt.content_format import loops_over_content
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class _Generation(Extension):
+    """{% generation %} marks the assistant's words for training. Here it only renders them."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Templates come from a model hub, so they run in Jinja's sandbox."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # The same answer as Jinja's for `message.role`, without its raising AttributeError on the way.
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _tojson(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+class Template:
+    def __init__(self, text: str) -> None:
+        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+        sandbox.filters["tojson"] = _tojson
+        sandbox.globals["raise_exception"] = _raise_exception
+        sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        self._globals = dict(sandbox.globals)
+        self._template = sandbox.from_string(text)
+        self._template.globals = {}  # merged in render(), at a fraction of the cost of Jinja's ChainMap
+        self.wants_parts = loops_over_content(sandbox.parse(text))
+        self.knows_developer = '"developer"' in text or "'developer'" in text
+
+    def render(self, variables: Mapping[str, object]) -> str:
+        context = self._template.new_context({**variables, **self._globals}, shared=True)
+        return "".join(self._template.root_render_func(context))

@@ -1,0 +1,80 @@
+"""Text to token ids. The only module that knows the tokenizers library, in both its 0.23 and 1.0 forms."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from kvrouter.prompt.files import ModelFiles
+
+_split = msgspec.json.Decoder(dict[str, Raw]).decode
+
+# The model types for which transformers believes a tokenizer_class of GPT2Tokenizer.
+_GPT2_TYPES = ("llama", "gpt2", "gptj", "gpt_neo", "opt", "phi", "starcoder2", "codegen", "dbrx", "jais2")
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class Tokenizer:
+    """Safe to share between threads. The GIL is released while it encodes."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        import tokenizers
+
+        library: Any = tokenizers
+        spec = _split((files.folder / "tokenizer.json").read_bytes())
+        # Truncation and padding saved in the file are left over from training: vLLM applies neither.
+        edited = {**spec, **_rebuilt_stages(files), "truncation": None, "padding": None}
+        loaded = library.Tokenizer.from_str(msgspec.json.encode(edited).decode())
+        loaded.add_tokens(
+            [
+                library.AddedToken(token["content"], **{f: token[f] for f in _FLAGS if f in token})
+                for token in _added_tokens(files, msgspec.json.decode(spec.get("added_tokens", b"[]")))
+            ]
+        )
+        self._compiled = hasattr(loaded, "compile")
+        if self._compiled:
+            library.set_max_threads(1)  # the router's own pool sets how many cores tokenizing may take
+            loaded = loaded.compile()
+        self._loaded = loaded
+
+    def encode(self, text: str, special: bool) -> list[int]:
+        """`special` adds the tokens that the model puts around a sequence, such as BOS."""
+        if self._compiled:
+            encoding = self._loaded.encode(text, add_special_tokens=special)
+        else:  # 0.23 holds the GIL in encode(), and releases it for a batch
+            (encoding,) = self._loaded.encode_batch_fast([text], add_special_tokens=special)
+        ids: list[int] = encoding.ids
+        return ids
+
+    def frame(self) -> tuple[int, int]:
+        """How many tokens `special` adds before a sequence, and how many after."""
+        bare, framed = self.encode("a", False), self.encode("a", True)
+        before = framed.index(bare[0])
+        return before, len(framed) - len(bare) - before
+
+
+def _rebuilt_stages(files: ModelFiles) -> dict[str, object]:
+    """transformers 5 builds some tokenizer classes afresh, and these two then differ from their files."""
+    config, model_type = files.tokenizer_config, files.model_config.get("model_type", "llama")
+    name = (config.get("tokenizer_class") or "").removesuffix("Fast")
+    prefix_space = config.get("add_prefix_space")
+    if name == "GPT2Tokenizer" and model_type in _GPT2_TYPES:
+        stage = {"type": "ByteLevel", "add_prefix_space": bool(prefix_space), "trim_offsets": True}
+    elif name == "LlamaTokenizer" and model_type == "llama" and "deepseek" not in files.location.lower():
+        scheme = "never" if prefix_space is False else "always" if config.get("legacy") else "first"
+        stage = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    else:
+        return {}
+    return {"normalizer": None, "pre_tokenizer": stage}
+
+
+def _added_tokens(files: ModelFiles, in_spec: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The tokens that tokenizer_config.json adds to tokenizer.json or changes in it, in order of id."""
+    config = files.tokenizer_config
+    by_id = config.get("added_tokens_decoder") or {}
+    tokens = [by_id[key] for key in sorted(by_id, key=int)]
+    known = {token["content"] for token in tokens + in_spec}
+    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens")
+    names = [*files.special_tokens().values(), *(extra if isinstance(extra, list) else ())]
+    names = [name["content"] if isinstance(name, dict) else name for name in names]
+    return tokens + [{"content": name, "special": True} for name in names if name and name not in known]
