@@ -1,0 +1,203 @@
+"""One engine: the scheduler's steps, run on a clock for as long as the GPU would take."""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from itertools import accumulate, count, islice
+
+from kvrouter.prompt.keys import chain, root_key
+from kvrouter_loadtest.engine.cache import CacheEvent
+from kvrouter_loadtest.engine.clock import Timer, VirtualClock
+from kvrouter_loadtest.engine.config import EngineConfig
+from kvrouter_loadtest.engine.scheduler import Chunk, Scheduler
+from kvrouter_loadtest.engine.sequence import FinishReason, Sequence
+from kvrouter_loadtest.engine.timing import StepTimer
+from kvrouter_loadtest.engine.transfer import Pin
+
+# An engine's hashes are opaque to a router. A root of their own keeps them from equalling its keys.
+_HASH_SEED = "engine block hash"
+
+
+class Engine:
+    """Decode steps in which nothing else happens are planned as one run, which an arrival cuts short.
+
+    `on_step` is called after every step, and so turns that off; the results are the same.
+    `on_events` gets a step's cache events once it has run.
+    """
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        clock: VirtualClock,
+        *,
+        on_events: Callable[[list[CacheEvent]], object] | None = None,
+        on_step: Callable[[], object] | None = None,
+    ) -> None:
+        self.config = config
+        self._clock = clock
+        self._on_events = on_events
+        self._on_step = on_step
+        self._gpu = StepTimer(config.model, config.gpu)
+        self._scheduler = Scheduler(config, self._start_pull)
+        self._cache = self._scheduler.cache
+        self.counters = self._scheduler.counters
+        # None while idle.
+        self._timer: Timer | None = None
+        self._chunks: list[Chunk] = []
+        self._step_ends: list[float] = []
+        # What vLLM also takes in only between steps.
+        self._aborts: list[Sequence] = []
+        self._ended_pulls: list[Sequence] = []
+
+    @property
+    def num_running(self) -> int:
+        prefilling = len(self._chunks) or self._scheduler.prefilling is not None
+        return len(self._scheduler.decoding.sequences) + prefilling
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._scheduler.waiting) + len(self._scheduler.pulled) + self.num_pulling
+
+    @property
+    def num_pulling(self) -> int:
+        return len(self._scheduler.pulling)
+
+    @property
+    def kv_usage(self) -> float:
+        """Idle cached blocks count as free."""
+        return 1 - self._cache.free_blocks / self._cache.num_blocks
+
+    def generated(self, sequence: Sequence) -> int:
+        """How many tokens one of this engine's sequences has by now."""
+        tokens, decoding = len(sequence.token_times), self._scheduler.decoding
+        if sequence.admission in decoding.sequences:
+            tokens += decoding.unsettled(sequence) + bisect_right(self._step_ends, self._clock.now)
+        return tokens
+
+    def submit(self, sequence: Sequence) -> None:
+        """Raises ValueError if the prompt or the answer is empty, or the two exceed `max_model_len`."""
+        prompt, output = sequence.prompt_length, sequence.output_length
+        if min(prompt, output) < 1 or prompt + output > self.config.max_model_len:
+            raise ValueError(f"cannot serve {prompt} + {output} tokens in {self.config.max_model_len}")
+        sequence.arrived_at = self._clock.now
+        if sequence.pull and not sequence.pull.pin.claim():
+            self.counters.failed_pulls += 1
+            self._clock.call_at(self._clock.now, lambda: self._finish(sequence, "error"))
+            return
+        root = root_key(_HASH_SEED, "", sequence.salt)
+        sequence.hashes = chain(root, sequence.tokens, self.config.block_size)
+        self._scheduler.waiting.append(sequence)
+        self._wake()
+
+    def abort(self, sequence: Sequence) -> None:
+        """Takes effect after the step in progress, or the sequence's KV transfer."""
+        # Callbacks run in order, so a sequence that `submit` refused has finished by then.
+        self._clock.call_at(self._clock.now, lambda: self._enqueue(self._aborts, sequence))
+
+    def _enqueue(self, inbox: list[Sequence], sequence: Sequence) -> None:
+        inbox.append(sequence)
+        self._wake()
+
+    def _wake(self) -> None:
+        """Schedule again as soon as the step in progress allows."""
+        if self._timer is None:
+            self._timer = self._clock.call_at(self._clock.now, self._begin)
+            return
+        last = bisect_right(self._step_ends, self._clock.now)
+        if last + 1 < len(self._step_ends):
+            del self._step_ends[last + 1 :]
+            self._timer.cancel()
+            self._timer = self._clock.call_at(self._step_ends[-1], self._end)
+
+    def _begin(self) -> None:
+        # Cleared first, so that a callback which submits from here is not lost if the engine goes idle.
+        self._timer = None
+        self._take_inboxes()
+        if self._timer is not None:
+            return
+        scheduler, now = self._scheduler, self._clock.now
+        preemptions = self.counters.preemptions
+        self._chunks = scheduler.schedule(now)
+        preempted = self.counters.preemptions > preemptions
+        batch = len(scheduler.decoding.sequences)
+        if not batch and not self._chunks:
+            self._publish()
+            if preempted:
+                self._wake()
+            return
+
+        tokens, pairs, context = batch, 0.0, scheduler.decoding.context_tokens + batch
+        for sequence, size in self._chunks:
+            tokens += size
+            pairs += size * (sequence.computed + size / 2)
+        seconds = self._gpu.step(tokens, pairs, context)
+        if self._chunks or self._cache.events or preempted or self._on_step:
+            self._step_ends = [now + seconds]
+        else:
+            # Each step reads one more token of every sequence.
+            growth = batch * self._gpu.per_context_token
+            later = islice(count(seconds + growth, growth), scheduler.decoding.quiet_steps - 1)
+            self._step_ends = list(accumulate(later, initial=now + seconds))
+        self._timer = self._clock.call_at(self._step_ends[-1], self._end)
+
+    def _end(self) -> None:
+        chunks, step_ends = self._chunks, self._step_ends
+        self._chunks, self._step_ends = [], []
+        done = self._scheduler.complete(chunks, step_ends)
+        self._publish()
+        for sequence, _ in chunks:
+            times = sequence.token_times
+            if sequence.on_first_token and len(times) == 1 and times[0] == step_ends[-1]:
+                sequence.on_first_token(sequence)
+        for sequence in done:
+            if sequence.keep_kv and sequence not in self._aborts:
+                self._pin(sequence)
+            else:
+                self._cache.free(sequence)
+            self._finish(sequence, "length")
+        if self._on_step:
+            self._on_step()
+        self._begin()
+
+    def _take_inboxes(self) -> None:
+        for sequence in self._ended_pulls:
+            self._scheduler.end_pull(sequence)
+        self._ended_pulls.clear()
+        aborts, self._aborts = self._aborts, []
+        for sequence in aborts:
+            if sequence in self._scheduler.pulling:
+                self._aborts.append(sequence)
+            elif sequence.finish_reason is None:
+                self._scheduler.remove(sequence)
+                if sequence.pull:
+                    sequence.pull.pin.release()
+                self._finish(sequence, "abort")
+
+    def _publish(self) -> None:
+        if events := self._cache.events:
+            self._cache.events = []
+            if self._on_events:
+                self._on_events(events)
+
+    def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
+        sequence.finish_reason = reason
+        if sequence.on_finish:
+            sequence.on_finish(sequence)
+
+    def _pin(self, sequence: Sequence) -> None:
+        def free(expired: bool) -> None:
+            self.counters.expired_pins += expired
+            self._cache.free(sequence)
+            self._wake()
+
+        sequence.pin = Pin(self._clock, self.config.kv_lease_seconds, free)
+
+    def _start_pull(self, sequence: Sequence) -> None:
+        pull = sequence.pull
+        assert pull is not None
+
+        def end() -> None:
+            pull.pin.release()
+            self._enqueue(self._ended_pulls, sequence)
+
+        tokens = (sequence.blocks - sequence.hashed_blocks) * self.config.block_size
+        pull.link.send(tokens * self.config.model.kv_bytes_per_token, end)

@@ -1,0 +1,149 @@
+"""vLLM's first-come-first-served scheduler, with chunked prefill.
+
+A step serves running sequences in order of admission, then admits waiting ones while its budget lasts. So
+only the newest running sequence can be partway through its prompt, and every other decodes in every step.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+
+from kvrouter_loadtest.engine.cache import BlockCache
+from kvrouter_loadtest.engine.config import EngineConfig
+from kvrouter_loadtest.engine.decoding import DecodeBatch
+from kvrouter_loadtest.engine.sequence import Sequence
+
+# A sequence, and how many of its tokens the step computes.
+Chunk = tuple[Sequence, int]
+
+
+@dataclass(slots=True)
+class Counters:
+    """A prompt's tokens are counted at its first admission, by where their KV comes from."""
+
+    computed_tokens: int = 0
+    hit_tokens: int = 0
+    pulled_tokens: int = 0
+    preemptions: int = 0
+    expired_pins: int = 0
+    failed_pulls: int = 0
+
+
+class Scheduler:
+    def __init__(self, config: EngineConfig, start_pull: Callable[[Sequence], object]) -> None:
+        self.cache = BlockCache(config.num_blocks, config.block_size)
+        self.counters = Counters()
+        # Unbounded, as vLLM's is: it holds what callers have in flight.
+        self.waiting: deque[Sequence] = deque()
+        # These two hold blocks but no running slot.
+        self.pulling: set[Sequence] = set()
+        self.pulled: deque[Sequence] = deque()
+        self.prefilling: Sequence | None = None
+        self.decoding = DecodeBatch(config.block_size)
+        self._config = config
+        self._start_pull = start_pull
+        self._admissions = count()
+        self._need_block: list[Sequence] = []
+
+    def schedule(self, now: float) -> list[Chunk]:
+        """The next step's prefill chunks. All of `decoding` is in the step too."""
+        preemptions = self.counters.preemptions
+        for sequence in self._need_block:
+            if sequence.admission in self.decoding.sequences:
+                self._grow(sequence, sequence.computed + 1)
+        self._need_block.clear()
+
+        chunks: list[Chunk] = []
+        budget = self._config.max_num_batched_tokens - len(self.decoding.sequences)
+        if self.prefilling:
+            budget -= self._add_chunk(chunks, self.prefilling, budget)
+        if self.counters.preemptions > preemptions:
+            return chunks
+        slots = self._config.max_num_seqs - len(self.decoding.sequences)
+        while budget > 0 and len(chunks) < slots and (admitted := self._admit(now)):
+            admitted.admission = next(self._admissions)
+            self.prefilling = admitted
+            budget -= self._add_chunk(chunks, admitted, budget)
+        return chunks
+
+    def complete(self, chunks: list[Chunk], step_ends: list[float]) -> list[Sequence]:
+        """Record steps that ran. Returns the sequences that are done; they still hold their blocks."""
+        advanced = self.decoding.advance(step_ends)
+        for sequence in advanced:
+            self.cache.store(sequence, sequence.computed)
+        self.prefilling = None
+        for sequence, tokens in chunks:
+            sequence.computed += tokens
+            if sequence.computed < sequence.length:
+                self.prefilling = sequence
+            else:
+                sequence.token_times.append(step_ends[-1])
+                self.decoding.add(sequence)
+                advanced.append(sequence)
+
+        done = []
+        for sequence in advanced:
+            if len(sequence.token_times) == sequence.output_length:
+                self.decoding.remove(sequence)
+                done.append(sequence)
+            elif sequence.computed % self._config.block_size == 0:
+                self._need_block.append(sequence)
+        return done
+
+    def end_pull(self, sequence: Sequence) -> None:
+        self.pulling.remove(sequence)
+        self.cache.store(sequence, sequence.prompt_length)
+        sequence.computed = sequence.prompt_length - 1
+        self.pulled.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Take a sequence out between steps, and free its blocks."""
+        if sequence is self.prefilling:
+            self.prefilling = None
+        elif sequence.admission in self.decoding.sequences:
+            self.decoding.remove(sequence)
+        else:
+            (self.pulled if sequence.blocks else self.waiting).remove(sequence)
+        self.cache.free(sequence)
+
+    def _admit(self, now: float) -> Sequence | None:
+        if self.pulled:
+            return self.pulled.popleft()
+        # A head that does not fit blocks the queue.
+        while self.waiting and self.cache.admit(self.waiting[0]):
+            sequence = self.waiting.popleft()
+            if sequence.scheduled_at is not None:
+                return sequence
+            sequence.scheduled_at = now
+            sequence.cached_tokens = sequence.computed
+            self.counters.hit_tokens += sequence.computed
+            missing = sequence.prompt_length - sequence.computed
+            if sequence.pull is None:
+                self.counters.computed_tokens += missing
+                return sequence
+            self.counters.pulled_tokens += missing
+            self.cache.grow(sequence, sequence.prompt_length)
+            self.pulling.add(sequence)
+            self._start_pull(sequence)
+        return None
+
+    def _add_chunk(self, chunks: list[Chunk], sequence: Sequence, budget: int) -> int:
+        tokens = min(sequence.length - sequence.computed, budget)
+        if not self._grow(sequence, sequence.computed + tokens):
+            return 0
+        # Blocks are hits once scheduled, so siblings in one step share their prefix.
+        self.cache.store(sequence, sequence.computed + tokens)
+        chunks.append((sequence, tokens))
+        return tokens
+
+    def _grow(self, sequence: Sequence, tokens: int) -> bool:
+        """Preempt the newest running sequences until there is room. False if that took this one."""
+        while not self.cache.grow(sequence, tokens):
+            victim = self.prefilling or next(reversed(self.decoding.sequences.values()))
+            self.remove(victim)
+            self.waiting.appendleft(victim)
+            self.counters.preemptions += 1
+            if victim is sequence:
+                return False
+        return True

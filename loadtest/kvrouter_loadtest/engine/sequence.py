@@ -1,0 +1,51 @@
+"""One sequence: what was asked for, and how far the engine has got with it."""
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from kvrouter.prompt.keys import TOKEN_BYTES
+from kvrouter_loadtest.engine.transfer import Pin, Pull
+
+# "error" is a failed KV transfer.
+FinishReason = Literal["length", "abort", "error"]
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    # Packed token ids: the prompt, then the answer that the engine will "generate".
+    tokens: bytes = field(repr=False)
+    prompt_length: int
+    salt: str = ""
+    # The prefill leg of a split request sets `keep_kv` and ends with a `pin`; the decode leg pulls that pin.
+    keep_kv: bool = False
+    pull: Pull | None = None
+    on_first_token: Callable[["Sequence"], object] | None = None
+    on_finish: Callable[["Sequence"], object] | None = None
+
+    arrived_at: float = 0.0
+    scheduled_at: float | None = None
+    # The local prefix-cache hit at first admission.
+    cached_tokens: int | None = None
+    # Complete once finished. Until then it lags by up to a block: ask `Engine.generated`.
+    token_times: "array[float]" = field(default_factory=lambda: array("d"), repr=False)
+    finish_reason: FinishReason | None = None
+    pin: Pin | None = None
+
+    # The scheduler's own. Of the `blocks` held, the first `hashed_blocks` are in the prefix cache.
+    hashes: list[int] = field(default_factory=list, repr=False)
+    blocks: int = 0
+    hashed_blocks: int = 0
+    computed: int = 0
+    admission: int = -1
+    settled_step: int = 0
+
+    @property
+    def output_length(self) -> int:
+        return len(self.tokens) // TOKEN_BYTES - self.prompt_length
+
+    @property
+    def length(self) -> int:
+        """The prompt and the tokens generated so far."""
+        return self.prompt_length + len(self.token_times)
