@@ -1,0 +1,106 @@
+"""vLLM's KV event publisher: a PUB socket, and a ROUTER socket that replays recent batches."""
+
+import asyncio
+import time
+from array import array
+from collections import deque
+from contextlib import suppress
+from itertools import islice
+from typing import Any, Literal
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from kvrouter_loadtest.engine import BlocksRemoved, CacheEvent
+
+# Maps from vLLM 0.24, arrays before.
+EventEncoding = Literal["map", "array"]
+
+BUFFER_STEPS = 10_000
+HIGH_WATER_MARK = 100_000
+_END_OF_REPLAY = b"\xff" * 8
+
+
+class Publisher:
+    def __init__(self, block_size: int, encoding: EventEncoding, replay: bool) -> None:
+        self._block_size = block_size
+        self._encoding = encoding
+        self._next_seq = 0
+        self._recent: deque[tuple[int, bytes]] = deque(maxlen=BUFFER_STEPS)
+        self._context = zmq.asyncio.Context()
+        self._context.setsockopt(zmq.SNDHWM, HIGH_WATER_MARK)
+        self._context.setsockopt(zmq.LINGER, 0)
+        self._socket = self._context.socket(zmq.PUB)
+        self.endpoint = _bind(self._socket)
+        self.replay_endpoint: str | None = None
+        self._replayer: asyncio.Task[None] | None = None
+        if replay:
+            router = self._context.socket(zmq.ROUTER)
+            self.replay_endpoint = _bind(router)
+            self._replayer = asyncio.create_task(self._replay(router))
+
+    def describe(self) -> dict[str, object]:
+        """One rank's entry in /kv_event_sources."""
+        return {
+            "enable_kv_cache_events": True,
+            "publisher": "zmq",
+            "endpoint": self.endpoint,
+            "replay_endpoint": self.replay_endpoint,
+            "buffer_steps": BUFFER_STEPS,
+            "hwm": HIGH_WATER_MARK,
+            "max_queue_size": HIGH_WATER_MARK,
+            "topic": "",
+        }
+
+    def publish(self, events: list[CacheEvent]) -> None:
+        if self._context.closed:
+            return
+        maps = [self._fields(event) for event in events]
+        encoded = maps if self._encoding == "map" else [list(fields.values()) for fields in maps]
+        payload = msgspec.msgpack.encode([time.time(), encoded, 0])
+        # A PUB socket drops what it cannot send, so there is nothing to wait for.
+        self._socket.send_multipart([b"", self._next_seq.to_bytes(8), payload])
+        if self._replayer:
+            self._recent.append((self._next_seq, payload))
+        self._next_seq += 1
+
+    async def close(self) -> None:
+        if self._replayer:
+            self._replayer.cancel()
+            await asyncio.wait([self._replayer])
+        self._context.destroy()
+
+    async def _replay(self, router: zmq.asyncio.Socket) -> None:
+        topic = [b""] if self._encoding == "map" else []
+        while True:
+            # vLLM too ignores a request of any other shape.
+            with suppress(ValueError):
+                client, _, start = await router.recv_multipart()
+                skip = int.from_bytes(start) - (self._next_seq - len(self._recent))
+                for seq, payload in list(islice(self._recent, max(skip, 0), None)):
+                    await router.send_multipart([client, b"", *topic, seq.to_bytes(8), payload])
+                await router.send_multipart([client, b"", *topic, _END_OF_REPLAY, b""])
+
+    def _fields(self, event: CacheEvent) -> dict[str, Any]:
+        """In the order of the array encoding."""
+        if isinstance(event, BlocksRemoved):
+            return {"type": "BlockRemoved", "block_hashes": event.hashes, "medium": "GPU", "group_idx": 0}
+        return {
+            "type": "BlockStored",
+            "block_hashes": event.hashes,
+            "parent_block_hash": event.parent,
+            "token_ids": array("I", event.tokens).tolist(),
+            "block_size": self._block_size,
+            "lora_id": None,
+            "medium": "GPU",
+            "lora_name": None,
+            "extra_keys": [[event.salt] if event.salt else None] + [None] * (len(event.hashes) - 1),
+            "group_idx": 0,
+            "kv_cache_spec_kind": "full_attention",
+        }
+
+
+def _bind(socket: zmq.asyncio.Socket) -> str:
+    socket.bind("tcp://127.0.0.1:*")
+    return socket.getsockopt_string(zmq.LAST_ENDPOINT)

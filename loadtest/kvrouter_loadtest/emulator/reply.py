@@ -1,0 +1,150 @@
+"""A generation as an OpenAI response, whole or streamed."""
+
+import asyncio
+import time
+from array import array
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from uuid import uuid4
+
+import msgspec
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from kvrouter_loadtest.emulator.protocol import ApiError, StreamOptions
+from kvrouter_loadtest.emulator.worker import MODEL_NAME, Generation, Worker
+from kvrouter_loadtest.vocabulary import WORDS
+
+_PULL_FAILED = ApiError(500, "KV cache load failed")
+
+
+class Reply(Response):
+    """Aborts the generation as soon as the client leaves, streamed or not."""
+
+    def __init__(self, worker: Worker, generation: Generation, request_id: str | None) -> None:
+        self._worker = worker
+        self._generation = generation
+        self._params = generation.params
+        self._tokens = [array("I", sequence.tokens) for sequence in generation.sequences]
+        self._sent = [0] * len(generation.sequences)
+        chat_object = "chat.completion.chunk" if self._params.stream else "chat.completion"
+        self._head = {
+            "id": f"{'chatcmpl' if generation.chat else 'cmpl'}-{request_id or uuid4().hex}",
+            "object": chat_object if generation.chat else "text_completion",
+            "created": int(time.time()),
+            "model": MODEL_NAME,
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def abort_on_disconnect() -> None:
+            await receive()
+            self._worker.end(self._generation)
+
+        watcher = asyncio.create_task(abort_on_disconnect())
+        try:
+            with suppress(OSError):
+                if self._params.stream:
+                    await self._stream(send)
+                else:
+                    await (await self._whole())(scope, receive, send)
+        finally:
+            watcher.cancel()
+            self._worker.end(self._generation)
+
+    async def _whole(self) -> Response:
+        generation = self._generation
+        while not generation.finished:
+            await self._wait()
+        if generation.failed:
+            return JSONResponse(_PULL_FAILED.body, _PULL_FAILED.status)
+        self._sent = [len(sequence.token_times) for sequence in generation.sequences]
+        body = {
+            **self._head,
+            "choices": [self._choice(index, 0, end) for index, end in enumerate(self._sent)],
+            "usage": self._usage(),
+            "kv_transfer_params": self._worker.handle(generation),
+        }
+        return JSONResponse({**body, **self._chat_prompt_ids()})
+
+    async def _stream(self, send: Send) -> None:
+        headers = [(b"content-type", b"text/event-stream; charset=utf-8")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        async for events in self._events():
+            body = b"".join([b"data: %b\n\n" % msgspec.json.encode(event) for event in events])
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+    async def _events(self) -> AsyncIterator[list[object]]:
+        """What is ready at each wake-up, one event a token."""
+        generation, options = self._generation, self._params.stream_options or StreamOptions()
+        events: list[object] = []
+        # The role goes out with the first output, even a failed one.
+        for index in range(len(self._sent)) if generation.chat else ():
+            role = {"index": index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+            events.append({**self._head, "choices": [role], **self._chat_prompt_ids()})
+        finished = False
+        while not finished:
+            await self._wait()
+            finished = generation.finished
+            for index, sequence in enumerate(generation.sequences):
+                for position in range(self._sent[index], self._worker.engine.generated(sequence)):
+                    self._sent[index] += 1
+                    usage = {"usage": self._usage()} if options.continuous_usage_stats else {}
+                    events.append(
+                        {**self._head, "choices": [self._choice(index, position, position + 1)], **usage}
+                    )
+            if generation.failed:
+                events.append(_PULL_FAILED.body)
+                finished = True
+            elif finished and options.include_usage:
+                events.append({**self._head, "choices": [], "usage": self._usage()})
+            yield events
+            events = []
+
+    async def _wait(self) -> None:
+        if not self._generation.finished:
+            await self._generation.progress.wait()
+            self._generation.progress.clear()
+
+    def _choice(self, index: int, start: int, end: int) -> dict[str, object]:
+        sequence, chat = self._generation.sequences[index], self._generation.chat
+        prompt_length = sequence.prompt_length
+        ids = self._tokens[index][prompt_length + start : prompt_length + end].tolist()
+        text = "".join([f" {WORDS[id_]}" for id_ in ids])
+        reason = "stop" if chat and not self._params.output_limit else "length"
+        choice: dict[str, object] = {"index": index}
+        if not chat:
+            choice["text"] = text
+        elif self._params.stream:
+            choice["delta"] = {"content": text}
+        else:
+            choice["message"] = {"role": "assistant", "content": text}
+        choice |= {"logprobs": None, "finish_reason": reason if end == sequence.output_length else None}
+        if self._params.return_token_ids:
+            choice["token_ids"] = ids
+            if not chat and start == 0:
+                choice["prompt_token_ids"] = self._tokens[index][:prompt_length].tolist()
+        return choice
+
+    def _chat_prompt_ids(self) -> dict[str, object]:
+        if not (self._generation.chat and self._params.return_token_ids):
+            return {}
+        return {"prompt_token_ids": self._tokens[0][: self._generation.sequences[0].prompt_length].tolist()}
+
+    def _usage(self) -> dict[str, object]:
+        prompts = self._generation.sequences[:: self._params.n or 1]
+        prompt_tokens, completion_tokens = (
+            sum(sequence.prompt_length for sequence in prompts),
+            sum(self._sent),
+        )
+        cached = sum(sequence.cached_tokens or 0 for sequence in prompts)
+        if (transfer := self._params.kv_transfer_params) and transfer.do_remote_prefill:
+            # Unless it is told the prefiller's real hit, a decoder counts what it pulled as cached.
+            real = transfer.remote_prefill_cached_tokens
+            cached = prompt_tokens if real is None else real
+        return {
+            "prompt_tokens": prompt_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "completion_tokens": completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }

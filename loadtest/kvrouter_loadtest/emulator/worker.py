@@ -1,0 +1,153 @@
+"""One emulated worker: turns requests into sequences on its engine."""
+
+import asyncio
+from dataclasses import dataclass, field
+from uuid import uuid4
+
+import msgspec
+from xxhash import xxh3_64_intdigest
+
+from kvrouter.prompt.body import Body
+from kvrouter.prompt.encoder import Encoder
+from kvrouter.prompt.keys import TOKEN_BYTES, pack
+from kvrouter_loadtest.emulator.metrics import WorkerMetrics
+from kvrouter_loadtest.emulator.nixl import SideChannel
+from kvrouter_loadtest.emulator.pacer import Pacer
+from kvrouter_loadtest.emulator.protocol import ApiError, Params, TransferParams, parse
+from kvrouter_loadtest.emulator.publisher import Publisher
+from kvrouter_loadtest.engine import Engine, EngineConfig, Sequence
+from kvrouter_loadtest.workload import filler
+
+MODEL_NAME = "emulated"
+CHAT_PATH = "/v1/chat/completions"
+COMPLETIONS_PATH = "/v1/completions"
+
+# An answer runs to its limit. With none, a completion gets vLLM's default, and a chat comes to a stop.
+_DEFAULT_COMPLETION_TOKENS = 16
+_DEFAULT_CHAT_TOKENS = 32
+
+
+@dataclass(slots=True, eq=False)
+class Generation:
+    """One request in flight: `n` sequences for each of its prompts."""
+
+    params: Params
+    chat: bool
+    sequences: list[Sequence] = field(default_factory=list)
+    # Set when there may be something new to send.
+    progress: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def finished(self) -> bool:
+        return all(sequence.finish_reason for sequence in self.sequences)
+
+    @property
+    def failed(self) -> bool:
+        return any(sequence.finish_reason == "error" for sequence in self.sequences)
+
+
+class Worker:
+    def __init__(
+        self,
+        config: EngineConfig,
+        pacer: Pacer,
+        encoder: Encoder,
+        side_channel: SideChannel,
+        publisher: Publisher | None,
+    ) -> None:
+        on_events = publisher.publish if publisher else None
+        self.engine = Engine(config, pacer.clock, on_events=on_events, on_step=self._wake_streams)
+        self.metrics = WorkerMetrics(self.engine, MODEL_NAME, pacer.speed)
+        self.publisher = publisher
+        self._pacer = pacer
+        self._encoder = encoder
+        self._side_channel = side_channel
+        self._engine_id = str(uuid4())
+        self._streams: set[Generation] = set()
+
+    def tokenize(self, params: Params, data: bytes, chat: bool) -> list[bytes]:
+        """Packed token ids for each of the request's prompts."""
+        if params.model not in (None, MODEL_NAME):
+            raise ApiError(404, f"The model `{params.model}` does not exist.", "model")
+        if chat and not params.messages:
+            raise ApiError(400, "messages must not be empty", "messages")
+        if chat:
+            return [self._encoder.encode(CHAT_PATH, Body(data)).tokens]
+        return [
+            self._encode(prompt) if isinstance(prompt, str) else pack(prompt) for prompt in params.prompts()
+        ]
+
+    def start(self, data: bytes, chat: bool) -> Generation:
+        """The caller must `end` what this returns."""
+        params = parse(data)
+        transfer = params.kv_transfer_params or TransferParams()
+        generation = Generation(params, chat)
+        try:
+            for prompt in self.tokenize(params, data, chat):
+                generation.sequences += [self._sequence(generation, prompt, i) for i in range(params.n or 1)]
+        except ApiError:
+            # A decoder that rejects a well-formed request lets the prefiller free its blocks.
+            if transfer.do_remote_prefill:
+                with self._pacer.now():
+                    self._side_channel.release(transfer)
+            raise
+        with self._pacer.now():
+            for sequence in generation.sequences:
+                self._submit(sequence, transfer)
+        if params.stream:
+            self._streams.add(generation)
+        return generation
+
+    def end(self, generation: Generation) -> None:
+        """Abort whatever has not finished."""
+        self._streams.discard(generation)
+        with self._pacer.now():
+            for sequence in generation.sequences:
+                if sequence.finish_reason is None:
+                    self.engine.abort(sequence)
+
+    def handle(self, generation: Generation) -> dict[str, object] | None:
+        """The `kv_transfer_params` of a finished request. As in vLLM, only its first sequence gets any."""
+        first = generation.sequences[0]
+        return self._side_channel.offer(self._engine_id, first) if first.pin else None
+
+    def _encode(self, text: str) -> bytes:
+        return self._encoder.encode(COMPLETIONS_PATH, Body(msgspec.json.encode({"prompt": text}))).tokens
+
+    def _sequence(self, generation: Generation, prompt: bytes, choice: int) -> Sequence:
+        params, length, limit = (
+            generation.params,
+            len(prompt) // TOKEN_BYTES,
+            self.engine.config.max_model_len,
+        )
+        default = _DEFAULT_CHAT_TOKENS if generation.chat else _DEFAULT_COMPLETION_TOKENS
+        output = params.output_limit or max(1, min(default, limit - length))
+        if not length:
+            raise ApiError(400, "prompt must not be empty", "prompt")
+        if length + output > limit:
+            message = f"This model's maximum context length is {limit} tokens; asked for {length} + {output}."
+            raise ApiError(400, message, "max_tokens")
+
+        def on_finish(sequence: Sequence) -> None:
+            self.metrics.observe(sequence)
+            generation.progress.set()
+
+        # Like greedy decoding, the answer depends on the prompt alone.
+        answer = filler(xxh3_64_intdigest(prompt, choice), output)
+        return Sequence(prompt + answer, length, params.cache_salt or "", on_finish=on_finish)
+
+    def _submit(self, sequence: Sequence, transfer: TransferParams) -> None:
+        sequence.keep_kv = bool(transfer.do_remote_decode)
+        if transfer.do_remote_prefill:
+            prompt = sequence.tokens[: sequence.prompt_length * TOKEN_BYTES]
+            sequence.pull = self._side_channel.take(transfer, prompt)
+            if sequence.pull is None:
+                self.engine.counters.failed_pulls += 1
+                sequence.finish_reason = "error"
+                return
+        self.engine.submit(sequence)
+
+    def _wake_streams(self) -> None:
+        for generation in self._streams:
+            if any(sequence.token_times for sequence in generation.sequences):
+                generation.progress.set()
