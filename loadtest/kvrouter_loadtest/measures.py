@@ -1,0 +1,107 @@
+"""The one definition of TTFT, ITL, TPOT and goodput, for live and simulated runs alike. Times are seconds."""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain, pairwise
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What became of one request. Its latencies exist only if it was served."""
+
+    # When it was due, not when it was sent: a client that falls behind must not hide the wait.
+    arrival: float
+    # When each piece of the answer came. A piece may hold several tokens.
+    token_times: Sequence[float] = ()
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    # Why it failed or was refused.
+    error: str | None = None
+
+    @property
+    def served(self) -> bool:
+        return self.error is None and len(self.token_times) > 0
+
+    @property
+    def ttft(self) -> float:
+        return self.token_times[0] - self.arrival
+
+    @property
+    def itls(self) -> list[float]:
+        """Every gap between two pieces."""
+        return [later - earlier for earlier, later in pairwise(self.token_times)]
+
+    @property
+    def tpot(self) -> float:
+        """The mean time of a token after the first; 0 if there is none."""
+        return (self.token_times[-1] - self.token_times[0]) / max(self.output_tokens - 1, 1)
+
+    @property
+    def latency(self) -> float:
+        return self.token_times[-1] - self.arrival
+
+
+@dataclass(frozen=True, slots=True)
+class Slo:
+    ttft: float = math.inf
+    tpot: float = math.inf
+
+    def met_by(self, outcome: Outcome) -> bool:
+        return outcome.served and outcome.ttft <= self.ttft and outcome.tpot <= self.tpot
+
+
+@dataclass(frozen=True, slots=True)
+class Spread:
+    """Nearest-rank percentiles. All are NaN if there are no values."""
+
+    mean: float
+    p50: float
+    p90: float
+    p99: float
+
+    @classmethod
+    def of(cls, values: Iterable[float]) -> "Spread":
+        ordered = sorted(values) or [math.nan]
+        ranks = [math.ceil(len(ordered) * percent / 100) for percent in (50, 90, 99)]
+        return cls(sum(ordered) / len(ordered), *(ordered[rank - 1] for rank in ranks))
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """Failed and refused requests count against attainment and goodput. All else is over served requests."""
+
+    offered: int
+    failed: int
+    # The share of offered requests that met the SLO, and how many of them there were a second.
+    attainment: float
+    goodput: float
+    requests_per_second: float
+    output_tokens_per_second: float
+    # The share of prompt tokens that came from a cache.
+    hit_rate: float
+    ttft: Spread
+    itl: Spread
+    tpot: Spread
+    latency: Spread
+
+
+def summarize(outcomes: Collection[Outcome], slo: Slo, duration: float) -> Summary:
+    """Rates are per second of `duration`."""
+    served = [outcome for outcome in outcomes if outcome.served]
+    good = sum(map(slo.met_by, served))
+    prompt_tokens = sum(outcome.prompt_tokens for outcome in served)
+    return Summary(
+        offered=len(outcomes),
+        failed=len(outcomes) - len(served),
+        attainment=good / max(len(outcomes), 1),
+        goodput=good / duration,
+        requests_per_second=len(served) / duration,
+        output_tokens_per_second=sum(outcome.output_tokens for outcome in served) / duration,
+        hit_rate=sum(outcome.cached_tokens for outcome in served) / max(prompt_tokens, 1),
+        ttft=Spread.of(outcome.ttft for outcome in served),
+        itl=Spread.of(chain.from_iterable(outcome.itls for outcome in served)),
+        tpot=Spread.of(outcome.tpot for outcome in served if outcome.output_tokens > 1),
+        latency=Spread.of(outcome.latency for outcome in served),
+    )
