@@ -1,0 +1,5 @@
+"""kvrouter's public Python surface: the policy contract."""
+
+from kvrouter.scheduling.contract import SLO, Decision, Flight, Policy, Refuse, Request, Send, Warm, Worker
+
+__all__ = ["SLO", "Decision", "Flight", "Policy", "Refuse", "Request", "Send", "Warm", "Worker"]

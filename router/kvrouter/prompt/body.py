@@ -31,7 +31,7 @@ class Body:
             raise BodyError(str(error)) from None
 
     def get(self, name: str, default: Any = None) -> Any:
-        """The field's value, or `default` if it is absent, null or undecodable: validation is the engine's."""
+        """The field's value, or `default` if it is absent, null or undecodable: the engine validates."""
         raw = self.fields.get(name)
         if raw is None:
             return default

@@ -1,0 +1,78 @@
+"""Turns a client's HTTP request into a call that can be scheduled."""
+
+import asyncio
+import re
+
+from starlette.types import Scope
+
+from kvrouter.api.errors import ApiError
+from kvrouter.api.forms import read_form
+from kvrouter.api.sanitize import without_transfer_params
+from kvrouter.dispatch.connectors import is_plain_generation
+from kvrouter.dispatch.headers import find
+from kvrouter.dispatch.legs import Call
+from kvrouter.fleet.registry import Model, Registry
+from kvrouter.prompt.body import Body, BodyError
+from kvrouter.prompt.keys import Prompt
+from kvrouter.prompt.reader import PromptReader
+from kvrouter.scheduling.contract import SLO
+from kvrouter.scheduling.queue import Ticket
+
+COMPLETION_ROUTES = ("/v1/chat/completions", "/v1/completions")
+FORM_ROUTES = ("/v1/audio/transcriptions", "/v1/audio/translations")
+_RESPONSE_ID = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,255}")
+# Room for the longest hub id; a name is echoed in its 404.
+_MAX_NAME = 200
+
+
+class CallReader:
+    def __init__(self, registry: Registry, prompts: PromptReader, slo: SLO) -> None:
+        self._registry, self._prompts, self._slo = registry, prompts, slo
+
+    async def read(self, scope: Scope, data: bytes, arrival: float) -> Call:
+        """Raises ApiError."""
+        path, headers, query = scope["path"], scope["headers"], scope["query_string"]
+        response_id = scope["path_params"].get("response_id")
+        if response_id is not None and not _RESPONSE_ID.fullmatch(response_id):
+            raise ApiError(404, "No such response.")
+        # The path that was matched, not its spelling: the worker must not read it as another route.
+        target = path.encode() + b"?" + query if query else path.encode()
+        ticket = Ticket("", Prompt(), arrival, self._slo)
+        call = Call(ticket, scope["method"].encode(), target, headers, data)
+        try:
+            if response_id is not None:
+                call.seeks, call.data = True, b""
+            elif path in FORM_ROUTES:
+                name, call.data = await asyncio.to_thread(read_form, find(headers, b"content-type"), data)
+                ticket.model = self._model(name).name
+            else:
+                await self._read_json(call, path, without_transfer_params(Body(data)))
+        except BodyError as error:
+            encoded = find(headers, b"content-encoding") not in (b"", b"identity")
+            cause = "compressed requests are not supported" if encoded else error
+            raise ApiError(400, f"The request body cannot be parsed: {cause}") from None
+        return call
+
+    async def _read_json(self, call: Call, path: str, body: Body) -> None:
+        ticket, model = call.ticket, self._model(body.get("model"))
+        call.body, call.data = body, body.data
+        ticket.model = model.name
+        ticket.prompt = await self._prompts.read(path, body, model.base, model.adapter)
+        ticket.streamed = body.get("stream") is True
+        limit = body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens")
+        ticket.max_tokens = limit if type(limit) is int and limit > 0 else None
+        if path in COMPLETION_ROUTES:
+            call.ends_with_done = True
+            ticket.plain = is_plain_generation(body)
+        elif path == "/v1/responses":
+            call.seeks = body.get("previous_response_id") is not None
+
+    def _model(self, name: object) -> Model:
+        """vLLM lets a request leave the model out."""
+        if not name or not isinstance(name, str):
+            return self._registry.any_model
+        if (model := self._registry.models.get(name)) is not None:
+            return model
+        if not self._registry.models:
+            raise ApiError(503, "No worker is up yet.")
+        raise ApiError(404, f"The model `{name[:_MAX_NAME]}` does not exist.", "model")

@@ -1,0 +1,104 @@
+"""The ASGI endpoint behind every forwarded route: one request, from its first byte to its last."""
+
+import asyncio
+import math
+import time
+
+from starlette.types import Receive, Scope, Send
+
+from kvrouter.api.calls import CallReader
+from kvrouter.api.errors import ApiError, send_error
+from kvrouter.dispatch.dispatcher import Dispatcher, NoWorker, Refused
+from kvrouter.dispatch.headers import find
+from kvrouter.dispatch.legs import Call, WorkerFailed
+from kvrouter.dispatch.relay import Client
+from kvrouter.telemetry.metrics import Metrics
+
+CLIENT_LEFT = 499  # nginx's status for it; only ever a metric's label
+
+
+class ClientLeft(Exception):
+    pass
+
+
+class Proxy:
+    def __init__(
+        self,
+        calls: CallReader,
+        dispatcher: Dispatcher,
+        metrics: Metrics,
+        discovered: asyncio.Event,
+        max_body_bytes: int,
+        timeout: float,
+    ) -> None:
+        self._calls, self._dispatcher, self._metrics = calls, dispatcher, metrics
+        self._discovered, self._max_body_bytes, self._timeout = discovered, max_body_bytes, timeout
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        arrival, client = time.monotonic(), Client(send)
+        call: Call | None = None
+        watcher: asyncio.Task[None] | None = None
+        error: ApiError | None = None
+        status = 500
+        try:
+            async with asyncio.timeout(self._timeout) as deadline:
+                data = await self._read_body(scope, receive)
+                watcher = asyncio.create_task(_expire_on_disconnect(receive, deadline))
+                await self._discovered.wait()
+                call = await self._calls.read(scope, data, arrival)
+                await self._dispatcher.serve(call, client)
+            status = client.status
+        except ClientLeft:
+            status = CLIENT_LEFT
+        except TimeoutError:
+            if watcher and watcher.done():
+                status = CLIENT_LEFT
+            else:
+                error = ApiError(504, f"The request took over {self._timeout:g} s.")
+        except (ApiError, Refused, NoWorker, WorkerFailed) as failure:
+            error = _as_api_error(failure)
+        finally:
+            if watcher:
+                watcher.cancel()
+            streamed = call is not None and call.ticket.streamed and client.status == 200
+            self._metrics.count_request(
+                call.ticket.model if call else "",
+                error.status if error else status,
+                client.started_at - arrival if streamed else None,
+                time.monotonic() - arrival,
+            )
+        if error:
+            await send_error(client, error, named_events=call is not None and not call.ends_with_done)
+
+    async def _read_body(self, scope: Scope, receive: Receive) -> bytes:
+        chunks, size = [], 0
+        declared = int(find(scope["headers"], b"content-length") or 0)
+        while max(declared, size) <= self._max_body_bytes:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                raise ClientLeft
+            chunks.append(message["body"])
+            size += len(message["body"])
+            if not message["more_body"] and size <= self._max_body_bytes:
+                return b"".join(chunks)
+        raise ApiError(413, f"The request body is over the limit of {self._max_body_bytes} bytes.")
+
+
+async def _expire_on_disconnect(receive: Receive, deadline: asyncio.Timeout) -> None:
+    """A client that leaves ends its request the way a timeout does, whatever it is waiting for."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    if not deadline.expired():
+        deadline.reschedule(0)
+
+
+def _as_api_error(failure: ApiError | Refused | NoWorker | WorkerFailed) -> ApiError:
+    if isinstance(failure, Refused):
+        retry_after = [(b"retry-after", b"%d" % math.ceil(failure.retry_after))]
+        return ApiError(429, "The fleet is too busy to serve this request.", headers=retry_after)
+    if isinstance(failure, NoWorker):
+        return ApiError(503, "No worker of this model is up.")
+    if isinstance(failure, WorkerFailed):
+        # Addresses and causes are for the operator's log.
+        return ApiError(502, "The worker failed before its answer was complete.")
+    return failure

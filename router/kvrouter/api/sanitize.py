@@ -1,0 +1,24 @@
+"""Strips a client's own transfer parameters, which could pin memory or make a worker dial any host."""
+
+from msgspec import Raw
+
+from kvrouter.prompt.body import REMOVE, Body
+
+_TRANSFER_PARAMS = ("kv_transfer_params", "ec_transfer_params")
+# Objects whose fields reach the engine, wherever one of them is nested in another.
+_CARRIERS = ("vllm_xargs", "sampling_params", "extra_args")
+_WATCHED = frozenset(_TRANSFER_PARAMS + _CARRIERS)
+_DEPTH = 2
+
+
+def without_transfer_params(body: Body, depth: int = _DEPTH) -> Body:
+    """The same object if it has none. Raises BodyError if a nested object cannot be read."""
+    if _WATCHED.isdisjoint(body.fields):
+        return body
+    changes = {name: REMOVE for name in _TRANSFER_PARAMS if name in body.fields}
+    for name in _CARRIERS if depth else ():
+        if (data := bytes(body.fields.get(name, b""))).startswith(b"{"):
+            nested = Body(data)
+            if (clean := without_transfer_params(nested, depth - 1)) is not nested:
+                changes[name] = Raw(clean.data)
+    return Body(body.edited(changes)) if changes else body

@@ -1,0 +1,126 @@
+"""Builds the settings from flags, the environment and a file, in that order of strength."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from kvrouter.config.file import ConfigError, read_file
+from kvrouter.config.settings import Settings, WorkerSettings
+from kvrouter.fleet.worker import Role
+
+_FLEET_KEYS = {"worker_urls": Role.COLOCATED, "prefill": Role.PREFILL, "decode": Role.DECODE}
+_FILE_ONLY = ("workers", "models")
+_CASELESS = ("log_level", "kv_connector")
+
+
+def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str], path: Path | None) -> Settings:
+    """`workers` in the result is the whole fleet, and chat templates are text. Raises ConfigError."""
+    values = read_file(path) if path else {}
+    listed = _convert(values, f"{path}: ").workers
+    for layer, spell in ((_from_environment(environment), _variable), (flags, _flag)):
+        for key, value in layer.items():
+            _convert({key: value}, "", spell(key))
+        if not _FLEET_KEYS.keys().isdisjoint(layer):
+            # A stronger layer's fleet replaces a weaker one's, rather than joining it.
+            values = {key: value for key, value in values.items() if key not in (*_FLEET_KEYS, "workers")}
+        if "models" in values:
+            overridden = {key: None for key in ("tokenizer", "chat_template") if key in layer}
+            values["models"] = {name: model | overridden for name, model in values["models"].items()}
+        values |= layer
+    settings = _convert(values, "")
+    settings.workers = _fleet(settings, listed)
+    settings.chat_template = _template_text(settings.chat_template)
+    for model in settings.models.values():
+        model.chat_template = _template_text(model.chat_template)
+    _check(settings)
+    return settings
+
+
+def _variable(key: str) -> str:
+    return f"KVROUTER_{key.upper()}"
+
+
+def _flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key in Settings.__struct_fields__:
+        text = environment.get(_variable(key), "").strip()
+        # Kubernetes sets KVROUTER_PORT=tcp://... in every pod beside a Service of that name.
+        if text and key not in _FILE_ONLY and not (key.endswith("port") and text.startswith("tcp://")):
+            values[key] = text.replace(",", " ").split() if key in _FLEET_KEYS else text
+    return values
+
+
+def _convert(values: Mapping[str, Any], prefix: str, name: str | None = None) -> Settings:
+    values = {k: v.lower() if k in _CASELESS and isinstance(v, str) else v for k, v in values.items()}
+    try:
+        return msgspec.convert(values, Settings, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, where = str(error).partition(" - at ")
+        problem = problem.replace("Invalid enum value", "unsupported value")
+        raise ConfigError(f"{prefix}{name or where.strip('`$.')}: {problem}") from None
+
+
+def _fleet(settings: Settings, listed: list[WorkerSettings]) -> list[WorkerSettings]:
+    """A worker that a flag names keeps the event source that the file gives it."""
+    events = {_worker_url(worker.url): worker.kv_events for worker in listed}
+    named = [(url, role) for key, role in _FLEET_KEYS.items() for url in getattr(settings, key)]
+    fleet: dict[str, WorkerSettings] = {}
+    for text, role in named + [(worker.url, worker.role) for worker in settings.workers]:
+        url = _worker_url(text)
+        if url in fleet and fleet[url].role is not role:
+            raise ConfigError(f"worker {url} has two roles: {fleet[url].role} and {role}")
+        fleet[url] = WorkerSettings(url, role, events.get(url))
+    return list(fleet.values())
+
+
+def _worker_url(text: str) -> str:
+    if "@" in text:
+        raise ConfigError("a worker URL cannot hold credentials; give the workers' key with --api-key")
+    try:
+        parts = urlsplit(text.strip())
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or parts.query or parts.fragment or not re.fullmatch(r"[!-~]*", parts.netloc + parts.path):
+        raise ConfigError(f"{text!r} is not a worker URL; write it like http://host:8000")
+    # OpenAI clients' base URLs end in /v1, so that is what people paste.
+    return f"{parts.scheme}://{parts.netloc.lower()}{parts.path.rstrip('/').removesuffix('/v1')}"
+
+
+def _template_text(value: str | None) -> str | None:
+    """Like vLLM's flag, a file or the template itself."""
+    if not value or "{" in value:
+        return value
+    try:
+        return Path(value).expanduser().read_text(encoding="utf-8")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigError(f"cannot read the chat template {value}: {error}") from None
+
+
+def _check(settings: Settings) -> None:
+    if settings.redis_url and not re.fullmatch(
+        r"rediss?://[^/]+(/\d*)?(\?.*)?|unix://.+", settings.redis_url
+    ):
+        raise ConfigError("--redis-url is not a Redis URL; write it like redis://host:6379/0")
+    roles = {worker.role for worker in settings.workers}
+    if not roles:
+        raise ConfigError("no workers: give --worker-urls URL..., or --prefill URL and --decode URL")
+    if settings.vllm_pd_disaggregation and not roles >= {Role.PREFILL, Role.DECODE}:
+        raise ConfigError("--vllm-pd-disaggregation needs at least one --prefill URL and one --decode URL")
+    if Role.PREFILL in roles and Role.DECODE not in roles:
+        raise ConfigError("--prefill needs at least one --decode URL to send its KV to")
+    if settings.api_key and not re.fullmatch(r"[ -~]+", settings.api_key):
+        raise ConfigError("--api-key has a character that cannot stand in a header")
+    for worker in settings.workers:
+        events = worker.kv_events
+        for endpoint in filter(None, (events.endpoint, events.replay_endpoint) if events else ()):
+            if not re.fullmatch(r"tcp://\S+:\d+|ipc://.+", endpoint):
+                raise ConfigError(f"{endpoint!r} is not an event endpoint; write it like tcp://host:5557")

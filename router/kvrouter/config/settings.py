@@ -1,0 +1,63 @@
+"""Every setting of `kvrouter serve`. A field with help text is also a flag and an environment variable."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from kvrouter.fleet.worker import Role
+
+
+def _help(text: str, metavar: str | None = None, **limits: Any) -> Meta:
+    return Meta(description=text, title=metavar, **limits)
+
+
+_Positive = Annotated[float, Meta(gt=0, le=1e9)]
+_Port = Annotated[int, Meta(ge=0, le=65535)]
+
+
+class KvEvents(Struct, forbid_unknown_fields=True):
+    endpoint: str
+    replay_endpoint: str | None = None
+
+
+class WorkerSettings(Struct, forbid_unknown_fields=True):
+    url: str
+    role: Role = Role.COLOCATED
+    kv_events: KvEvents | None = None
+
+
+class ModelSettings(Struct, forbid_unknown_fields=True):
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class Settings(Struct, forbid_unknown_fields=True):
+    worker_urls: Annotated[list[str], _help("workers that both prefill and decode", "URL")] = []
+    prefill: Annotated[list[str], _help("a prefill worker; repeatable", "URL")] = []
+    decode: Annotated[list[str], _help("a decode worker; repeatable", "URL")] = []
+    vllm_pd_disaggregation: Annotated[bool, _help("split every request that can be split")] = False
+    kv_connector: Annotated[Literal["nixl"], _help("how KV moves between workers", "NAME")] = "nixl"
+    policy: Annotated[str, _help("goodput, round_robin, random, power_of_two or a plugin", "NAME")] = (
+        "goodput"
+    )
+    slo_ttft_ms: Annotated[_Positive | None, _help("target for the time to the first token", "MS")] = None
+    slo_tpot_ms: Annotated[_Positive | None, _help("target for the mean time per output token", "MS")] = None
+    redis_url: Annotated[str | None, _help("where to store the index, for warm restarts", "URL")] = None
+    tokenizer: Annotated[
+        str | None, _help("folder or hub id, if not the one that workers report", "NAME")
+    ] = None
+    chat_template: Annotated[str | None, _help("the template that workers were given, if any", "FILE")] = None
+    api_key: Annotated[str | None, _help("key for the router's own calls to workers", "KEY")] = None
+    host: Annotated[str, _help("address for clients", "HOST")] = "127.0.0.1"
+    port: Annotated[_Port, _help("port for clients", "PORT")] = 30000
+    prometheus_host: Annotated[str, _help("address for operators", "HOST")] = "127.0.0.1"
+    prometheus_port: Annotated[_Port, _help("port for operators: /metrics and /status", "PORT")] = 29000
+    max_payload_size: Annotated[int, _help("largest request body", "BYTES", gt=0)] = 512 << 20
+    request_timeout_secs: Annotated[_Positive, _help("longest that a request may take", "S")] = 1800
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error", "critical"],
+        _help("debug, info, warning, error or critical", "LEVEL"),
+    ] = "info"
+    workers: list[WorkerSettings] = []
+    models: dict[str, ModelSettings] = {}

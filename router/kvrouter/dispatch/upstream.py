@@ -1,0 +1,189 @@
+"""A small HTTP/1.1 client for the hot path: keep-alive connections on httptools' parser."""
+
+import asyncio
+import ssl
+from collections import deque
+from urllib.parse import urlsplit
+
+import httptools
+
+Headers = list[tuple[bytes, bytes]]
+
+CONNECT_SECONDS = 5.0
+# vLLM closes an idle connection after 5 s.
+IDLE_SECONDS = 3.0
+MAX_IDLE_CONNECTIONS = 1024
+# With this much unread, the worker is made to wait for the client.
+HIGH_WATER_BYTES = 1 << 16
+
+
+class UpstreamError(Exception):
+    """The worker gave no whole reply."""
+
+
+class ConnectError(UpstreamError):
+    """Nothing was sent."""
+
+
+class StaleConnection(UpstreamError):
+    """A reused connection closed without a byte of reply, as when the worker had just given up on it."""
+
+
+class Connection(asyncio.Protocol):
+    """Carries one exchange at a time, and is that exchange's reply."""
+
+    def __init__(self, pool: "Pool") -> None:
+        self.status = 0
+        self.headers: Headers = []
+        self.done = False  # the whole reply has arrived
+        self.closed = False
+        self.idle_since: float | None = None
+        self._pool = pool
+        self._loop = asyncio.get_running_loop()
+        self._parser = httptools.HttpResponseParser(self)
+        self._chunks: list[bytes] = []
+        self._unread = 0
+        self._answered = self._reusable = self._expecting = False
+        self._waiter: asyncio.Future[None] | None = None
+
+    def send(self, method: bytes, target: bytes, headers: bytes, body: bytes) -> None:
+        self.status, self.headers = 0, []
+        self.done = self._answered = self._reusable = False
+        self._expecting = True
+        pool = self._pool
+        head = b"%b %b%b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n"
+        if not self._transport.is_closing():
+            self._transport.writelines(
+                (head % (method, pool.base, target, pool.host, len(body), headers), body)
+            )
+
+    def take(self) -> bytes:
+        """The body bytes that have arrived since the last call."""
+        data = b"".join(self._chunks)
+        self._chunks.clear()
+        if self._unread > HIGH_WATER_BYTES and not self.closed:
+            self._transport.resume_reading()
+        self._unread = 0
+        return data
+
+    async def readable(self) -> None:
+        """Wait for body bytes or for the reply's end."""
+        while not (self._chunks or self.done):
+            if self.closed:
+                if self.idle_since is not None and not self._answered:
+                    raise StaleConnection("the connection was closed")
+                raise UpstreamError("the connection was closed")
+            self._waiter = self._loop.create_future()
+            await self._waiter
+
+    async def read_all(self, limit: int) -> bytes:
+        body = bytearray()
+        while True:
+            await self.readable()
+            body += self.take()
+            if len(body) > limit:
+                raise UpstreamError(f"the reply is over {limit} bytes")
+            if self.done:
+                return bytes(body)
+
+    def release(self) -> None:
+        """Back to the pool; or closed, which makes the worker abort an unfinished request."""
+        if self._reusable and not (self.closed or self._chunks or self._transport.get_write_buffer_size()):
+            self._pool.keep(self)
+        else:
+            self.close()
+
+    def close(self) -> None:
+        self.closed = True
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self._transport = transport
+
+    def data_received(self, data: bytes) -> None:
+        self._answered = True
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.close()
+        if self._unread > HIGH_WATER_BYTES and not self.closed:
+            self._transport.pause_reading()
+        self._wake()
+
+    def eof_received(self) -> None:
+        framed = any(name in (b"content-length", b"transfer-encoding") for name, _ in self.headers)
+        self.done = self.done or (self.status >= 200 and not framed)
+        self.closed = True
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed = True
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def on_message_begin(self) -> None:
+        if not self._expecting:
+            raise UpstreamError("a reply to no request")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers.append((name.lower(), value))
+
+    def on_headers_complete(self) -> None:
+        self.status = self._parser.get_status_code()
+
+    def on_body(self, body: bytes) -> None:
+        self._chunks.append(body)
+        self._unread += len(body)
+
+    def on_message_complete(self) -> None:
+        if self.status < 200:
+            self.headers = []
+        else:
+            self.done, self._expecting = True, False
+            self._reusable = self._parser.should_keep_alive()
+
+
+class Pool:
+    """The connections to one worker."""
+
+    def __init__(self, url: str, tls: ssl.SSLContext) -> None:
+        parts = urlsplit(url)
+        self.host, self.base = parts.netloc.encode(), parts.path.encode()
+        self._tls = tls if parts.scheme == "https" else None
+        self._address = (parts.hostname or "", parts.port or (443 if self._tls else 80))
+        self._idle: deque[Connection] = deque()
+        self._sweep_timer: asyncio.TimerHandle | None = None
+
+    async def acquire(self, *, fresh: bool = False) -> Connection:
+        while self._idle and not fresh:
+            if not (connection := self._idle.pop()).closed:
+                return connection
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                _, connection = await asyncio.get_running_loop().create_connection(
+                    lambda: Connection(self), *self._address, ssl=self._tls
+                )
+        except OSError as error:
+            raise ConnectError(f"cannot connect: {error or 'timed out'}") from None
+        return connection
+
+    def keep(self, connection: Connection) -> None:
+        loop = asyncio.get_running_loop()
+        connection.idle_since = loop.time()
+        self._idle.append(connection)
+        if len(self._idle) > MAX_IDLE_CONNECTIONS:
+            self._idle.popleft().close()
+        if self._sweep_timer is None:
+            self._sweep_timer = loop.call_later(IDLE_SECONDS, self._sweep)
+
+    def _sweep(self) -> None:
+        loop = asyncio.get_running_loop()
+        while self._idle and (self._idle[0].idle_since or 0) + IDLE_SECONDS <= loop.time():
+            self._idle.popleft().close()
+        self._sweep_timer = loop.call_later(0.5, self._sweep) if self._idle else None
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()

@@ -1,0 +1,86 @@
+"""How long a model's workers take, in seconds. No worker reports this, so it is learned from traffic."""
+
+from math import exp
+from typing import NamedTuple
+
+from kvrouter.fleet.estimator import Estimator
+
+
+class Work(NamedTuple):
+    """What a worker did in some span of time. The span's length is linear in these."""
+
+    requests: float = 0
+    prefill_tokens: float = 0
+    attention_pairs: float = 0
+    steps: float = 0
+    step_context_tokens: float = 0  # summed over the steps, like the next
+    step_sequences: float = 0
+
+
+# Seconds per unit, for an 8B model on an H100. Only a starting point.
+PRIOR = Work(5e-3, 2.4e-5, 9e-10, 6.5e-3, 4.5e-8, 2e-5)
+TRANSFER_PRIOR = (1e-2, 5e-6)  # per transfer, per token
+# Above this rate more timings teach nothing new, and each costs CPU.
+MAX_TIMINGS_PER_SECOND = 100
+# A worker found slow gets little traffic to prove otherwise, so the finding fades.
+SPEED_MEMORY_SECONDS = 120.0
+
+
+class ModelLatency:
+    """What the workers of one model share."""
+
+    def __init__(self) -> None:
+        self.compute = Estimator(PRIOR)
+        self.transfer = Estimator(TRANSFER_PRIOR)
+        self.mean_prefill_tokens = 1000.0
+        self.mean_output_tokens = 256.0
+        self._paid_until = 0.0
+
+    def wants_timing(self, now: float) -> bool:
+        if self._paid_until > now + 1:
+            return False
+        self._paid_until = max(self._paid_until, now) + 1 / MAX_TIMINGS_PER_SECOND
+        return True
+
+    def count_request(self, prefill_tokens: float, output_tokens: int) -> None:
+        self.mean_prefill_tokens += 0.02 * (prefill_tokens - self.mean_prefill_tokens)
+        self.mean_output_tokens += 0.02 * (output_tokens - self.mean_output_tokens)
+
+
+class Latency:
+    """One worker's timings: its model's, times how much slower this worker has been."""
+
+    def __init__(self, model: ModelLatency) -> None:
+        self.model = model
+        self.slowness = 1.0
+        self._faded_at: float | None = None
+
+    def overhead(self) -> float:
+        return self.slowness * self.model.compute.coefficients[0]
+
+    def prefill(self, tokens: float, attention_pairs: float) -> float:
+        _, per_token, per_pair, _, _, _ = self.model.compute.coefficients
+        return self.slowness * (per_token * tokens + per_pair * attention_pairs)
+
+    def step(self, context_tokens: float, sequences: float) -> float:
+        _, _, _, base, per_token, per_sequence = self.model.compute.coefficients
+        return self.slowness * (base + per_token * context_tokens + per_sequence * sequences)
+
+    def transfer(self, tokens: float) -> float:
+        base, per_token = self.model.transfer.coefficients
+        return base + per_token * tokens
+
+    def observe(self, work: Work, seconds: float, now: float) -> None:
+        if self.model.wants_timing(now):
+            residual = self.model.compute.observe(work, seconds / self.slowness)
+            self.slowness *= exp(0.05 * min(max(residual, -1.0), 1.0))
+            self.fade(now)
+
+    def observe_transfer(self, tokens: float, seconds: float, now: float) -> None:
+        if self.model.wants_timing(now):
+            self.model.transfer.observe((1, tokens), seconds)
+
+    def fade(self, now: float) -> None:
+        if self._faded_at is not None:
+            self.slowness **= exp((self._faded_at - now) / SPEED_MEMORY_SECONDS)
+        self._faded_at = now

@@ -1,0 +1,195 @@
+"""The load that the router has put on one worker, checked against what the worker reports."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from kvrouter.fleet.latency import Latency, Work
+
+Clock = Callable[[], float]
+
+# A shorter answer says more about its first and last chunk than about a decode step.
+MIN_TIMED_STEPS = 8
+
+
+class Leg(StrEnum):
+    WHOLE = "whole"
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+
+@dataclass(slots=True, eq=False)
+class Flight:
+    """One leg of a request on one worker, from the decision until its end."""
+
+    request: Any  # for policies; the ledger never reads it
+    leg: Leg
+    prompt_tokens: int
+    # What the worker lacks: to compute, or on a decode leg to fetch.
+    new_tokens: float
+    streamed: bool
+    # Whether its timings may teach the latency model.
+    timed: bool
+    sent_at: float = 0.0
+    first_token_at: float | None = None
+    generated_tokens: int = 0
+    credited: Sequence[int] = ()
+    alone: bool = False  # no other prefill was queued ahead of it
+    # The time and the ledger's totals when the span now being timed began.
+    mark: tuple[float, float, float, int, int] = (0.0, 0.0, 0.0, 0, 0)
+
+    @property
+    def attention_pairs(self) -> float:
+        return self.new_tokens * (self.prompt_tokens - self.new_tokens / 2)
+
+    @property
+    def blind(self) -> bool:
+        """Nothing will show when its prefill ends."""
+        return self.leg is Leg.WHOLE and not self.streamed
+
+
+class Ledger:
+    def __init__(self, latency: Latency, clock: Clock) -> None:
+        self.latency = latency
+        self.flights: dict[Flight, None] = {}
+        self.prefilling: dict[Flight, None] = {}  # in the order in which the worker will take them
+        self.context_tokens = 0
+        self.opened = 0
+        # From the worker's own reports.
+        self.foreign_requests = 0
+        self.foreign_waiting = 0
+        self.kv_correction = 0
+        self.slots: int | None = None
+        self._peak_running = 0
+        self._was_full = False
+        self._clock = clock
+        self._head_since = 0.0
+        self._queued_tokens = self._queued_pairs = 0.0
+        self._done_tokens = self._done_pairs = 0.0
+
+    def open(self, flight: Flight) -> None:
+        self.flights[flight] = None
+        self.opened += 1
+        self.context_tokens += flight.prompt_tokens
+        self.sent(flight)
+        if flight.leg is not Leg.DECODE:
+            self._settle(flight.sent_at)
+            flight.alone = not self.prefilling
+            if flight.alone:
+                self._head_since = flight.sent_at
+            self.prefilling[flight] = None
+            self._queued_tokens += flight.new_tokens
+            self._queued_pairs += flight.attention_pairs
+
+    def sent(self, flight: Flight) -> None:
+        """Start the leg's clock. A decode leg is opened early and sent when its prefill has ended."""
+        flight.sent_at = self._clock()
+        self._mark(flight, flight.sent_at)
+
+    def progress(self, flight: Flight, tokens: int) -> None:
+        flight.generated_tokens += tokens
+        self.context_tokens += tokens
+        if flight.first_token_at is None and not flight.blind:
+            self._first_token(flight)
+
+    def close(self, flight: Flight, completed: bool) -> None:
+        now = self._clock()
+        self._settle(now)
+        self._end_prefill(flight, now, computed=completed)
+        if completed and flight.timed and flight.leg is not Leg.PREFILL:
+            self._time_decode(flight, now)
+        del self.flights[flight]
+        self.context_tokens -= flight.prompt_tokens + flight.generated_tokens
+
+    def backlog(self) -> float:
+        """Seconds of prefill that a new request would wait behind."""
+        latency, seconds = self.latency, 0.0
+        if self.foreign_waiting:
+            seconds = self.foreign_waiting * latency.prefill(latency.model.mean_prefill_tokens, 0)
+        if self.prefilling:
+            now = self._clock()
+            self._settle(now)
+            for head in self.prefilling:
+                # An overdue prefill is still not done.
+                done = min(now - self._head_since, 0.9 * self._prefill_seconds(head))
+                return seconds + latency.prefill(self._queued_tokens, self._queued_pairs) - done
+        return seconds
+
+    def reconcile(self, running: int, waiting: int, kv_tokens: int | None, own_requests: int) -> None:
+        """Take in a report. `own_requests` is the most of ours that it can have counted."""
+        self.foreign_requests = max(0, running + waiting - own_requests)
+        self.foreign_waiting = min(self.foreign_requests, waiting)
+        if kv_tokens is not None:
+            # Shared prefixes take less memory than the ledger counts, others' requests more.
+            self.kv_correction = kv_tokens - self.context_tokens + int(self._queued_tokens)
+        # max_num_seqs is not reported: it is where `running` stops while others keep waiting.
+        full = waiting > 0 and running == self._peak_running > 0
+        if running > self._peak_running:
+            self._peak_running, self.slots = running, None
+        elif full and self._was_full:
+            self.slots = running
+        elif not waiting and own_requests > running == self.slots:
+            self.slots = None
+        self._was_full = full
+
+    def _prefill_seconds(self, flight: Flight) -> float:
+        return self.latency.prefill(flight.new_tokens, flight.attention_pairs)
+
+    def _settle(self, now: float) -> None:
+        """A blind prefill is taken to end when the model says so."""
+        while self.prefilling:
+            head = next(iter(self.prefilling))
+            if not head.blind or (end := self._head_since + self._prefill_seconds(head)) > now:
+                return
+            self._end_prefill(head, end, computed=True)
+
+    def _end_prefill(self, flight: Flight, now: float, computed: bool) -> None:
+        if flight not in self.prefilling:
+            return
+        if flight is next(iter(self.prefilling)):
+            self._head_since = now
+        del self.prefilling[flight]
+        tokens, pairs = flight.new_tokens, flight.attention_pairs
+        self._queued_tokens = self._queued_tokens - tokens if self.prefilling else 0.0
+        self._queued_pairs = self._queued_pairs - pairs if self.prefilling else 0.0
+        if computed:
+            self._done_tokens += tokens
+            self._done_pairs += pairs
+
+    def _first_token(self, flight: Flight) -> None:
+        now = flight.first_token_at = self._clock()
+        self._settle(now)
+        self._end_prefill(flight, now, computed=True)
+        context, others = self.context_tokens - flight.prompt_tokens, len(self.flights) - 1
+        # Beside other prefills, or behind others' requests, the wait cannot be told from the work.
+        if flight.timed and not self.prefilling and not self.foreign_requests:
+            seconds = now - flight.sent_at
+            if flight.leg is Leg.DECODE:
+                self.latency.observe_transfer(flight.new_tokens, seconds, now)
+            elif flight.alone and not self._was_full:
+                work = Work(1, flight.new_tokens, flight.attention_pairs, 1, context, others)
+                self.latency.observe(work, seconds, now)
+        self._mark(flight, now)
+
+    def _mark(self, flight: Flight, now: float) -> None:
+        flight.mark = (now, self._done_tokens, self._done_pairs, self.context_tokens, len(self.flights))
+
+    def _time_decode(self, flight: Flight, now: float) -> None:
+        """The span since the first token, or since sending if none was seen, held steps and prefills."""
+        if not flight.generated_tokens:
+            return
+        self.latency.model.count_request(flight.new_tokens, flight.generated_tokens)
+        steps = flight.generated_tokens - (1 if flight.streamed else 0)
+        if self.foreign_requests or (flight.streamed and steps < MIN_TIMED_STEPS):
+            return
+        since, done_tokens, done_pairs, context, sequences = flight.mark
+        work = Work(
+            0 if flight.streamed else 1,
+            self._done_tokens - done_tokens,
+            self._done_pairs - done_pairs,
+            steps,
+            steps * (context + self.context_tokens) / 2,
+            steps * (sequences + len(self.flights)) / 2,
+        )
+        self.latency.observe(work, now - since, now)

@@ -1,0 +1,130 @@
+"""Watches one worker: asks what it serves, probes its health and scrapes its load."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+import httpx
+
+from kvrouter.fleet.ledger import Clock
+from kvrouter.fleet.registry import Registry, base_entry
+from kvrouter.fleet.reports import read_event_sources, read_metrics, read_models
+from kvrouter.fleet.worker import Worker
+from kvrouter.index.feed import Feed
+from kvrouter.index.subscriber import EventSource
+
+log = logging.getLogger("kvrouter.fleet")
+
+SCRAPE_SECONDS = 0.25
+SCRAPES_PER_PROBE = 8
+RETRY_SECONDS = 0.5
+# A busy worker can be slow to answer; a refusal or an error status counts at once.
+MAX_TIMEOUTS = 3
+# How long a joining worker is held back for its index to load.
+WARM_UP_SECONDS = 0.5
+
+
+class Monitor:
+    def __init__(
+        self,
+        worker: Worker,
+        client: httpx.AsyncClient,
+        feed: Feed,
+        event_source: EventSource | None,
+        registry: Registry,
+        on_models: Callable[[Worker], None],
+        clock: Clock,
+    ) -> None:
+        self.worker, self.feed = worker, feed
+        self.problem: str | None = None
+        self.probed = asyncio.Event()
+        self._client, self._event_source = client, event_source
+        self._registry, self._on_models, self._clock = registry, on_models, clock
+        self._timeouts = 0
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await self._probe()
+                self.probed.set()
+                await (self._watch_load() if self.worker.healthy else asyncio.sleep(RETRY_SECONDS))
+        finally:
+            await self.feed.close()
+            await self._client.aclose()
+
+    async def _watch_load(self) -> None:
+        """Returns when the next probe is due, which is at once if anything fails."""
+        with suppress(httpx.HTTPError):
+            for _ in range(SCRAPES_PER_PROBE):
+                await asyncio.sleep(SCRAPE_SECONDS)
+                if not self.worker.healthy:
+                    return
+                await self._scrape()
+
+    async def _probe(self) -> None:
+        worker = self.worker
+        try:
+            (await self._client.get("/health")).raise_for_status()
+            if worker.healthy:
+                # Adapters come and go. Only /health can take a worker out.
+                with suppress(httpx.HTTPError, ValueError):
+                    await self._list_models()
+            else:
+                await self._join()
+        except (httpx.HTTPError, ValueError) as error:
+            self._timeouts = self._timeouts + 1 if isinstance(error, httpx.TimeoutException) else 0
+            if not worker.healthy or self._timeouts in (0, MAX_TIMEOUTS):
+                self._registry.set_healthy(worker, False)
+                if (problem := _explain(error)) != self.problem:
+                    log.warning("%s is down: %s", worker.name, problem)
+                self.problem = problem
+        else:
+            self._timeouts = 0
+
+    async def _join(self) -> None:
+        await self._list_models()
+        await self._scrape()
+        self.feed.start([self._event_source] if self._event_source else await self._find_event_sources())
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.feed.warm.wait(), WARM_UP_SECONDS)
+        self.problem = None
+        self._registry.set_healthy(self.worker, True)
+        log.info("%s is up, serving %r", self.worker.name, self.worker.cache.state.model)
+
+    async def _list_models(self) -> None:
+        response = (await self._client.get("/v1/models")).raise_for_status()
+        self._registry.set_models(self.worker, read_models(response.json()))
+        self._on_models(self.worker)
+
+    async def _find_event_sources(self) -> list[EventSource]:
+        response = await self._client.get("/kv_event_sources")
+        try:
+            return read_event_sources(response.json(), self.worker.name) if response.is_success else []
+        except ValueError:
+            return []
+
+    async def _scrape(self) -> None:
+        worker, ledger = self.worker, self.worker.ledger
+        # Every request of ours that was open at any moment of the scrape may be in it.
+        closed_before = ledger.opened - len(ledger.flights)
+        response = await self._client.get("/metrics")
+        report = read_metrics(response.content if response.is_success else b"")
+        model = base_entry(worker.models)["id"]
+        worker.cache.describe(model, report.block_size, report.blocks, report.started)
+        kv_tokens = None if report.kv_usage is None else int(report.kv_usage * worker.cache.capacity_tokens)
+        ledger.reconcile(report.running, report.waiting, kv_tokens, ledger.opened - closed_before)
+        worker.cache.expire(self._clock())
+        ledger.latency.fade(self._clock())
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, httpx.HTTPStatusError):
+        status = error.response.status_code
+        hint = " (give the workers' key with --api-key)" if status in (401, 403) else ""
+        return f"{error.request.url.path} answered {status}{hint}"
+    if isinstance(error, httpx.TimeoutException):
+        return "it does not answer in time"
+    if isinstance(error, httpx.ConnectError):
+        return f"cannot connect: {error}"
+    return str(error) or type(error).__name__

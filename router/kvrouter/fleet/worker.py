@@ -1,0 +1,123 @@
+"""One vLLM worker as the router knows it: its cache, its load and its speed. No I/O."""
+
+from collections import Counter
+from collections.abc import Collection
+from enum import StrEnum
+from typing import Any, Protocol
+
+from kvrouter.fleet.latency import Latency, ModelLatency
+from kvrouter.fleet.ledger import Clock, Flight, Ledger, Leg
+from kvrouter.index.cache import Hit, WorkerCache
+from kvrouter.prompt.keys import Prompt
+
+# The share of a recomputation that loading an offloaded block saves.
+CPU_HIT_WORTH = 0.75
+STORAGE_HIT_WORTH = 0.25
+
+
+class Role(StrEnum):
+    COLOCATED = "colocated"
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+
+class HasPrompt(Protocol):
+    @property
+    def prompt(self) -> Prompt: ...
+
+
+class Worker:
+    def __init__(self, name: str, role: Role, clock: Clock) -> None:
+        self.name = name
+        self.role = role
+        self.healthy = False
+        self.models: list[dict[str, Any]] = []  # its /v1/models entries
+        self.cache = WorkerCache()
+        self.ledger = Ledger(Latency(ModelLatency()), clock)
+        self.dispatches: Counter[Leg] = Counter()
+        self.prompt_tokens = self.predicted_cached_tokens = 0
+        self._clock = clock
+
+    def __repr__(self) -> str:
+        return f"<Worker {self.name}>"
+
+    def open(self, request: object, prompt: Prompt, leg: Leg, *, streamed: bool, timed: bool) -> Flight:
+        """Take load, and credit the prompt's blocks."""
+        hit, tokens = self.cache.match(prompt), _tokens(prompt)
+        flight = Flight(request, leg, tokens, tokens - _saved(hit), streamed, timed)
+        flight.credited = self.cache.credit(prompt, self._clock())
+        self.ledger.open(flight)
+        self.dispatches[leg] += 1
+        if leg is not Leg.DECODE:
+            self.prompt_tokens += tokens
+            self.predicted_cached_tokens += sum(hit)
+        return flight
+
+    def close(self, flight: Flight, completed: bool) -> None:
+        """Release load. Closing twice is harmless."""
+        if flight in self.ledger.flights:
+            if not completed and flight.first_token_at is None:
+                self.cache.withdraw(flight.credited)
+            self.ledger.close(flight, completed)
+
+    # What follows is the view that policies get; scheduling.contract documents it.
+
+    @property
+    def flights(self) -> Collection[Flight]:
+        return self.ledger.flights.keys()
+
+    @property
+    def in_flight(self) -> int:
+        return len(self.ledger.flights) + self.ledger.foreign_requests
+
+    @property
+    def decoding(self) -> int:
+        ledger = self.ledger
+        return self.in_flight - len(ledger.prefilling) - ledger.foreign_waiting
+
+    @property
+    def free_kv_tokens(self) -> int:
+        return self.cache.capacity_tokens - max(0, self.ledger.context_tokens + self.ledger.kv_correction)
+
+    @property
+    def mean_output_tokens(self) -> float:
+        return self.ledger.latency.model.mean_output_tokens
+
+    @property
+    def error(self) -> float:
+        return self.ledger.latency.model.compute.error
+
+    def cached_tokens(self, request: HasPrompt) -> int:
+        return self.cache.match(request.prompt).gpu
+
+    def prefill_seconds(self, request: HasPrompt) -> float:
+        tokens = _tokens(request.prompt)
+        new = tokens - _saved(self.cache.match(request.prompt))
+        return self.ledger.latency.prefill(new, new * (tokens - new / 2))
+
+    def transfer_seconds(self, request: HasPrompt, prefiller: object) -> float:
+        return self.ledger.latency.transfer(request.prompt.length - self.cached_tokens(request))
+
+    def step_seconds(self, request: HasPrompt | None = None) -> float:
+        ledger = self.ledger
+        context, sequences = ledger.context_tokens + max(0, ledger.kv_correction), self.in_flight
+        if request is not None:
+            context, sequences = context + _tokens(request.prompt), sequences + 1
+        return ledger.latency.step(context, sequences)
+
+    def backlog_seconds(self) -> float:
+        return self.ledger.latency.overhead() + self.ledger.backlog()
+
+    def slot_wait_seconds(self) -> float:
+        slots = self.ledger.slots
+        if slots is None or self.in_flight < slots:
+            return 0.0
+        return (self.in_flight + 1 - slots) / slots * self.mean_output_tokens * self.step_seconds()
+
+
+def _tokens(prompt: Prompt) -> int:
+    return prompt.length + prompt.batched_tokens
+
+
+def _saved(hit: Hit) -> float:
+    return hit.gpu + CPU_HIT_WORTH * hit.cpu + STORAGE_HIT_WORTH * hit.storage

@@ -1,0 +1,231 @@
+"""The router's mirror of one worker's KV cache: truth from events, speed from guesses."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import NamedTuple
+
+import msgspec
+
+from kvrouter.index.events import Cleared, Event, Medium, Removed, Stored
+from kvrouter.index.orphans import UnconfirmedPrompts
+from kvrouter.index.tiers import Guesses, Tier
+from kvrouter.prompt.keys import TOKEN_BYTES, Prompt, chain, root_key
+
+# How long a dispatch is believed without an event to confirm it.
+GUESS_SECONDS = 30.0
+# For a worker whose /metrics gives no sizes.
+DEFAULT_BLOCK_SIZE = 16
+DEFAULT_CAPACITY_TOKENS = 1 << 19
+# No worker reports the size of an offload tier.
+MAX_OFFLOADED_BLOCKS = 1 << 20
+
+
+class Hit(NamedTuple):
+    """Leading tokens of a prompt that a worker need not compute, by where their KV is."""
+
+    gpu: int = 0
+    cpu: int = 0
+    storage: int = 0
+
+
+MISS = Hit()
+
+
+class CacheState(msgspec.Struct):
+    """All but the blocks that is needed to go on following a worker. Redis stores it as JSON."""
+
+    model: str = ""
+    block_size: int = DEFAULT_BLOCK_SIZE
+    started: float | None = None  # the worker's process_start_time_seconds
+    seq: int = -1  # of the last event batch
+    first_timestamp: float | None = None  # of the first and the last batch, by the worker's clock
+    last_timestamp: float = 0.0
+    group: int | None = None  # the attention group that is indexed
+    exact: bool = False  # events have named blocks
+    allocated: int = 0  # blocks filled so far: the clock by which modelled blocks age
+
+
+class WorkerCache:
+    def __init__(self) -> None:
+        self.state = CacheState()
+        self.capacity_tokens = DEFAULT_CAPACITY_TOKENS
+        self.counts: Counter[str] = Counter()
+        self.epoch = 0
+        self.clear()
+
+    @property
+    def capacity(self) -> int:
+        return self.capacity_tokens // self.state.block_size
+
+    def sizes(self) -> dict[str, int]:
+        reported = {medium.name.lower(): len(self.tiers[medium].held) for medium in Medium}
+        return {**reported, "pending": len(self._pending), "modelled": len(self.modelled)}
+
+    def clear(self) -> None:
+        self.epoch += 1
+        self.tiers = (Tier(), Tier(), Tier())
+        # An LRU of the worker's size, for blocks that no event will ever confirm.
+        self.modelled = Guesses()
+        self._pending = Guesses()
+        self._unconfirmed = UnconfirmedPrompts()
+
+    def restart(self) -> None:
+        """The worker is a new process: its blocks and its sequence numbers are gone."""
+        self.counts["restart"] += 1
+        self.state = CacheState(self.state.model, self.state.block_size, self.state.started)
+        self.clear()
+
+    def describe(self, model: str, block_size: int | None, blocks: int | None, started: float | None) -> None:
+        """Take in what the worker's endpoints say of it."""
+        state = self.state
+        if state.started is not None and started is not None and started != state.started:
+            # Events may have shown the restart first; then the blocks are already the new process's.
+            if state.first_timestamp is None or state.first_timestamp < started:
+                self.restart()
+        elif state.model and model != state.model:
+            self.restart()
+        self.state.model, self.state.started = model, started or state.started
+        if block_size and blocks:
+            self.capacity_tokens = block_size * blocks
+        if block_size and not self.state.exact:
+            self._resize(block_size)
+
+    def match(self, prompt: Prompt) -> Hit:
+        size = self.state.block_size
+        limit = (prompt.length - 1) // size  # the engine always computes the last token
+        if limit <= 0:
+            return MISS
+        keys = prompt.keys(self.state.model, size)
+        gpu, cpu, storage = self.tiers
+        held, pending, modelled = gpu.held, self._pending.held, self.modelled.held
+        blocks = min(len(list(takewhile(held.__contains__, keys))), limit)
+        while blocks < limit and ((key := keys[blocks]) in pending or key in modelled or key in held):
+            blocks += 1
+        in_cpu = in_storage = 0
+        for key in keys[blocks:limit] if cpu.held or storage.held else ():
+            if key in cpu.held:
+                in_cpu += 1
+            elif key in storage.held:
+                in_storage += 1
+            else:
+                break
+        return Hit(blocks * size, in_cpu * size, in_storage * size)
+
+    def credit(self, prompt: Prompt, now: float) -> Sequence[int]:
+        """Count a dispatched prompt as cached at once. Returns the keys that rest on this dispatch alone."""
+        state = self.state
+        keys = prompt.keys(state.model, state.block_size)
+        if not keys:
+            return keys
+        held, pending, modelled = self.tiers[Medium.GPU].held, self._pending.held, self.modelled.held
+        exact_keys = keys[: prompt.exact // state.block_size]
+        unreported = [key for key in exact_keys if key not in held]
+        if unreported:
+            self._unconfirmed.add(prompt.tokens[: prompt.exact * TOKEN_BYTES], exact_keys, now)
+        stand_ins = keys[len(exact_keys) :]
+        new = [key for key in unreported + stand_ins if key not in pending and key not in modelled]
+        if state.exact:
+            self._pending.add(unreported, now + GUESS_SECONDS)
+            self.modelled.add(stand_ins, state.allocated + self.capacity)
+        else:
+            state.allocated += len(new)
+            self.modelled.add(keys, state.allocated + self.capacity)
+        self.expire(now)
+        return new
+
+    def withdraw(self, keys: Sequence[int]) -> None:
+        """Take back the credit of a prompt that was not computed after all."""
+        self._pending.discard(keys)
+        self.modelled.discard(keys)
+
+    def expire(self, now: float) -> None:
+        self._pending.expire(now, self.capacity)
+        self.modelled.expire(self.state.allocated, self.capacity)
+        self._unconfirmed.expire(now, self.tiers[Medium.GPU].held)
+
+    def apply(self, event: Event) -> None:
+        if isinstance(event, Stored):
+            outcome = self._store(event)
+        elif isinstance(event, Removed):
+            outcome = "removed" if self._is_indexed(event.group) else "ignored"
+            if outcome == "removed":
+                self.tiers[event.medium].remove(event.hashes)
+        elif isinstance(event, Cleared):
+            outcome = "cleared"
+            self.clear()
+        else:
+            outcome = "unreadable"
+        self.counts[outcome] += 1
+
+    def _resize(self, block_size: int) -> None:
+        if block_size != self.state.block_size:
+            self.state.block_size = block_size
+            self.clear()
+
+    def _is_indexed(self, group: int | None) -> bool:
+        return group is None or self.state.group in (None, group)
+
+    def _key_of(self, label: int) -> int | None:
+        for tier in self.tiers:
+            if (key := tier.labels.get(label)) is not None:
+                return key
+        return None
+
+    def _store(self, event: Stored) -> str:
+        # One full-attention group stands for a hybrid model: an upper bound on its hits.
+        if not (event.hashes and event.full_attention and self._is_indexed(event.group)):
+            return "ignored"
+        state, tier = self.state, self.tiers[event.medium]
+        described = len(event.tokens) == len(event.hashes) * event.block_size * TOKEN_BYTES > 0
+        if event.medium is Medium.GPU and described:
+            # Events know the block size best, but a partial block reports a smaller one.
+            if not state.exact or event.block_size > state.block_size:
+                self._resize(event.block_size)
+                tier = self.tiers[event.medium]
+            state.group = state.group if event.group is None else event.group
+        if not (described and event.block_size == state.block_size):
+            return "ignored" if event.medium is Medium.GPU else self._store_placeholder(event)
+        keys = self._keys_of(event)
+        if keys is None:
+            return "orphaned"
+        if event.medium is not Medium.GPU:
+            tier.store(event.hashes, keys, copies=False)
+            tier.trim(MAX_OFFLOADED_BLOCKS)
+            return "stored"
+        # Full-report mode repeats a known chain from its root, and no removal will match the repeat.
+        repeat = event.parent is None and event.hashes[-1] in tier.labels
+        tier.store(event.hashes, keys, copies=not repeat)
+        tier.trim(self.capacity)
+        state.exact = True
+        state.allocated += 0 if repeat else len(keys)
+        self.withdraw(keys)
+        return "stored"
+
+    def _store_placeholder(self, event: Stored) -> str:
+        """An offload event without tokens names blocks that an earlier event described."""
+        known = {label: key for label in event.hashes if (key := self._key_of(label)) is not None}
+        tier = self.tiers[event.medium]
+        tier.store(list(known), list(known.values()), copies=False)
+        tier.trim(MAX_OFFLOADED_BLOCKS)
+        return "stored" if known else "orphaned"
+
+    def _keys_of(self, event: Stored) -> list[int] | None:
+        if event.parent is None:
+            parent = root_key(self.state.model, event.adapter, event.salt)
+        elif (known := self._key_of(event.parent)) is not None:
+            parent = known
+        else:
+            gpu = self.tiers[Medium.GPU]
+            prefix = self._unconfirmed.prefix_of(event.tokens, event.block_size, gpu.held)
+            if prefix is None or event.medium is not Medium.GPU:
+                return None
+            gpu.anchor(event.parent, prefix)
+            self.withdraw(prefix)
+            self.counts["anchored"] += 1
+            parent = prefix[-1]
+        keys = chain(parent, event.tokens, event.block_size)
+        if event.opaque_from is not None:
+            # Equal tokens do not mean equal KV from here on, so these keys must match no prompt.
+            keys[event.opaque_from :] = [label % 2**64 for label in event.hashes[event.opaque_from :]]
+        return keys

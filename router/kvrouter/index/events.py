@@ -1,0 +1,138 @@
+"""vLLM's KV events, decoded from either encoding: arrays up to 0.23, maps from 0.24."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import msgspec
+
+from kvrouter.prompt.keys import pack
+
+
+class Medium(IntEnum):
+    GPU = 0
+    CPU = 1
+    STORAGE = 2
+
+
+@dataclass(slots=True)
+class Stored:
+    hashes: Sequence[int]
+    parent: int | None
+    tokens: bytes
+    block_size: int
+    medium: Medium = Medium.GPU
+    adapter: str = ""
+    salt: str = ""
+    # The first block that depends on more than its tokens (media, embeddings), if any does.
+    opaque_from: int | None = None
+    group: int | None = None
+    full_attention: bool = True
+
+
+@dataclass(slots=True)
+class Removed:
+    hashes: Sequence[int]
+    medium: Medium = Medium.GPU
+    group: int | None = None
+
+
+class Cleared:
+    pass
+
+
+class Unreadable:
+    """An event of an unknown type or shape."""
+
+
+Event = Stored | Removed | Cleared | Unreadable
+
+
+@dataclass(slots=True)
+class Batch:
+    seq: int
+    timestamp: float
+    events: Sequence[Event]
+
+
+_ARRAY_FIELDS = {
+    "BlockStored": (
+        "type",
+        "block_hashes",
+        "parent_block_hash",
+        "token_ids",
+        "block_size",
+        "lora_id",
+        "medium",
+        "lora_name",
+        "extra_keys",
+        "group_idx",
+        "kv_cache_spec_kind",
+    ),
+    "BlockRemoved": ("type", "block_hashes", "medium", "group_idx"),
+}
+_MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
+_unpack = msgspec.msgpack.Decoder().decode
+
+
+def decode_batch(seq: int, payload: bytes) -> Batch:
+    """Never raises: what cannot be read becomes `Unreadable`, and the rest of the batch still counts."""
+    try:
+        timestamp, events, *_ = _unpack(payload)
+        return Batch(seq, float(timestamp), [_decode_event(event) for event in events])
+    except (msgspec.DecodeError, RecursionError, *_MALFORMED):
+        return Batch(seq, 0.0, [Unreadable()])
+
+
+def _decode_event(event: Any) -> Event:
+    try:
+        if isinstance(event, list):
+            event = dict(zip(_ARRAY_FIELDS.get(event[0], ("type",)), event, strict=False))
+        match event["type"]:
+            case "BlockStored":
+                return _stored(event)
+            case "BlockRemoved":
+                return Removed(_hashes(event["block_hashes"]), _medium(event), _group(event))
+            case "AllBlocksCleared":
+                return Cleared()
+    except _MALFORMED:
+        pass
+    return Unreadable()
+
+
+def _stored(event: dict[str, Any]) -> Stored:
+    parent, kind = event.get("parent_block_hash"), event.get("kv_cache_spec_kind")
+    lora_name, lora_id = event.get("lora_name"), event.get("lora_id")
+    stored = Stored(
+        _hashes(event["block_hashes"]),
+        None if parent is None else _hashes([parent])[0],
+        pack(event.get("token_ids") or ()),
+        int(event.get("block_size") or 0),
+        _medium(event),
+        # An adapter known only by number matches no request, but must not pass for the base model.
+        adapter=str(lora_name or (f"\0{lora_id}" if lora_id else "")),
+        group=_group(event),
+        full_attention=kind is None or kind.endswith(("full_attention", "mla_attention")),
+    )
+    for position, extras in enumerate(event.get("extra_keys") or ()):
+        # The list is untagged: the LoRA name comes first, and the only other string is the salt.
+        for extra in (extras or ())[1 if lora_name else 0 :]:
+            if isinstance(extra, str):
+                stored.salt = extra
+            elif stored.opaque_from is None:
+                stored.opaque_from = position
+    return stored
+
+
+def _hashes(hashes: list[Any]) -> list[int]:
+    return [h if type(h) is int else int.from_bytes(h[-8:], "big") for h in hashes]
+
+
+def _medium(event: dict[str, Any]) -> Medium:
+    return Medium.__members__.get((event.get("medium") or "GPU").upper(), Medium.STORAGE)
+
+
+def _group(event: dict[str, Any]) -> int | None:
+    group = event.get("group_idx")
+    return None if group is None else int(group)

@@ -1,0 +1,77 @@
+"""Keeps one worker's cache mirror fed: first from Redis, then from events, and back into Redis."""
+
+import asyncio
+import logging
+
+import zmq
+
+from kvrouter.index.cache import WorkerCache
+from kvrouter.index.store import RedisStore, StoredCache
+from kvrouter.index.subscriber import EventSource, Subscriber
+
+log = logging.getLogger("kvrouter.index")
+
+
+class Feed:
+    def __init__(self, worker_url: str, cache: WorkerCache, store: RedisStore | None) -> None:
+        self.warm = asyncio.Event()  # all that could be loaded or replayed has been
+        self._name, self._cache = worker_url, cache
+        self._stored = StoredCache(store, worker_url, cache) if store else None
+        self._restored = asyncio.Event()
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._no_events = "the worker has not answered yet"
+
+    @property
+    def status(self) -> str:
+        return "events" if self._cache.state.exact else f"modelled: {self._no_events}"
+
+    def start(self, sources: list[EventSource]) -> None:
+        """Call whenever the worker comes up: it may be a new process, on other ports."""
+        if "store" not in self._tasks:
+            self._tasks["store"] = asyncio.create_task(self._keep())
+        if "events" in self._tasks:
+            self._tasks["events"].cancel()
+        self._tasks["events"] = asyncio.create_task(self._follow(sources))
+
+    async def close(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+        if self._stored and self._restored.is_set():
+            await self._stored.flush()
+
+    async def _keep(self) -> None:
+        if self._stored:
+            await self._stored.restore()
+        self._restored.set()
+        if self._stored:
+            await self._stored.keep()
+
+    async def _follow(self, sources: list[EventSource]) -> None:
+        if len(sources) > 1:
+            reason = "a data-parallel worker is treated as one cache"
+        elif not sources:
+            reason = "no KV event source (start vLLM with --kv-events-config; before 0.32, set kv_events too)"
+        else:
+            try:
+                await self._subscribe(sources[0])
+            except zmq.ZMQError as error:
+                reason = f"cannot connect to its event source: {error}"
+        if reason != self._no_events:
+            log.warning("%s: modelling its cache from dispatches: %s", self._name, reason)
+        self._no_events = reason
+        await self._restored.wait()
+        if self._cache.state.exact:
+            self._cache.restart()  # only a new process can have stopped publishing
+        self.warm.set()
+
+    async def _subscribe(self, source: EventSource) -> None:
+        subscriber = Subscriber(self._name, source, self._cache)
+        self._no_events = f"no block has been reported yet on {source.endpoint}"
+        try:
+            await self._restored.wait()
+            await subscriber.catch_up()
+            self.warm.set()
+            await subscriber.follow()
+        finally:
+            subscriber.close()

@@ -1,0 +1,70 @@
+"""Places events whose parent block is unknown, by the prompts just sent to that worker.
+
+vLLM publishes only new blocks, so a router that joins a running fleet never hears of the hot prefixes.
+But a new block that continues one of our own prompts shows that the worker holds all that precedes it.
+"""
+
+from collections import deque
+from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
+
+from kvrouter.prompt.keys import TOKEN_BYTES
+
+MAX_PROMPTS = 256
+MAX_BYTES = 16 << 20
+KEEP_SECONDS = 120.0
+# Fewer tokens than this are mostly the chat template's closing words, which every prompt shares.
+MIN_OVERLAP_TOKENS = 8
+
+
+class _Sent(NamedTuple):
+    tokens: bytes
+    keys: Sequence[int]
+    expiry: float
+
+
+class UnconfirmedPrompts:
+    """Recent prompts of which events have not yet confirmed every block."""
+
+    def __init__(self) -> None:
+        self._prompts: deque[_Sent] = deque()
+        self._bytes = 0
+
+    def add(self, tokens: bytes, keys: Sequence[int], now: float) -> None:
+        self._prompts.append(_Sent(tokens, keys, now + KEEP_SECONDS))
+        self._bytes += len(tokens)
+
+    def expire(self, now: float, held: Container[int]) -> None:
+        prompts = self._prompts
+        while prompts and (
+            len(prompts) > MAX_PROMPTS
+            or self._bytes > MAX_BYTES
+            or prompts[0].expiry < now
+            or prompts[0].keys[-1] in held
+        ):
+            self._bytes -= len(prompts.popleft().tokens)
+
+    def prefix_of(self, tokens: bytes, block_size: int, held: Container[int]) -> Sequence[int] | None:
+        """The keys of the blocks before these tokens, if exactly one prefix fits."""
+        found: Sequence[int] | None = None
+        for sent in self._prompts:
+            if sent.keys[-1] in held:
+                continue
+            for blocks in _positions(sent.tokens, tokens, block_size * TOKEN_BYTES):
+                if found is not None and found[-1] != sent.keys[blocks - 1]:
+                    return None
+                found = sent.keys[:blocks]
+        return found
+
+
+def _positions(prompt: bytes, tokens: bytes, width: int) -> Iterator[int]:
+    """The block boundaries of `prompt` from which it agrees with `tokens` until one of them ends."""
+    first_block, start = tokens[:width], width
+    while (start := prompt.find(first_block, start)) >= 0:
+        if start % width == 0 and tokens.startswith(prompt[start : start + len(tokens)]):
+            yield start // width
+        start += width - start % width
+    # The new block may also begin with the prompt's last tokens and go on with generated ones.
+    blocks, rest = divmod(len(prompt), width)
+    if rest >= MIN_OVERLAP_TOKENS * TOKEN_BYTES and tokens.startswith(prompt[-rest:]):
+        yield blocks

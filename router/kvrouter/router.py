@@ -1,0 +1,118 @@
+"""Builds the router's objects from its settings, and hands them to one another."""
+
+import asyncio
+import logging
+import ssl
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import httpx
+
+from kvrouter.api.calls import CallReader
+from kvrouter.api.proxy import Proxy
+from kvrouter.api.routes import operator_app, public_app
+from kvrouter.config.settings import ModelSettings, Settings, WorkerSettings
+from kvrouter.dispatch.connectors import CONNECTORS
+from kvrouter.dispatch.dispatcher import Dispatcher
+from kvrouter.dispatch.legs import Legs
+from kvrouter.dispatch.upstream import IDLE_SECONDS, Pool
+from kvrouter.fleet.monitor import Monitor
+from kvrouter.fleet.registry import Registry, base_entry
+from kvrouter.fleet.reports import event_source
+from kvrouter.fleet.worker import Worker
+from kvrouter.index.feed import Feed
+from kvrouter.index.store import RedisStore
+from kvrouter.prompt.reader import PromptReader, TokenizerSource
+from kvrouter.scheduling.contract import SLO, Policy
+from kvrouter.scheduling.queue import Scheduler
+from kvrouter.telemetry.metrics import Metrics
+from kvrouter.telemetry.status import Status
+
+log = logging.getLogger("kvrouter")
+
+PROBE_TIMEOUT_SECONDS = 5.0
+# How long the very first requests wait for the workers to say what they serve.
+DISCOVERY_SECONDS = 2.0
+
+
+class Router:
+    def __init__(self, settings: Settings, policy: Policy, prompts: PromptReader) -> None:
+        self._settings, self._prompts = settings, prompts
+        self._discovered = asyncio.Event()
+        self._store = RedisStore(settings.redis_url) if settings.redis_url else None
+        if not self._store:
+            log.info("No --redis-url: the index is kept in memory, and lost on a restart")
+        workers = [Worker(entry.url, entry.role, time.monotonic) for entry in settings.workers]
+        self.registry = registry = Registry(workers)
+        # Loading certificates takes longer than all the rest, so it is done once, and only if needed.
+        secure = any(worker.name.startswith("https:") for worker in workers)
+        self._tls = ssl.create_default_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self._monitors = list(map(self._monitor, workers, settings.workers))
+        scheduler = Scheduler(policy, registry, time.monotonic, always_split=settings.vllm_pd_disaggregation)
+        pools = {worker: Pool(worker.name, self._tls) for worker in workers}
+        self._legs = Legs(scheduler, pools, CONNECTORS[settings.kv_connector]())
+        dispatcher = Dispatcher(scheduler, registry, self._legs)
+        metrics = Metrics(registry, scheduler, dispatcher, self._store)
+        status = Status(settings.policy, self._monitors, prompts, scheduler, self._store)
+        slo = SLO(*(ms and ms / 1000 for ms in (settings.slo_ttft_ms, settings.slo_tpot_ms)))
+        proxy = Proxy(
+            CallReader(registry, prompts, slo),
+            dispatcher,
+            metrics,
+            self._discovered,
+            settings.max_payload_size,
+            settings.request_timeout_secs,
+        )
+        self.public_app = public_app(proxy, registry, self._discovered, status, metrics)
+        self.operator_app = operator_app(status, metrics)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        tasks = [asyncio.create_task(monitor.run()) for monitor in self._monitors]
+        tasks.append(asyncio.create_task(self._await_discovery()))
+        try:
+            yield
+        finally:
+            await self._legs.close()
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            self._prompts.close()
+            if self._store:
+                await self._store.close()
+
+    async def _await_discovery(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(DISCOVERY_SECONDS):
+                for monitor in self._monitors:
+                    await monitor.probed.wait()
+        self._discovered.set()
+
+    def _monitor(self, worker: Worker, entry: WorkerSettings) -> Monitor:
+        key, events = self._settings.api_key, entry.kv_events
+        client = httpx.AsyncClient(
+            base_url=worker.name,
+            headers={"authorization": f"Bearer {key}"} if key else None,
+            timeout=PROBE_TIMEOUT_SECONDS,
+            limits=httpx.Limits(keepalive_expiry=IDLE_SECONDS),
+            verify=self._tls,
+            trust_env=False,  # requests go straight to the worker, so probes must too
+        )
+        source = event_source(events.endpoint, events.replay_endpoint, worker.name) if events else None
+        feed = Feed(worker.name, worker.cache, self._store)
+        return Monitor(worker, client, feed, source, self.registry, self._prepare_tokenizer, time.monotonic)
+
+    def _prepare_tokenizer(self, worker: Worker) -> None:
+        settings = self._settings
+        name = base_entry(worker.models)["id"]
+        if (model := self.registry.models[name]).base != name:
+            return
+        # One worker speaks for the model: others may keep the same files under another path.
+        names = [
+            other.name for other in self.registry.models.values() if other.base == name and not other.adapter
+        ]
+        own = next((settings.models[name] for name in names if name in settings.models), ModelSettings())
+        location = own.tokenizer or settings.tokenizer or str(model.entry.get("root") or name)
+        template = own.chat_template or settings.chat_template
+        self._prompts.prepare(name, TokenizerSource(location, template, own.chat_template_kwargs))

@@ -1,0 +1,164 @@
+"""The public policy contract. Policies import these names from `kvrouter`.
+
+A policy does no I/O and reads no clock, so it runs unchanged in a simulator. All times are in seconds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from kvrouter.prompt.keys import Prompt
+
+
+@dataclass(frozen=True, slots=True)
+class SLO:
+    """A request's targets; None means no target."""
+
+    ttft: float | None = None
+    tpot: float | None = None
+
+
+class Request(Protocol):
+    """A request that waits for a decision. It is the same object through retries and warming."""
+
+    @property
+    def model(self) -> str: ...
+    @property
+    def arrival(self) -> float: ...
+    @property
+    def slo(self) -> SLO: ...
+    @property
+    def prompt_tokens(self) -> int: ...
+    @property
+    def max_tokens(self) -> int | None: ...
+    @property
+    def streamed(self) -> bool: ...
+    @property
+    def workers(self) -> Sequence[Worker]:
+        """Those that may serve it whole. Empty only if it must be split."""
+
+    @property
+    def prefillers(self) -> Sequence[Worker]:
+        """Those that may run its prefill. Empty, like `decoders`, if it cannot be split."""
+
+    @property
+    def decoders(self) -> Sequence[Worker]: ...
+    @property
+    def warmable_tokens(self) -> int:
+        """The longest prefix that `Warm` can ask for; 0 if the prompt's tokens are not known."""
+
+    @property
+    def prompt(self) -> Prompt:
+        """Opaque to policies: it is there for the worker's methods."""
+
+
+class Flight(Protocol):
+    """A request on a worker."""
+
+    @property
+    def request(self) -> Request: ...
+    @property
+    def first_token_at(self) -> float | None:
+        """None until then, and always for an answer that is not streamed."""
+
+    @property
+    def generated_tokens(self) -> int: ...
+
+
+class Worker(Protocol):
+    """A live, read-only view: it already reflects every decision yielded so far."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def flights(self) -> Collection[Flight]:
+        """This router's requests on it."""
+
+    @property
+    def in_flight(self) -> int:
+        """All its requests, those of other clients included."""
+
+    @property
+    def decoding(self) -> int:
+        """Those that are past their prefill."""
+
+    @property
+    def free_kv_tokens(self) -> int:
+        """KV memory left once its requests are admitted; negative if they do not all fit."""
+
+    @property
+    def mean_output_tokens(self) -> float:
+        """Of recent answers of its model."""
+
+    @property
+    def error(self) -> float:
+        """The typical relative error of the predictions below."""
+
+    def cached_tokens(self, request: Request, /) -> int:
+        """Leading prompt tokens in its GPU cache."""
+
+    def backlog_seconds(self) -> float:
+        """Until a request sent now would begin its prefill, if it gets a running slot."""
+
+    def slot_wait_seconds(self) -> float:
+        """Until a request sent now would get a running slot."""
+
+    def prefill_seconds(self, request: Request, /) -> float:
+        """To compute what it has not cached. Offloaded blocks save part of their time."""
+
+    def step_seconds(self, request: Request | None = None, /) -> float:
+        """One decode step at its present load, plus this request if one is given."""
+
+    def transfer_seconds(self, request: Request, prefiller: Worker, /) -> float:
+        """From the end of the prefill there to the first token here."""
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    """Serve the request on one of its `workers`, or with a `prefiller`, on one of its `decoders`."""
+
+    request: Request
+    worker: Worker
+    prefiller: Worker | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Warm:
+    """Prefill the prompt's first `tokens` on a worker; the request then waits again."""
+
+    request: Request
+    worker: Worker
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Refuse:
+    """Answer 429, with this Retry-After."""
+
+    request: Request
+    retry_after: float = 1.0
+
+
+Decision = Send | Warm | Refuse
+
+
+class Policy:
+    """Override `choose` to place requests one by one, or `schedule` to hold, reorder, warm or refuse them."""
+
+    def choose(self, request: Request, workers: Sequence[Worker]) -> Worker:
+        """Pick one of `workers`, which is never empty. A split request calls this once for each leg."""
+        raise NotImplementedError("a policy must override choose() or schedule()")
+
+    def schedule(self, waiting: Sequence[Request], now: float) -> Iterator[Decision]:
+        """Yield decisions; each takes effect before the next is asked for. The other requests wait.
+
+        `waiting` is in order of arrival. Called on every arrival, first token and end of a request,
+        and every 25 ms, for as long as any request waits.
+        """
+        for request in waiting:
+            worker = self.choose(request, request.workers or request.decoders)
+            prefiller = self.choose(request, request.prefillers) if worker in request.decoders else None
+            yield Send(request, worker, prefiller)

@@ -1,0 +1,200 @@
+"""Holds waiting requests, asks the policy about them, and takes and releases their load. No I/O."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from kvrouter.fleet.ledger import Clock, Flight, Leg
+from kvrouter.fleet.registry import Registry
+from kvrouter.fleet.worker import Role, Worker
+from kvrouter.prompt.keys import TOKEN_BYTES, Prompt
+from kvrouter.scheduling import contract
+from kvrouter.scheduling.contract import SLO, Decision, Policy, Refuse, Send, Warm
+
+log = logging.getLogger("kvrouter.scheduling")
+
+TICK_SECONDS = 0.025
+MAX_WAITING = 10_000
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    worker: Worker
+    flight: Flight
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """`answer` streams to the client, after `prefill` if there is one. A warming plan has no `answer`."""
+
+    answer: Placement | None
+    prefill: Placement | None = None
+
+
+class Unavailable:
+    """No worker is left that could serve the request."""
+
+
+Outcome = Plan | Refuse | Unavailable
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A request as scheduling knows it: the contract's `Request`, and the router's notes on it."""
+
+    model: str
+    prompt: Prompt
+    arrival: float
+    slo: SLO
+    max_tokens: int | None = None
+    streamed: bool = False
+    # One generated sequence: it can be split or warmed, and its timings can teach the latency model.
+    plain: bool = False
+    excluded: tuple[Worker, ...] = ()
+    plan: Plan | None = field(default=None, init=False)
+    workers: Sequence[Worker] = field(default=(), init=False)
+    prefillers: Sequence[Worker] = field(default=(), init=False)
+    decoders: Sequence[Worker] = field(default=(), init=False)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.prompt.length + self.prompt.batched_tokens
+
+    @property
+    def warmable_tokens(self) -> int:
+        return self.prompt.exact if self.plain else 0
+
+
+class Scheduler:
+    def __init__(self, policy: Policy, registry: Registry, clock: Clock, *, always_split: bool) -> None:
+        self.waiting: dict[Ticket, Callable[[Outcome], None]] = {}
+        self._policy, self._registry, self._clock = policy, registry, clock
+        self._always_split = always_split
+        self._fleet_version = registry.version
+        self._policy_failed = False
+
+    def submit(self, ticket: Ticket, decided: Callable[[Outcome], None]) -> None:
+        """`decided` is called once, now or from a later `run`. It must not call back in."""
+        if not self.find_candidates(ticket):
+            decided(Unavailable())
+        elif len(self.waiting) >= MAX_WAITING:
+            decided(Refuse(ticket))
+        else:
+            self.waiting[ticket] = decided
+            self.run()
+
+    def release(self, ticket: Ticket, completed: bool = False) -> None:
+        """Give up whatever the ticket holds: its place in the queue, or its load. Safe at any time."""
+        self.waiting.pop(ticket, None)
+        plan, ticket.plan = ticket.plan, None
+        if plan is not None:
+            for placement in (plan.prefill, plan.answer):
+                if placement is not None:
+                    placement.worker.close(placement.flight, completed)
+            self.run()
+
+    def prefilled(self, plan: Plan) -> None:
+        """The prefill leg has answered."""
+        assert plan.prefill
+        plan.prefill.worker.ledger.progress(plan.prefill.flight, 1)
+        plan.prefill.worker.close(plan.prefill.flight, completed=True)
+        if plan.answer:
+            plan.answer.worker.ledger.sent(plan.answer.flight)
+        self.run()
+
+    def progress(self, placement: Placement, tokens: int) -> None:
+        """The answer has grown."""
+        first = placement.flight.first_token_at is None
+        placement.worker.ledger.progress(placement.flight, tokens)
+        if first:
+            self.run()
+
+    def run(self) -> None:
+        """Ask the policy about all that wait. The owner also calls this every TICK_SECONDS while any do."""
+        if not self.waiting:
+            return
+        if self._fleet_version != self._registry.version:
+            self._fleet_version = self._registry.version
+            for ticket in list(self.waiting):
+                if not self.find_candidates(ticket):
+                    self.waiting.pop(ticket)(Unavailable())
+        try:
+            self._carry_out(self._policy)
+        except Exception:
+            # Requests must not be stranded by a plugin's bug.
+            if not self._policy_failed:
+                log.exception("The policy failed; whenever it does, the least loaded worker is used")
+            self._policy_failed = True
+            self._carry_out(_LeastLoaded())
+
+    def find_candidates(self, ticket: Ticket) -> bool:
+        """Set the ticket's workers, prefillers and decoders. False if there are none."""
+        model = self._registry.models.get(ticket.model) if ticket.model else self._registry.any_model
+        workers, prefillers, decoders = [], [], []
+        for worker in model.workers if model else ():
+            if worker in ticket.excluded:
+                continue
+            if worker.role is Role.PREFILL:
+                prefillers.append(worker)
+            else:
+                workers.append(worker)
+                if worker.role is Role.DECODE:
+                    decoders.append(worker)
+        if ticket.plain and prefillers and decoders:
+            ticket.workers = () if self._always_split else tuple(workers)
+            ticket.prefillers, ticket.decoders = tuple(prefillers), tuple(decoders)
+        else:
+            # With nothing else left, a prefiller can answer too.
+            ticket.workers, ticket.prefillers, ticket.decoders = tuple(workers or prefillers), (), ()
+        return bool(workers or prefillers)
+
+    def _carry_out(self, policy: Policy) -> None:
+        waiting = sorted(self.waiting, key=attrgetter("arrival"))
+        decisions: Iterator[Decision] = policy.schedule(waiting, self._clock())
+        for decision in decisions:
+            ticket = decision.request
+            if not isinstance(ticket, Ticket) or ticket not in self.waiting:
+                raise ValueError("the decision is for a request that is not waiting")
+            outcome: Outcome
+            if isinstance(decision, Refuse):
+                outcome = decision
+            else:
+                outcome = ticket.plan = (
+                    _send(ticket, decision) if isinstance(decision, Send) else _warm(ticket, decision)
+                )
+            self.waiting.pop(ticket)(outcome)
+
+
+def _send(ticket: Ticket, send: Send) -> Plan:
+    if send.prefiller is None:
+        return Plan(_place(ticket, _among(send.worker, ticket.workers), Leg.WHOLE, ticket.prompt))
+    prefiller, decoder = _among(send.prefiller, ticket.prefillers), _among(send.worker, ticket.decoders)
+    return Plan(
+        _place(ticket, decoder, Leg.DECODE, ticket.prompt),
+        _place(ticket, prefiller, Leg.PREFILL, ticket.prompt),
+    )
+
+
+def _warm(ticket: Ticket, warm: Warm) -> Plan:
+    worker = _among(warm.worker, (*ticket.workers, *ticket.prefillers, *ticket.decoders))
+    if not 0 < warm.tokens <= ticket.warmable_tokens:
+        raise ValueError(f"cannot warm {warm.tokens} of {ticket.warmable_tokens} known tokens")
+    prompt = ticket.prompt
+    prefix = Prompt(prompt.tokens[: warm.tokens * TOKEN_BYTES], warm.tokens, prompt.adapter, prompt.salt)
+    return Plan(None, _place(ticket, worker, Leg.PREFILL, prefix))
+
+
+def _among(chosen: contract.Worker, candidates: Sequence[Worker]) -> Worker:
+    if not isinstance(chosen, Worker) or chosen not in candidates:
+        raise ValueError(f"{chosen!r} is not a candidate for this leg")
+    return chosen
+
+
+def _place(ticket: Ticket, worker: Worker, leg: Leg, prompt: Prompt) -> Placement:
+    return Placement(worker, worker.open(ticket, prompt, leg, streamed=ticket.streamed, timed=ticket.plain))
+
+
+class _LeastLoaded(Policy):
+    def choose(self, request: contract.Request, workers: Sequence[contract.Worker]) -> contract.Worker:
+        return min(workers, key=attrgetter("in_flight"))

@@ -1,0 +1,103 @@
+"""`kvrouter serve`: its flags, and the process around the server."""
+
+import argparse
+import asyncio
+import logging
+import os
+import resource
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import NODEFAULT, inspect
+
+from kvrouter.config.file import ConfigError
+from kvrouter.config.load import load_settings
+from kvrouter.config.settings import Settings
+from kvrouter.scheduling.contract import Policy
+from kvrouter.scheduling.plugins import load_policy
+
+log = logging.getLogger("kvrouter")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Each flag is also a variable (KVROUTER_REDIS_URL) and a key of the config file (redis_url)."
+    )
+    parser.add_argument(
+        "--config", metavar="FILE", help="YAML; flags beat the environment, which beats the file"
+    )
+    settings = inspect.type_info(Settings)
+    assert isinstance(settings, inspect.StructType)
+    for field in settings.fields:
+        schema = field.type.extra_json_schema if isinstance(field.type, inspect.Metadata) else None
+        if not schema:
+            continue
+        flag, text = "--" + field.name.replace("_", "-"), schema["description"]
+        if field.default is False:
+            parser.add_argument(flag, action="store_true", default=None, help=text)
+        elif field.default is NODEFAULT:
+            parser.add_argument(flag, action="extend", nargs="+", metavar=schema["title"], help=text)
+        else:
+            text += f" (default: {field.default})" if field.default else ""
+            parser.add_argument(flag, metavar=schema["title"], help=text)
+
+
+def run(args: argparse.Namespace) -> int:
+    flags = {
+        key: value for key in Settings.__struct_fields__ if (value := getattr(args, key, None)) is not None
+    }
+    if "prefill" in flags:
+        # vllm-router lets a bootstrap port follow a prefiller's URL. NIXL has no use for one.
+        flags["prefill"] = [
+            word for word in flags["prefill"] if not word.isdigit() and word.lower() != "none"
+        ]
+    path = args.config or os.environ.get("KVROUTER_CONFIG")
+    try:
+        settings = load_settings(flags, os.environ, Path(path) if path else None)
+        try:
+            policy = load_policy(settings.policy)
+        except LookupError as error:
+            raise ConfigError(error) from None
+        logging.basicConfig(
+            format="%(asctime)s %(levelname)s %(message)s", level=max(logging.WARNING, _level(settings))
+        )
+        log.setLevel(_level(settings))
+        _allow_many_connections()
+        # Imported late, like the server, to keep --help quick.
+        import uvloop
+
+        uvloop.run(_serve(settings, policy))
+    except ConfigError as error:
+        print(f"kvrouter serve: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+def _level(settings: Settings) -> int:
+    return logging.getLevelNamesMapping()[settings.log_level.upper()]
+
+
+def _allow_many_connections() -> None:
+    """A stream takes two descriptors, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+async def _serve(settings: Settings, policy: Policy) -> None:
+    from kvrouter.prompt.reader import PromptReader
+    from kvrouter.router import Router
+    from kvrouter.server import serving
+
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+    signals = (signal.SIGINT, signal.SIGTERM)
+    for number in signals:
+        loop.add_signal_handler(number, stop.set)
+    async with serving(Router(settings, policy, PromptReader()), settings) as urls:
+        log.info("Listening on %s", ", with /status on ".join(urls))
+        await stop.wait()
+        log.info("Stopping once open requests have ended; a second signal stops at once")
+        for number in signals:
+            loop.add_signal_handler(number, os._exit, 1)
