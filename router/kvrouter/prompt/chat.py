@@ -11,11 +11,13 @@ from kvrouter.prompt.request import Chat, Inexact
 
 # Some templates scan all messages for each message, and a render cannot be interrupted.
 MAX_MESSAGES = 4096
+MAX_MEDIA = 1024
 
 # Marks are plain words so that they come through a template's filters unchanged.
 _MEDIA_MARK = "KVROUTERMEDIA"
 _split_at_media = re.compile(_MEDIA_MARK + "([0-9a-f]{16})").split
-_END_MARK = "KVROUTEREND"
+# The mark that transformers uses: a template that shows a message twice leaves one in the prompt.
+_END_MARK = "CONTINUE_FINAL_MESSAGE_TAG"
 
 
 class Rendered(NamedTuple):
@@ -73,6 +75,8 @@ class ChatFormat:
         marked = text(mark)
         if not digests:
             return Rendered([marked])
+        if len(digests) > MAX_MEDIA:
+            raise Inexact(f"it has over {MAX_MEDIA} media parts")
         with_placeholders = text(lambda part: {"type": media_kind(part)}) if template.wants_parts else None
         return Rendered(_split_at_media(marked), with_placeholders)
 

@@ -22,7 +22,7 @@ _TEXT_KEYS = {
     "thinking": "thinking",
 }
 # vLLM passes a text part's other keys on to the template, but for these.
-_KNOWN_KEYS = {"type", "text", "refusal", "thinking", "closed", "name", "uuid", "data", "file"}
+_KNOWN_KEYS = {"type", "text", "refusal", "thinking", "closed", "name", "data", "prompt_cache_breakpoint"}
 
 
 def reshape_message(message: Json, wants_parts: bool, on_media: Callable[[Json], Json]) -> Json:
@@ -45,7 +45,8 @@ def reshape_message(message: Json, wants_parts: bool, on_media: Callable[[Json],
         if key in message and isinstance(message[key], str):
             result[key] = message[key]
     if role == "developer":
-        result["tools"] = message.get("tools")
+        tools = message.get("tools")
+        result["tools"] = tools and [_developer_tool(tool) for tool in tools]
     return result
 
 
@@ -113,14 +114,20 @@ def _without_billing_header(content: Any) -> Any:
 
 
 def _tool_call(call: Json) -> Json:
-    arguments = call["function"].get("arguments")
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except ValueError:
-            arguments = None
-    function = {
-        "arguments": arguments if isinstance(arguments, dict) else {},
-        "name": call["function"]["name"],
-    }
-    return {"id": call["id"], "function": function, "type": "function"}
+    try:
+        arguments = json.loads(call["function"]["arguments"])
+    except ValueError:
+        arguments = None
+    function = _ordered(call["function"], "arguments", "name")
+    function["arguments"] = arguments if isinstance(arguments, dict) else {}
+    return _ordered(call, "id", "function", "type") | {"function": function}
+
+
+def _developer_tool(tool: Json) -> Json:
+    function = _ordered(tool["function"], "name", "description", "parameters", "strict")
+    return _ordered(tool, "function", "type") | {"function": function}
+
+
+def _ordered(given: Json, *declared: str) -> Json:
+    """As vLLM's validation leaves an object: the keys that its schema declares, then any others."""
+    return {key: given[key] for key in declared if key in given} | given

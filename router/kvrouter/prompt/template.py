@@ -12,6 +12,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvrouter.prompt.content_format import loops_over_content
 
+# Indenting multiplies JSON's size by its depth, and a client chooses the depth of its tool schemas.
+MAX_INDENTED_DEPTH = 32
+
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
@@ -46,9 +49,21 @@ def _tojson(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
+    if indent and _too_deep(value):
+        raise TemplateError("too deep to indent")
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+
+
+def _too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(MAX_INDENTED_DEPTH):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        if not containers:
+            return False
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+    return True
 
 
 class Template:

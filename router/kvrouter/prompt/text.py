@@ -4,9 +4,8 @@ A conversation's next turn extends the bytes of its last one: tools and system t
 messages, and nothing closes the list. Any JSON is accepted, and the work is bounded whatever its size.
 """
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from contextlib import suppress
-from itertools import islice
 from typing import Any
 
 import msgspec
@@ -23,7 +22,7 @@ MAX_BODY_BYTES = 32 << 20
 MAX_CONTAINERS = 200_000
 MAX_COMMAS = 1_100_000
 # Values read from one body.
-MAX_VALUES = 50_000
+MAX_VALUES = 30_000
 
 # The prompt fields of all routes, in the order that models read them.
 _FIELDS = (
@@ -33,8 +32,8 @@ _FIELDS = (
 )
 # A list in one of these is a batch of prompts, unless it holds token ids or one conversation.
 _BATCHES = ("prompt", "input", "texts", "messages")
-# These differ between a message's two spellings, as a string and as parts, or from turn to turn.
-_UNSTABLE_KEYS = ("type", "cache_control")
+# A role is read first. The others come and go as clients respell a message from turn to turn.
+_SKIPPED_KEYS = ("role", "type", "cache_control")
 
 
 def too_large(body: Body) -> bool:
@@ -77,34 +76,35 @@ def _raw_head(raw: msgspec.Raw) -> bytes:
     return text + stand_in(digest(media)) if media else text
 
 
-def _flatten(value: Any) -> bytes:
-    pieces: list[bytes] = []
-    with suppress(RecursionError):
-        pieces.extend(islice(_pieces(value), MAX_VALUES))
-    return b"\n".join(filter(None, pieces))
+def _flatten(root: Any) -> bytes:
+    """The text of all values in document order, a line each."""
+    lines, size, stack = [], 0, [root]
+    with suppress(RecursionError):  # from digest()
+        for _ in range(MAX_VALUES):
+            if not stack or size > MAX_TEXT:
+                break
+            line, children = _open(stack.pop())
+            stack += reversed(children)
+            if line:
+                lines.append(line)
+                size += len(line)
+    return b"\n".join(lines)
 
 
-def _pieces(value: Any) -> Iterator[bytes]:
-    """Yields at least once for each value, so that the caller's count bounds the work."""
+def _open(value: Any) -> tuple[bytes, Sequence[Any]]:
+    """A value's own text, and the values inside it that are still to be read."""
     if isinstance(value, str):
         if value.startswith("data:") and ";base64," in value[:100]:
-            yield stand_in(digest(value))
-        else:
-            text = value.partition("\n")[2] if value.startswith(BILLING_HEADER) else value
-            yield text[:MAX_TEXT].encode(errors="replace")
-    elif isinstance(value, dict) and media_kind(value):
-        yield stand_in(digest(value))
-    elif isinstance(value, dict):
-        yield str(value.get("role", "")).encode(errors="replace")
-        for key, item in value.items():
-            if key != "role" and key not in _UNSTABLE_KEYS:
-                yield from _pieces(item)
-    elif isinstance(value, list):
+            return stand_in(digest(value)), ()
+        text = value.partition("\n")[2] if value.startswith(BILLING_HEADER) else value
+        return text[:MAX_TEXT].encode(), ()
+    if isinstance(value, dict):
+        if media_kind(value):
+            return stand_in(digest(value)), ()
+        return b"", [value.get("role"), *(item for key, item in value.items() if key not in _SKIPPED_KEYS)]
+    if isinstance(value, list):
         try:
-            yield pack(value)
+            return pack(value), ()
         except (TypeError, OverflowError):
-            yield b""
-            for item in value:
-                yield from _pieces(item)
-    else:
-        yield value if isinstance(value, bytes) else b"" if value is None else str(value).encode()
+            return b"", value
+    return value if isinstance(value, bytes) else b"" if value is None else str(value).encode(), ()

@@ -1,5 +1,7 @@
 """Text to token ids. The only module that knows the tokenizers library, in both its 0.23 and 1.0 forms."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -14,9 +16,21 @@ _GPT2_TYPES = ("llama", "gpt2", "gptj", "gpt_neo", "opt", "phi", "starcoder2", "
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
+@contextmanager
+def _panics_as_errors() -> Iterator[None]:
+    """A Rust panic arrives as a BaseException, in a class that cannot be imported."""
+    try:
+        yield
+    except BaseException as error:
+        if type(error).__name__ == "PanicException":
+            raise RuntimeError("the tokenizers library panicked") from error
+        raise
+
+
 class Tokenizer:
     """Safe to share between threads. The GIL is released while it encodes."""
 
+    @_panics_as_errors()
     def __init__(self, files: ModelFiles) -> None:
         import tokenizers
 
@@ -37,6 +51,7 @@ class Tokenizer:
             loaded = loaded.compile()
         self._loaded = loaded
 
+    @_panics_as_errors()
     def encode(self, text: str, special: bool) -> list[int]:
         """`special` adds the tokens that the model puts around a sequence, such as BOS."""
         if self._compiled:
