@@ -224,5 +224,6 @@ async def test_events_are_published(http, context):
         seq = None
         while seq != (sent - 1).to_bytes(8):
             _, seq, payload = await subscriber.recv_multipart()
+        subscriber.close()
     assert [event["type"] for event in msgspec.msgpack.decode(payload)[1]] == ["BlockRemoved", "BlockStored"]
     assert source["replay_endpoint"] is None

@@ -1,0 +1,55 @@
+"""Runs the real router, `kvrouter serve`, as a child process on loopback."""
+
+import asyncio
+import os
+import socket
+import sys
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+
+import httpx
+
+START_SECONDS = 60
+STOP_SECONDS = 3
+
+
+class RouterError(RuntimeError):
+    """The router did not become ready."""
+
+
+@asynccontextmanager
+async def router_process(flags: Sequence[str]) -> AsyncIterator[str]:
+    """Gives the router's URL once it is ready. Its log goes to this process's stderr."""
+    with socket.create_server(("127.0.0.1", 0)) as public, socket.create_server(("127.0.0.1", 0)) as operator:
+        port, operator_port = public.getsockname()[1], operator.getsockname()[1]
+    ports = ["--port", str(port), "--prometheus-port", str(operator_port)]
+    # The user's own settings, a production Redis above all, must not reach this router.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("KVROUTER_")}
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "kvrouter", "serve", *ports, *flags, env=environment
+    )
+    try:
+        url = f"http://127.0.0.1:{port}"
+        await _wait_ready(process, url)
+        yield url
+    finally:
+        try:
+            with suppress(ProcessLookupError, TimeoutError):
+                process.terminate()
+                await asyncio.wait_for(process.wait(), STOP_SECONDS)
+        finally:
+            if process.returncode is None:
+                process.kill()
+                await process.wait()
+
+
+async def _wait_ready(process: asyncio.subprocess.Process, url: str) -> None:
+    with suppress(TimeoutError):
+        async with httpx.AsyncClient(trust_env=False) as http, asyncio.timeout(START_SECONDS):
+            while process.returncode is None:
+                with suppress(httpx.TransportError):
+                    if (await http.get(f"{url}/ready")).status_code == 200:
+                        return
+                await asyncio.sleep(0.1)
+            raise RouterError(f"the router exited with status {process.returncode}")
+    raise RouterError(f"the router was not ready within {START_SECONDS} s")
