@@ -33,8 +33,9 @@ class CallReader:
         """Raises ApiError."""
         path, headers, query = scope["path"], scope["headers"], scope["query_string"]
         response_id = scope["path_params"].get("response_id")
-        if response_id is not None and not _RESPONSE_ID.fullmatch(response_id):
-            raise ApiError(404, "No such response.")
+        # Some Starlette versions match a route that is followed by a line break.
+        if path.endswith("\n") or (response_id is not None and not _RESPONSE_ID.fullmatch(response_id)):
+            raise ApiError(404, "Not Found")
         # The path that was matched, not its spelling: the worker must not read it as another route.
         target = path.encode() + b"?" + query if query else path.encode()
         ticket = Ticket("", Prompt(), arrival, self._slo)

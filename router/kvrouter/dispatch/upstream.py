@@ -12,6 +12,7 @@ Headers = list[tuple[bytes, bytes]]
 CONNECT_SECONDS = 5.0
 # vLLM closes an idle connection after 5 s.
 IDLE_SECONDS = 3.0
+SWEEP_SECONDS = 0.5
 MAX_IDLE_CONNECTIONS = 1024
 # With this much unread, the worker is made to wait for the client.
 HIGH_WATER_BYTES = 1 << 16
@@ -182,7 +183,7 @@ class Pool:
         loop = asyncio.get_running_loop()
         while self._idle and (self._idle[0].idle_since or 0) + IDLE_SECONDS <= loop.time():
             self._idle.popleft().close()
-        self._sweep_timer = loop.call_later(0.5, self._sweep) if self._idle else None
+        self._sweep_timer = loop.call_later(SWEEP_SECONDS, self._sweep) if self._idle else None
 
     def close(self) -> None:
         while self._idle:

@@ -1,6 +1,7 @@
 """Holds waiting requests, asks the policy about them, and takes and releases their load. No I/O."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -158,6 +159,8 @@ class Scheduler:
                 raise ValueError("the decision is for a request that is not waiting")
             outcome: Outcome
             if isinstance(decision, Refuse):
+                if not 0 <= decision.retry_after < math.inf:
+                    raise ValueError(f"cannot retry after {decision.retry_after} s")
                 outcome = decision
             else:
                 outcome = ticket.plan = (

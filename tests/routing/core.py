@@ -1,0 +1,45 @@
+"""The deciding core on a clock that the test moves."""
+
+from kvrouter import SLO
+from kvrouter.fleet.registry import Registry
+from kvrouter.fleet.worker import Role, Worker
+from kvrouter.scheduling.plugins import load_policy
+from kvrouter.scheduling.queue import Scheduler, Ticket
+from tests.support.stage import prompt_of
+
+
+class Core:
+    def __init__(self, *roles, policy="goodput", always_split=False):
+        self.now = 0.0
+        self.workers = [Worker(f"w{number}", Role(role), self.clock) for number, role in enumerate(roles)]
+        self.registry = Registry(self.workers)
+        for worker in self.workers:
+            self.registry.set_models(worker, [{"id": "m"}])
+            self.registry.set_healthy(worker, True)
+        policy = load_policy(policy) if isinstance(policy, str) else policy
+        self.scheduler = Scheduler(policy, self.registry, self.clock, always_split=always_split)
+        self.outcomes = []
+
+    def clock(self):
+        return self.now
+
+    def submit(self, tokens, *, only=None, slo=None, streamed=True):
+        ticket = Ticket("m", prompt_of(tokens), self.now, slo or SLO(), streamed=streamed, plain=True)
+        ticket.excluded = tuple(w for n, w in enumerate(self.workers) if only not in (None, n))
+        self.scheduler.submit(ticket, self.outcomes.append)
+        return ticket
+
+    def place(self, tokens, **options):
+        """The numbers of the chosen workers, prefiller first."""
+        plan = self.submit(tokens, **options).plan
+        return [self.workers.index(leg.worker) for leg in (plan.prefill, plan.answer) if leg]
+
+    def decoding(self, tokens, only):
+        """A stream past its first token, from which nothing is learned."""
+        ticket = self.submit(tokens, only=only)
+        ticket.plan.answer.flight.timed = False
+        self.scheduler.progress(ticket.plan.answer, 1)
+        return ticket
+
+    def cache(self, tokens, only):
+        self.scheduler.release(self.decoding(tokens, only), completed=True)

@@ -1,0 +1,120 @@
+"""Sets up workers and routers for one test, on real sockets in its event loop, and takes them down."""
+
+import asyncio
+import inspect
+from contextlib import AsyncExitStack
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvrouter.config.load import load_settings
+from kvrouter.prompt.keys import Prompt, pack
+from kvrouter.prompt.reader import PromptReader
+from kvrouter.router import Router
+from kvrouter.scheduling.plugins import load_policy
+from kvrouter.server import serving
+from tests.support.scripted import Publisher, ScriptedWorker
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+
+
+def chat(text="hi", **fields):
+    return {"model": "m", "messages": [{"role": "user", "content": text}], **fields}
+
+
+def ids(count, seed=0):
+    return [seed * 1_000_003 % 2**31 + position for position in range(count)]
+
+
+def prompt_of(tokens, **fields):
+    return Prompt(pack(tokens), len(tokens), **fields)
+
+
+async def until(condition, seconds=20):
+    """The limit only ends a test that hangs: it is far above any wait."""
+    async with asyncio.timeout(seconds):
+        while not (await result if inspect.isawaitable(result := condition()) else result):
+            await asyncio.sleep(0.01)
+
+
+def metric(page, name, **labels):
+    """The sum of the series that have these labels."""
+    return sum(
+        sample.value
+        for family in text_string_to_metric_families(page)
+        for sample in family.samples
+        if sample.name == name and labels.items() <= sample.labels.items()
+    )
+
+
+class RunningRouter:
+    def __init__(self, router, urls, stack):
+        self.url, self.operator_url = urls
+        self.workers = router.registry.workers
+        self.http = httpx.AsyncClient(
+            base_url=self.url, timeout=20, trust_env=False, limits=httpx.Limits(max_connections=None)
+        )
+        stack.push_async_callback(self.http.aclose)
+        self.stop = stack.aclose
+        self.get, self.post = self.http.get, self.http.post
+
+    async def complete(self, tokens, **fields):
+        return await self.post(COMPLETIONS, json={"model": "m", "prompt": tokens, **fields})
+
+    async def ready(self):
+        return (await self.get("/ready")).status_code == 200
+
+    async def status(self):
+        return (await self.get(f"{self.operator_url}/status")).json()
+
+    async def metric(self, name, **labels):
+        return metric((await self.get("/metrics")).text, name, **labels)
+
+    def credit(self, tokens):
+        """The tokens of this prompt that the index gives each worker."""
+        return [worker.cache.match(prompt_of(tokens)).gpu for worker in self.workers]
+
+    def idle(self):
+        return not any(worker.flights or worker.ledger.context_tokens for worker in self.workers)
+
+
+class Stage:
+    def __init__(self, stack):
+        self.stack = stack
+
+    async def worker(self, *args, events=None, **options):
+        """`events` are a Publisher's options."""
+        worker = await ScriptedWorker(*args, **options).start()
+        self.stack.push_async_callback(worker.stop)
+        if events is not None:
+            worker.publisher = Publisher(**events)
+            self.stack.callback(worker.publisher.close)
+        return worker
+
+    async def workers(self, count, *args, **options):
+        return [await self.worker(*args, **options) for _ in range(count)]
+
+    async def router(
+        self, *colocated, prefill=(), decode=(), policy="goodput", prompts=None, wait=True, **flags
+    ):
+        fleet = {"worker_urls": colocated, "prefill": prefill, "decode": decode}
+        flags = {
+            "port": 0,
+            "prometheus_port": 0,
+            "vllm_pd_disaggregation": bool(prefill),
+            **{key: [worker.url for worker in workers] for key, workers in fleet.items() if workers},
+            **flags,
+        }
+        path = flags.pop("config", None)
+        settings = load_settings(flags, {}, path)
+        policy = load_policy(policy) if isinstance(policy, str) else policy
+        router = Router(settings, policy, prompts or PromptReader())
+        stack = await self.stack.enter_async_context(AsyncExitStack())
+        running = RunningRouter(router, await stack.enter_async_context(serving(router, settings)), stack)
+        if wait:
+            await until(running.ready)
+            for worker in (*colocated, *prefill, *decode):
+                if isinstance(worker, ScriptedWorker) and worker.publisher:
+                    await worker.publisher.subscribed()
+        return running
