@@ -58,6 +58,8 @@ def _normalized(value: Any, kind: inspect.Type, where: str) -> Any:
             return {
                 str(name): _normalized(entry or {}, item, f"{where}{name}.") for name, entry in value.items()
             }
+        case inspect.StrType() if type(value) is int:
+            return str(value)
         case inspect.EnumType() if isinstance(value, str):
             return value.lower()
         case inspect.StructType(fields=fields) if isinstance(value, dict):

@@ -14,6 +14,7 @@ from kvrouter.fleet.worker import Role
 
 _FLEET_KEYS = {"worker_urls": Role.COLOCATED, "prefill": Role.PREFILL, "decode": Role.DECODE}
 _FILE_ONLY = ("workers", "models")
+_REDIS_URL = re.compile(r"rediss?://([^/?#]*@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\d*)?(\?.*)?|unix://.+")
 _CASELESS = ("log_level", "kv_connector")
 
 
@@ -106,9 +107,7 @@ def _template_text(value: str | None) -> str | None:
 
 
 def _check(settings: Settings) -> None:
-    if settings.redis_url and not re.fullmatch(
-        r"rediss?://[^/]+(/\d*)?(\?.*)?|unix://.+", settings.redis_url
-    ):
+    if settings.redis_url and not _REDIS_URL.fullmatch(settings.redis_url):
         raise ConfigError("--redis-url is not a Redis URL; write it like redis://host:6379/0")
     roles = {worker.role for worker in settings.workers}
     if not roles:

@@ -102,6 +102,12 @@ class Ledger:
         del self.flights[flight]
         self.context_tokens -= flight.prompt_tokens + flight.generated_tokens
 
+    def decoding(self) -> int:
+        """Requests past their prefill, other clients' included."""
+        if self.prefilling:
+            self._settle(self._clock())
+        return len(self.flights) - len(self.prefilling) + self.foreign_requests - self.foreign_waiting
+
     def backlog(self) -> float:
         """Seconds of prefill that a new request would wait behind."""
         latency, seconds = self.latency, 0.0
@@ -124,7 +130,7 @@ class Ledger:
             # Shared prefixes take less memory than the ledger counts, others' requests more.
             self.kv_correction = kv_tokens - self.context_tokens + int(self._queued_tokens)
         # max_num_seqs is not reported: it is where `running` stops while others keep waiting.
-        full = waiting > 0 and running == self._peak_running > 0
+        full = waiting > 0 and running >= max(self._peak_running, 1)
         if running > self._peak_running:
             self._peak_running, self.slots = running, None
         elif full and self._was_full:

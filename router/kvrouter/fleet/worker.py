@@ -72,8 +72,7 @@ class Worker:
 
     @property
     def decoding(self) -> int:
-        ledger = self.ledger
-        return self.in_flight - len(ledger.prefilling) - ledger.foreign_waiting
+        return self.ledger.decoding()
 
     @property
     def free_kv_tokens(self) -> int:

@@ -45,15 +45,20 @@ class UnconfirmedPrompts:
             self._bytes -= len(prompts.popleft().tokens)
 
     def prefix_of(self, tokens: bytes, block_size: int, held: Container[int]) -> Sequence[int] | None:
-        """The keys of the blocks before these tokens, if exactly one prefix fits."""
+        """The keys of the blocks before these tokens, if one prefix fits better than any other."""
         found: Sequence[int] | None = None
+        longest = 0
         for sent in self._prompts:
             if sent.keys[-1] in held:
                 continue
             for blocks in _positions(sent.tokens, tokens, block_size * TOKEN_BYTES):
-                if found is not None and found[-1] != sent.keys[blocks - 1]:
+                overlap = min(len(tokens), len(sent.tokens) - blocks * block_size * TOKEN_BYTES)
+                if overlap > longest:
+                    found, longest = sent.keys[:blocks], overlap
+                elif overlap == longest and found and found[-1] != sent.keys[blocks - 1]:
+                    found = None
+                if found is None and longest == len(tokens):
                     return None
-                found = sent.keys[:blocks]
         return found
 
 
