@@ -1,4 +1,4 @@
-"""Runs the real router, `kvrouter serve`, as a child process on loopback."""
+"""Runs `kvrouter serve`, or a router with the same flags, as a child process on loopback."""
 
 import asyncio
 import os
@@ -6,9 +6,11 @@ import socket
 import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from typing import NamedTuple
 
 import httpx
 
+KVROUTER = (sys.executable, "-m", "kvrouter", "serve")
 START_SECONDS = 60
 STOP_SECONDS = 3
 
@@ -17,21 +19,27 @@ class RouterError(RuntimeError):
     """The router did not become ready."""
 
 
+class RouterProcess(NamedTuple):
+    url: str
+    operator_url: str
+    pid: int
+
+
 @asynccontextmanager
-async def router_process(flags: Sequence[str]) -> AsyncIterator[str]:
-    """Gives the router's URL once it is ready. Its log goes to this process's stderr."""
+async def router_process(
+    flags: Sequence[str], command: Sequence[str] = KVROUTER, ready_path: str = "/ready"
+) -> AsyncIterator[RouterProcess]:
+    """Gives the router once it is ready. Its log goes to this process's stderr."""
     with socket.create_server(("127.0.0.1", 0)) as public, socket.create_server(("127.0.0.1", 0)) as operator:
         port, operator_port = public.getsockname()[1], operator.getsockname()[1]
     ports = ["--port", str(port), "--prometheus-port", str(operator_port)]
     # The user's own settings, a production Redis above all, must not reach this router.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("KVROUTER_")}
-    process = await asyncio.create_subprocess_exec(
-        sys.executable, "-m", "kvrouter", "serve", *ports, *flags, env=environment
-    )
+    process = await asyncio.create_subprocess_exec(*command, *ports, *flags, env=environment)
     try:
         url = f"http://127.0.0.1:{port}"
-        await _wait_ready(process, url)
-        yield url
+        await _wait_ready(process, url + ready_path)
+        yield RouterProcess(url, f"http://127.0.0.1:{operator_port}", process.pid)
     finally:
         try:
             with suppress(ProcessLookupError, TimeoutError):
@@ -48,7 +56,7 @@ async def _wait_ready(process: asyncio.subprocess.Process, url: str) -> None:
         async with httpx.AsyncClient(trust_env=False) as http, asyncio.timeout(START_SECONDS):
             while process.returncode is None:
                 with suppress(httpx.TransportError):
-                    if (await http.get(f"{url}/ready")).status_code == 200:
+                    if (await http.get(url)).status_code == 200:
                         return
                 await asyncio.sleep(0.1)
             raise RouterError(f"the router exited with status {process.returncode}")

@@ -85,7 +85,7 @@ async def _start(stack: AsyncExitStack, policy: str) -> str:
     fleet = await stack.enter_async_context(emulated_fleet(WORKERS, ENGINE))
     flags = ["--worker-urls", *fleet.urls, "--policy", policy, "--log-level", "warning"]
     flags += ["--slo-ttft-ms", f"{SLO.ttft * 1000:g}", "--slo-tpot-ms", f"{SLO.tpot * 1000:g}"]
-    return await stack.enter_async_context(router_process(flags))
+    return (await stack.enter_async_context(router_process(flags))).url
 
 
 def _curl_line(url: str) -> str:

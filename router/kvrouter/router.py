@@ -48,14 +48,15 @@ class Router:
         # Loading certificates takes longer than all the rest, so it is done once, and only if needed.
         secure = any(worker.name.startswith("https:") for worker in workers)
         self._tls = ssl.create_default_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self._pools = {worker: Pool(worker.name, self._tls) for worker in workers}
         self._monitors = list(map(self._monitor, workers, settings.workers))
         scheduler = Scheduler(policy, registry, time.monotonic, always_split=settings.vllm_pd_disaggregation)
-        pools = {worker: Pool(worker.name, self._tls) for worker in workers}
-        self._legs = Legs(scheduler, pools, CONNECTORS[settings.kv_connector]())
+        self._legs = Legs(scheduler, self._pools, CONNECTORS[settings.kv_connector]())
         dispatcher = Dispatcher(scheduler, registry, self._legs)
         metrics = Metrics(registry, scheduler, dispatcher, self._store)
         status = Status(settings.policy, self._monitors, prompts, scheduler, self._store)
-        slo = SLO(*(ms and ms / 1000 for ms in (settings.slo_ttft_ms, settings.slo_tpot_ms)))
+        ttft, tpot = (ms and ms / 1000 for ms in (settings.slo_ttft_ms, settings.slo_tpot_ms))
+        slo = SLO(ttft=ttft, tpot=tpot)
         proxy = Proxy(
             CallReader(registry, prompts, slo),
             dispatcher,
@@ -101,7 +102,8 @@ class Router:
         )
         source = event_source(events.endpoint, events.replay_endpoint, worker.name) if events else None
         feed = Feed(worker.name, worker.cache, self._store)
-        return Monitor(worker, client, feed, source, self.registry, self._prepare_tokenizer, time.monotonic)
+        on_dead = self._pools[worker].fail_unanswered
+        return Monitor(worker, client, feed, source, self.registry, self._prepare_tokenizer, on_dead)
 
     def _prepare_tokenizer(self, worker: Worker) -> None:
         settings = self._settings

@@ -16,7 +16,7 @@ X = ids(65)
 
 def new_cache(blocks=1000):
     cache = WorkerCache()
-    cache.describe("m", 16, blocks, 1000.0)
+    cache.describe("m", 16, 16 * blocks, 1000.0)
     return cache
 
 
@@ -142,6 +142,16 @@ def test_a_confirmed_dispatch_is_left_to_the_events(make):
     assert hit(cache) == 32
 
 
+def test_a_served_prompt_is_held_even_if_no_event_says_so():
+    cache = exact_cache(blocks=8)
+    cache.credit(prompt_of(X), now=0)
+    cache.computed(prompt_of(X))
+    cache.expire(GUESS_SECONDS + 1)
+    assert hit(cache) == 64
+    feed(cache, stored(ids(160, seed=7))).expire(GUESS_SECONDS + 1)
+    assert hit(cache) == 0
+
+
 def test_a_failed_dispatch_takes_back_only_its_own_credit():
     cache = new_cache()
     cache.credit(prompt_of(X[:33]), now=0)
@@ -208,7 +218,7 @@ def test_the_index_levels_off(events):
 
 def test_a_new_start_time_drops_the_old_processs_blocks():
     cache = feed(new_cache(), stored(X))
-    cache.describe("m", 16, 1000, 1000.0)
+    cache.describe("m", 16, 16_000, 1000.0)
     assert hit(cache) == 64
-    cache.describe("m", 16, 1000, 2000.0)
+    cache.describe("m", 16, 16_000, 2000.0)
     assert hit(cache) == 0

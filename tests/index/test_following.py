@@ -126,3 +126,14 @@ async def test_each_step_down_is_logged_once_and_shown(stage, caplog):
         1,
         1,
     ]
+
+
+async def test_a_worker_that_cannot_name_its_source_is_asked_again(stage):
+    worker = await stage.worker(events={})
+    worker.sources_status = 503
+    router = await stage.router(worker, wait=False)
+    await until(router.ready)
+    worker.sources_status = 200
+    await worker.publisher.subscribed()
+    await worker.publisher.publish(stored(X))
+    await until(lambda: router.credit(X) == [2000])

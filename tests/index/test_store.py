@@ -135,3 +135,12 @@ async def test_a_damaged_store_is_replaced(redis, stage, name):
     await worker.publisher.publish(stored(Y))
     await until(lambda: router.credit(Y) == [2000] and redis.client.hlen(key(worker, "gpu")) == 125)
     assert router.credit(X) == [0]
+
+
+async def test_a_redis_that_answers_late_is_read_not_overwritten(redis, stage):
+    worker = await stored_once(stage, redis, stored(X))
+    redis.process.send_signal(signal.SIGSTOP)
+    router = await stage.router(worker, redis_url=redis.url)
+    assert router.credit(X) == [0]
+    redis.process.send_signal(signal.SIGCONT)
+    await until(lambda: router.credit(X) == [2000])

@@ -87,3 +87,17 @@ async def test_with_every_worker_down_the_router_is_alive_but_not_ready(stage):
     await worker.start()
     await until(router.ready)
     assert (await router.post(CHAT, json=chat())).status_code == 200
+
+
+async def test_a_request_on_a_dead_engine_goes_elsewhere(stage):
+    dead, well = await stage.worker(lambda exchange: exchange.stall()), await stage.worker()
+    router = await stage.router(dead, well, policy="round_robin")
+    dead.health = 503
+    assert (await router.post(CHAT, json=chat())).status_code == 200
+    assert (len(dead.requests), len(well.requests)) == (1, 1)
+
+
+async def test_a_busy_holder_of_a_stored_response_is_not_a_404(stage):
+    workers = await stage.worker(replies(503)), await stage.worker(replies(404))
+    router = await stage.router(*workers, policy="round_robin")
+    assert (await router.get("/v1/responses/resp_1")).status_code == 503

@@ -205,3 +205,27 @@ async def test_colocated_workers_never_get_transfer_params(stage):
     for _ in range(4):
         await router.post(CHAT, json=chat())
     assert (handles(colocated), handles(decoder)) == ([None, None], [[[1]], [[2]]])
+
+
+async def test_stale_connections_to_a_decoder_cost_one_prefill_at_most(stage):
+    async def script(exchange):
+        if exchange.reused:
+            return exchange.drop()
+        await until(lambda: len(decoder.requests) >= 5)
+        return exchange.reply({})
+
+    router, prefiller, decoder = await split(stage, script)
+    await asyncio.gather(*(router.post(CHAT, json=chat()) for _ in range(5)))
+    assert (await router.post(CHAT, json=chat())).status_code == 200
+    assert len(prefiller.requests) == 7
+
+
+async def test_a_prefiller_answers_only_when_no_decoder_is_up(stage):
+    async def busy(exchange):
+        exchange.reply({}, 503)
+
+    router, prefiller, decoder = await split(stage, busy)
+    assert (await router.post(CHAT, json=chat(n=2))).status_code == 503
+    await decoder.stop()
+    assert (await router.post(CHAT, json=chat(n=2))).status_code == 200
+    assert len(prefiller.requests) == 1

@@ -209,3 +209,17 @@ async def test_the_request_timeout_aborts_the_worker_and_tells_the_client(stage,
     assert response.status_code == (200 if started else 504)
     assert b'"code":504' in response.content
     await until(lambda: worker.requests[0].aborted)
+
+
+async def test_the_preamble_of_a_response_is_not_its_first_token(stage):
+    async def script(exchange):
+        exchange.start_stream()
+        exchange.write(b"event: response.created\ndata: {}\n\nevent: response.in_progress\ndata: {}\n\n")
+
+    worker = await stage.worker(script)
+    router = await stage.router(worker)
+    body = {"input": "hi", "stream": True}
+    async with router.http.stream("POST", "/v1/responses", json={**body, "request_id": "mine"}):
+        assert (router.workers[0].decoding, worker.requests[0].json) == (0, body)
+        worker.requests[0].write(b"event: response.output_text.delta\ndata: {}\n\n")
+        await until(lambda: router.workers[0].decoding)

@@ -70,7 +70,7 @@ async def test_a_split_request_computes_nothing_on_the_decoder(vllm_pair):
     messages = conversation(1)
     alone, _ = await ask(decoder.url, messages, extra_body={"cache_salt": "apart"})
     flags = ["--prefill", prefiller.url, "--decode", decoder.url, "--vllm-pd-disaggregation"]
-    async with router_process(flags) as url:
+    async with router_process(flags) as (url, _, _):
         before = [await sources(worker) for worker in vllm_pair]
         text, usage = await ask(url, messages)
         tokens = usage.prompt_tokens
@@ -109,21 +109,21 @@ async def test_follow_ups_go_to_their_cache_as_predicted_also_after_a_restart(vl
         assert await read(url, predicted) - predicted_before == cached(usage)
         return cached(usage)
 
-    async with router_process(["--config", str(config)]) as url:
+    async with router_process(["--config", str(config)]) as (url, _, _):
         assert [await turn(url, number) for number in (0, 1)] == [0, 0]
         assert set(homes.values()) == {0, 1}
         assert min([await turn(url, number) for number in (1, 0)]) >= 2 * BLOCK
         assert await read(url, "kvrouter_index_blocks") == await read(
             url, "kvrouter_index_blocks", tier="gpu"
         )
-    async with router_process(["--config", str(config)]) as url:
+    async with router_process(["--config", str(config)]) as (url, _, _):
         assert min([await turn(url, number) for number in (1, 1, 0)]) >= 3 * BLOCK
 
 
 async def test_a_new_router_finds_the_events_and_replays_them(vllm_pair):
     messages = conversation(4)
     await ask(vllm_pair[1].url, messages, max_tokens=1)
-    async with router_process(["--worker-urls", *(worker.url for worker in vllm_pair)]) as url:
+    async with router_process(["--worker-urls", *(worker.url for worker in vllm_pair)]) as (url, _, _):
         _, usage = await ask(url, messages, max_tokens=1)
         assert await read(url, "kvrouter_worker_predicted_cached_tokens_total") == cached(usage) == 2 * BLOCK
 

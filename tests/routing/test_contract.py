@@ -51,7 +51,7 @@ def test_the_queue_is_bounded(monkeypatch):
         lambda request: 1 / 0,
         lambda request: None,
         lambda request: Send(request, "w0"),
-        lambda request: Send(request, request.workers[0], request.workers[0]),
+        lambda request: Send(request, request.workers[0], request.workers[1]),
         lambda request: Warm(request, request.workers[0], 10**9),
         lambda request: Refuse(request, float("nan")),
     ],

@@ -85,6 +85,7 @@ def test_metrics_of_several_ranks_and_old_names_are_read():
     page = b"""vllm:num_requests_running{engine="0",model_name="a b} 9"} 2.0
 vllm:num_requests_running{engine="1"} 3.0 1700000000
 vllm:num_requests_waiting_by_reason{reason="capacity"} 7.0
+vllm:num_requests_waiting_by_reason{reason="deferred"} 1.0
 # HELP vllm:num_requests_waiting 9
 vllm:num_requests_waiting{engine="0"} 1.0
 vllm:num_requests_waiting{engine="1"} NaN
@@ -92,4 +93,37 @@ vllm:gpu_cache_usage_perc{engine="0"} 0.25
 vllm:cache_config_info{mamba_block_size="8",block_size="64",num_gpu_blocks="None"} 1.0
 process_start_time_seconds 1.79e+09
 """
-    assert read_metrics(page) == Report(5, 1, 0.25, 64, None, 1.79e9)
+    assert read_metrics(page) == Report(5, 1, 0.25, 64, None, 1.79e9, deferred=1)
+
+
+@pytest.mark.parametrize(("extra", "tokens"), [(b"", 64_000), (b',kv_cache_size_tokens="9000"', 18_000)])
+def test_the_cache_size_of_several_ranks_is_not_counted_twice(extra, tokens):
+    series = b'vllm:cache_config_info{block_size="16",num_gpu_blocks="4000"%b} 1.0\n' % extra
+    assert read_metrics(series * 2).capacity_tokens == tokens
+
+
+def test_a_report_does_not_erase_the_room_kept_for_decode_legs():
+    core = Core("prefill", "decode", always_split=True)
+    core.submit(ids(50_000))
+    decoder = core.workers[1]
+    free = decoder.free_kv_tokens
+    decoder.ledger.reconcile(running=0, waiting=0, kv_tokens=0, own_requests=0)
+    assert (decoder.free_kv_tokens, decoder.decoding) == (free, 0)
+
+
+def test_waiting_behind_a_long_prefill_is_not_taken_for_a_lack_of_slots():
+    core = Core("colocated")
+    for seed in range(3):
+        core.submit(ids(30_000, seed))
+    for _ in range(5):
+        core.workers[0].ledger.reconcile(running=1, waiting=2, kv_tokens=None, own_requests=3)
+    assert core.workers[0].slot_wait_seconds() == 0
+
+
+def test_credit_outlives_an_abort_while_a_sibling_will_compute_it():
+    core = Core("colocated")
+    first, second = (core.submit(ids(8000) + ids(9, seed)) for seed in (1, 2))
+    core.scheduler.release(first)
+    assert core.workers[0].cached_tokens(first) == 8000
+    core.scheduler.release(second)
+    assert core.workers[0].cached_tokens(first) == 0

@@ -75,6 +75,7 @@ class ScriptedWorker:
         self.requests, self.probes = [], []
         self.health, self.started, self.running, self.waiting, self.kv_usage = 200, 1000.0, 0, 0, 0.0
         self.publisher = None
+        self.sources_status = 200
         self.port = 0
         self._connections = {}
 
@@ -119,7 +120,7 @@ class ScriptedWorker:
         elif exchange.target == "/metrics":
             exchange.reply(self._metrics().encode())
         elif exchange.target == "/kv_event_sources":
-            exchange.reply({"0": self.publisher.config} if self.publisher else {})
+            exchange.reply({"0": self.publisher.config} if self.publisher else {}, self.sources_status)
         else:
             await self.script(exchange)
 

@@ -12,7 +12,7 @@ from kvrouter.dispatch.connectors import is_plain_generation
 from kvrouter.dispatch.headers import find
 from kvrouter.dispatch.legs import Call
 from kvrouter.fleet.registry import Model, Registry
-from kvrouter.prompt.body import Body, BodyError
+from kvrouter.prompt.body import REMOVE, Body, BodyError
 from kvrouter.prompt.keys import Prompt
 from kvrouter.prompt.reader import PromptReader
 from kvrouter.scheduling.contract import SLO
@@ -56,6 +56,8 @@ class CallReader:
 
     async def _read_json(self, call: Call, path: str, body: Body) -> None:
         ticket, model = call.ticket, self._model(body.get("model"))
+        if path == "/v1/responses" and "request_id" in body.fields:
+            body = Body(body.edited({"request_id": REMOVE}))  # on this route it beats the router's header
         call.body, call.data = body, body.data
         ticket.model = model.name
         ticket.prompt = await self._prompts.read(path, body, model.base, model.adapter)

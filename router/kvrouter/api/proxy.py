@@ -60,11 +60,10 @@ class Proxy:
         finally:
             if watcher:
                 watcher.cancel()
-            streamed = call is not None and call.ticket.streamed and client.status == 200
             self._metrics.count_request(
                 call.ticket.model if call else "",
                 error.status if error else status,
-                client.started_at - arrival if streamed else None,
+                client.first_token_at and client.first_token_at - arrival,
                 time.monotonic() - arrival,
             )
         if error:

@@ -32,7 +32,7 @@ class Dispatcher:
 
     async def serve(self, call: Call, client: Client) -> None:
         """Raises Refused, NoWorker or WorkerFailed. Cancelling it aborts the workers' part."""
-        ticket, failures = call.ticket, 0
+        ticket, failures, retrying = call.ticket, 0, False
         failure: WorkerFailed | None = None
         while failures <= MAX_RETRIES:
             completed = False
@@ -42,8 +42,8 @@ class Dispatcher:
                     raise Refused(plan.retry_after)
                 if not isinstance(plan, Plan):
                     break
-                self.retries += failure is not None
-                failure = None
+                self.retries += retrying
+                retrying = False
                 if plan.answer is None:
                     await self._legs.warm(call, plan)
                     continue
@@ -51,11 +51,12 @@ class Dispatcher:
                 completed = client.status == 200
                 return
             except WorkerFailed as error:
-                failure = error
                 self._blame(ticket, error)
                 status = error.cause.status if isinstance(error.cause, ErrorReply) else None
                 if call.seeks and status == 404:
+                    failure = failure or error  # the one that failed otherwise may be the one that has it
                     continue
+                failure, retrying = error, True
                 if client.status or (status and status not in RETRIED_STATUSES):
                     break
                 failures += 1

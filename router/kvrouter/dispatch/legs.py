@@ -105,6 +105,7 @@ class Legs:
             "prompt": prompt.token_ids(plan.prefill.flight.prompt_tokens),
             "max_tokens": 1,
             "cache_salt": prompt.salt or None,
+            "priority": call.body.get("priority", 0) if call.body else 0,
         }
         headers = for_worker(call.headers, readable_reply=True)
         warmed = await self._prefill(call, plan, b"/v1/completions", headers, msgspec.json.encode(request))
@@ -165,6 +166,8 @@ class Legs:
         """A handle is sent at most once: a decoder that failed may have read, and so freed, its blocks."""
         assert call.body
         try:
+            if not decoder.healthy:
+                raise ConnectError("it went down during the prefill")
             connection = await self._pools[decoder].acquire()
         except BaseException:
             self._release_blocks(call, decoder, headers, handle)

@@ -11,22 +11,24 @@ from kvrouter.dispatch.upstream import Connection, Headers, UpstreamError
 
 # For a reply that must be held whole, to correct it.
 MAX_HELD_BYTES = 1 << 29
+# /v1/responses sends these before the engine has done anything.
+_PREAMBLE_EVENTS = (b"event: response.created\n", b"event: response.in_progress\n")
 
 
 class Client:
     """The client's end of one request, and how far its reply has come."""
 
-    __slots__ = ("event_stream", "send", "started_at", "status", "tail")
+    __slots__ = ("event_stream", "first_token_at", "send", "status", "tail")
 
     def __init__(self, send: Send) -> None:
         self.send = send
         self.status = 0  # until the reply has started
-        self.started_at = 0.0
+        self.first_token_at: float | None = None
         self.event_stream = False  # and in plain bytes, so that an event can be added to it
         self.tail = b""
 
     async def start(self, status: int, headers: Headers) -> None:
-        self.status, self.started_at = status, time.monotonic()
+        self.status = status
         await self.send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def reply(self, status: int, headers: Headers, body: bytes) -> None:
@@ -78,7 +80,11 @@ async def _relay_events(
     while True:
         chunk, last = reply.take(), reply.done
         # An event is about a token; keep-alive comments are none.
-        if events := chunk.count(b"data:"):
+        events = chunk.count(b"data:")
+        if events and client.first_token_at is None:
+            events -= sum(map(chunk.count, _PREAMBLE_EVENTS))
+            client.first_token_at = time.monotonic() if events > 0 else None
+        if events > 0:
             progress(events)
         if corrector is not None:
             chunk = corrector.feed(chunk, last)

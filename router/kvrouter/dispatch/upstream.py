@@ -44,12 +44,12 @@ class Connection(asyncio.Protocol):
         self._parser = httptools.HttpResponseParser(self)
         self._chunks: list[bytes] = []
         self._unread = 0
-        self._answered = self._reusable = self._expecting = False
+        self._answered = self._body_begun = self._reusable = self._expecting = False
         self._waiter: asyncio.Future[None] | None = None
 
     def send(self, method: bytes, target: bytes, headers: bytes, body: bytes) -> None:
         self.status, self.headers = 0, []
-        self.done = self._answered = self._reusable = False
+        self.done = self._answered = self._body_begun = self._reusable = False
         self._expecting = True
         pool = self._pool
         head = b"%b %b%b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n"
@@ -72,6 +72,7 @@ class Connection(asyncio.Protocol):
         while not (self._chunks or self.done):
             if self.closed:
                 if self.idle_since is not None and not self._answered:
+                    self._pool.close()  # the other idle connections are likely to be no better
                     raise StaleConnection("the connection was closed")
                 raise UpstreamError("the connection was closed")
             self._waiter = self._loop.create_future()
@@ -98,8 +99,14 @@ class Connection(asyncio.Protocol):
         self.closed = True
         self._transport.abort()
 
+    def fail_if_unanswered(self) -> None:
+        if self._expecting and not self._body_begun:
+            self.idle_since = None  # not to be taken for stale, and sent again
+            self.close()
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._transport = transport
+        self._pool.connections.add(self)
 
     def data_received(self, data: bytes) -> None:
         self._answered = True
@@ -117,6 +124,7 @@ class Connection(asyncio.Protocol):
         self.closed = True
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._pool.connections.discard(self)
         self.closed = True
         self._wake()
 
@@ -137,6 +145,7 @@ class Connection(asyncio.Protocol):
     def on_body(self, body: bytes) -> None:
         self._chunks.append(body)
         self._unread += len(body)
+        self._body_begun = True
 
     def on_message_complete(self) -> None:
         if self.status < 200:
@@ -154,6 +163,7 @@ class Pool:
         self.host, self.base = parts.netloc.encode(), parts.path.encode()
         self._tls = tls if parts.scheme == "https" else None
         self._address = (parts.hostname or "", parts.port or (443 if self._tls else 80))
+        self.connections: set[Connection] = set()
         self._idle: deque[Connection] = deque()
         self._sweep_timer: asyncio.TimerHandle | None = None
 
@@ -178,6 +188,11 @@ class Pool:
             self._idle.popleft().close()
         if self._sweep_timer is None:
             self._sweep_timer = loop.call_later(IDLE_SECONDS, self._sweep)
+
+    def fail_unanswered(self) -> None:
+        """The worker is dead but its sockets are open: what has no first byte yet can still go elsewhere."""
+        for connection in list(self.connections):
+            connection.fail_if_unanswered()
 
     def _sweep(self) -> None:
         loop = asyncio.get_running_loop()

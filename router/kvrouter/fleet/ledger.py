@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import Any
 
 from kvrouter.fleet.latency import Latency, Work
+from kvrouter.prompt.keys import Prompt
 
 Clock = Callable[[], float]
 
@@ -19,12 +20,13 @@ class Leg(StrEnum):
     DECODE = "decode"
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Flight:
     """One leg of a request on one worker, from the decision until its end."""
 
     request: Any  # for policies; the ledger never reads it
     leg: Leg
+    prompt: Prompt
     prompt_tokens: int
     # What the worker lacks: to compute, or on a decode leg to fetch.
     new_tokens: float
@@ -55,7 +57,8 @@ class Ledger:
         self.flights: dict[Flight, None] = {}
         self.prefilling: dict[Flight, None] = {}  # in the order in which the worker will take them
         self.context_tokens = 0
-        self.opened = 0
+        self.sent_count = 0
+        self._reserved: set[Flight] = set()  # decode legs whose prefill is still running
         # From the worker's own reports.
         self.foreign_requests = 0
         self.foreign_waiting = 0
@@ -70,10 +73,11 @@ class Ledger:
 
     def open(self, flight: Flight) -> None:
         self.flights[flight] = None
-        self.opened += 1
         self.context_tokens += flight.prompt_tokens
-        self.sent(flight)
-        if flight.leg is not Leg.DECODE:
+        if flight.leg is Leg.DECODE:
+            self._reserved.add(flight)
+        else:
+            self.sent(flight)
             self._settle(flight.sent_at)
             flight.alone = not self.prefilling
             if flight.alone:
@@ -84,6 +88,8 @@ class Ledger:
 
     def sent(self, flight: Flight) -> None:
         """Start the leg's clock. A decode leg is opened early and sent when its prefill has ended."""
+        self._reserved.discard(flight)
+        self.sent_count += 1
         flight.sent_at = self._clock()
         self._mark(flight, flight.sent_at)
 
@@ -100,13 +106,24 @@ class Ledger:
         if completed and flight.timed and flight.leg is not Leg.PREFILL:
             self._time_decode(flight, now)
         del self.flights[flight]
+        self._reserved.discard(flight)
         self.context_tokens -= flight.prompt_tokens + flight.generated_tokens
+
+    @property
+    def ended_count(self) -> int:
+        """Of the legs that were sent."""
+        return self.sent_count - len(self.flights) + len(self._reserved)
+
+    def awaits_prefill(self, flight: Flight) -> bool:
+        self._settle(self._clock())
+        return flight in self.prefilling or (flight.leg is Leg.DECODE and flight.first_token_at is None)
 
     def decoding(self) -> int:
         """Requests past their prefill, other clients' included."""
         if self.prefilling:
             self._settle(self._clock())
-        return len(self.flights) - len(self.prefilling) + self.foreign_requests - self.foreign_waiting
+        own = len(self.flights) - len(self.prefilling) - len(self._reserved)
+        return own + self.foreign_requests - self.foreign_waiting
 
     def backlog(self) -> float:
         """Seconds of prefill that a new request would wait behind."""
@@ -122,15 +139,19 @@ class Ledger:
                 return seconds + latency.prefill(self._queued_tokens, self._queued_pairs) - done
         return seconds
 
-    def reconcile(self, running: int, waiting: int, kv_tokens: int | None, own_requests: int) -> None:
+    def reconcile(
+        self, running: int, waiting: int, kv_tokens: int | None, own_requests: int, deferred: int = 0
+    ) -> None:
         """Take in a report. `own_requests` is the most of ours that it can have counted."""
         self.foreign_requests = max(0, running + waiting - own_requests)
-        self.foreign_waiting = min(self.foreign_requests, waiting)
+        self.foreign_waiting = min(self.foreign_requests, max(0, waiting - deferred))
         if kv_tokens is not None:
             # Shared prefixes take less memory than the ledger counts, others' requests more.
-            self.kv_correction = kv_tokens - self.context_tokens + int(self._queued_tokens)
-        # max_num_seqs is not reported: it is where `running` stops while others keep waiting.
-        full = waiting > 0 and running >= max(self._peak_running, 1)
+            not_yet_held = self._queued_tokens + sum(flight.new_tokens for flight in self._reserved)
+            self.kv_correction = kv_tokens - self.context_tokens + int(not_yet_held)
+        # max_num_seqs is not reported: it is where `running` stops while others wait, though no
+        # prefill is using up the step's budget.
+        full = waiting > deferred and max(self._peak_running, 1) <= running <= self.decoding()
         if running > self._peak_running:
             self._peak_running, self.slots = running, None
         elif full and self._was_full:

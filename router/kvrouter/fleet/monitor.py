@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 import httpx
 
-from kvrouter.fleet.ledger import Clock
 from kvrouter.fleet.registry import Registry, base_entry
 from kvrouter.fleet.reports import read_event_sources, read_metrics, read_models
 from kvrouter.fleet.worker import Worker
@@ -34,21 +34,28 @@ class Monitor:
         event_source: EventSource | None,
         registry: Registry,
         on_models: Callable[[Worker], None],
-        clock: Clock,
+        on_dead: Callable[[], None],
     ) -> None:
         self.worker, self.feed = worker, feed
         self.problem: str | None = None
         self.probed = asyncio.Event()
         self._client, self._event_source = client, event_source
-        self._registry, self._on_models, self._clock = registry, on_models, clock
+        self._registry, self._on_models, self._on_dead = registry, on_models, on_dead
         self._timeouts = 0
+        self._sources: list[EventSource] = []
+        self._sources_known = False
 
     async def run(self) -> None:
         try:
             while True:
-                await self._probe()
-                self.probed.set()
-                await (self._watch_load() if self.worker.healthy else asyncio.sleep(RETRY_SECONDS))
+                try:
+                    await self._probe()
+                    self.probed.set()
+                    await (self._watch_load() if self.worker.healthy else asyncio.sleep(RETRY_SECONDS))
+                except Exception:
+                    # Whatever a worker answers, its probes must go on.
+                    log.exception("Watching %s failed", self.worker.name)
+                    await asyncio.sleep(SCRAPE_SECONDS * SCRAPES_PER_PROBE)
         finally:
             await self.feed.close()
             await self._client.aclose()
@@ -70,6 +77,8 @@ class Monitor:
                 # Adapters come and go. Only /health can take a worker out.
                 with suppress(httpx.HTTPError, ValueError):
                     await self._list_models()
+                    if not self._sources_known and await self._find_event_sources():
+                        self.feed.start(self._sources)
             else:
                 await self._join()
         except (httpx.HTTPError, ValueError) as error:
@@ -79,13 +88,19 @@ class Monitor:
                 if (problem := _explain(error)) != self.problem:
                     log.warning("%s is down: %s", worker.name, problem)
                 self.problem = problem
+                # One that only refuses new connections may be finishing its requests.
+                if self._timeouts or (
+                    isinstance(error, httpx.HTTPStatusError) and error.response.is_server_error
+                ):
+                    self._on_dead()
         else:
             self._timeouts = 0
 
     async def _join(self) -> None:
         await self._list_models()
         await self._scrape()
-        self.feed.start([self._event_source] if self._event_source else await self._find_event_sources())
+        await self._find_event_sources()
+        self.feed.start(self._sources)
         with suppress(TimeoutError):
             await asyncio.wait_for(self.feed.warm.wait(), WARM_UP_SECONDS)
         self.problem = None
@@ -97,25 +112,32 @@ class Monitor:
         self._registry.set_models(self.worker, read_models(response.json()))
         self._on_models(self.worker)
 
-    async def _find_event_sources(self) -> list[EventSource]:
+    async def _find_event_sources(self) -> bool:
+        """False if the worker could not say; the last sources then stay, and it is asked again."""
+        if self._event_source:
+            self._sources, self._sources_known = [self._event_source], True
+            return True
         response = await self._client.get("/kv_event_sources")
-        try:
-            return read_event_sources(response.json(), self.worker.name) if response.is_success else []
-        except ValueError:
-            return []
+        self._sources_known = not response.is_server_error
+        if self._sources_known:
+            self._sources = []
+            with suppress(ValueError):
+                self._sources = read_event_sources(response.json(), self.worker.name)
+        return self._sources_known
 
     async def _scrape(self) -> None:
         worker, ledger = self.worker, self.worker.ledger
         # Every request of ours that was open at any moment of the scrape may be in it.
-        closed_before = ledger.opened - len(ledger.flights)
+        ended_before = ledger.ended_count
         response = await self._client.get("/metrics")
         report = read_metrics(response.content if response.is_success else b"")
         model = base_entry(worker.models)["id"]
-        worker.cache.describe(model, report.block_size, report.blocks, report.started)
+        worker.cache.describe(model, report.block_size, report.capacity_tokens, report.started)
         kv_tokens = None if report.kv_usage is None else int(report.kv_usage * worker.cache.capacity_tokens)
-        ledger.reconcile(report.running, report.waiting, kv_tokens, ledger.opened - closed_before)
-        worker.cache.expire(self._clock())
-        ledger.latency.fade(self._clock())
+        own_requests = ledger.sent_count - ended_before
+        ledger.reconcile(report.running, report.waiting, kv_tokens, own_requests, report.deferred)
+        worker.cache.expire(time.monotonic())
+        ledger.latency.fade(time.monotonic())
 
 
 def _explain(error: Exception) -> str:

@@ -1,6 +1,5 @@
 """Reads what a worker says of itself on /metrics, /v1/models and /kv_event_sources. No I/O."""
 
-import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +9,8 @@ from kvrouter.index.subscriber import EventSource
 
 # A page of several hundred series is read several times a second, so only these lines are parsed.
 _SERIES = re.compile(
-    rb"\n(?:vllm:(num_requests_running|num_requests_waiting|(?:kv|gpu)_cache_usage_perc|cache_config_info)"
-    rb"|process_start_time_seconds)(\{.*\})? +(\S+)"
+    rb"\n(?:vllm:(num_requests_(?:running|waiting|waiting_by_reason)|(?:kv|gpu)_cache_usage_perc"
+    rb"|cache_config_info)|process_start_time_seconds)(\{.*\})? +(\S+)"
 )
 _UNROUTABLE_HOSTS = {"*", "0.0.0.0", "[::]", "::"}
 
@@ -22,8 +21,9 @@ class Report:
     waiting: int = 0
     kv_usage: float | None = None
     block_size: int | None = None
-    blocks: int | None = None
+    capacity_tokens: int | None = None
     started: float | None = None
+    deferred: int = 0  # of those waiting, for a KV transfer rather than for room
 
 
 def read_metrics(page: bytes) -> Report:
@@ -34,7 +34,7 @@ def read_metrics(page: bytes) -> Report:
             value = float(text)
         except ValueError:
             continue
-        if not math.isfinite(value):
+        if not 0 <= value < 1e12:  # NaN too
             continue
         if name == b"num_requests_running":
             report.running += int(value)
@@ -42,7 +42,13 @@ def read_metrics(page: bytes) -> Report:
             report.waiting += int(value)
         elif name == b"cache_config_info":
             report.block_size = _number(labels, b"block_size")
-            report.blocks = (report.blocks or 0) + (_number(labels, b"num_gpu_blocks") or 0) or None
+            # The size in tokens is this rank's, and right for hybrid models. The blocks are all ranks'.
+            if tokens := _number(labels, b"kv_cache_size_tokens"):
+                report.capacity_tokens = (report.capacity_tokens or 0) + tokens
+            elif blocks := _number(labels, b"num_gpu_blocks"):
+                report.capacity_tokens = blocks * (report.block_size or 0)
+        elif name == b"num_requests_waiting_by_reason":
+            report.deferred += int(value) if b'reason="deferred"' in labels else 0
         elif name:
             usage.append(value)
         else:

@@ -1,7 +1,7 @@
 """One vLLM worker as the router knows it: its cache, its load and its speed. No I/O."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from enum import StrEnum
 from typing import Any, Protocol
 
@@ -44,7 +44,7 @@ class Worker:
     def open(self, request: object, prompt: Prompt, leg: Leg, *, streamed: bool, timed: bool) -> Flight:
         """Take load, and credit the prompt's blocks."""
         hit, tokens = self.cache.match(prompt), _tokens(prompt)
-        flight = Flight(request, leg, tokens, tokens - _saved(hit), streamed, timed)
+        flight = Flight(request, leg, prompt, tokens, tokens - _saved(hit), streamed, timed)
         flight.credited = self.cache.credit(prompt, self._clock())
         self.ledger.open(flight)
         self.dispatches[leg] += 1
@@ -56,9 +56,21 @@ class Worker:
     def close(self, flight: Flight, completed: bool) -> None:
         """Release load. Closing twice is harmless."""
         if flight in self.ledger.flights:
-            if not completed and flight.first_token_at is None:
-                self.cache.withdraw(flight.credited)
+            computed = completed or not self.ledger.awaits_prefill(flight)
             self.ledger.close(flight, completed)
+            if computed:
+                self.cache.computed(flight.prompt)
+            else:
+                self._withdraw(flight.credited)
+
+    def _withdraw(self, credited: Sequence[int]) -> None:
+        """A sibling that was sent after those blocks will now compute them itself."""
+        state, keys = self.cache.state, set(credited)
+        for sibling in self.ledger.prefilling if keys else ():
+            if shared := keys.intersection(sibling.prompt.keys(state.model, state.block_size)):
+                sibling.credited = [*sibling.credited, *shared]
+                keys -= shared
+        self.cache.withdraw(keys)
 
     # What follows is the view that policies get; scheduling.contract documents it.
 

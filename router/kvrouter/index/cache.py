@@ -1,7 +1,7 @@
 """The router's mirror of one worker's KV cache: truth from events, speed from guesses."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -76,7 +76,7 @@ class WorkerCache:
         self.state = CacheState(self.state.model, self.state.block_size, self.state.started)
         self.clear()
 
-    def describe(self, model: str, block_size: int | None, blocks: int | None, started: float | None) -> None:
+    def describe(self, model: str, block_size: int | None, tokens: int | None, started: float | None) -> None:
         """Take in what the worker's endpoints say of it."""
         state = self.state
         if state.started is not None and started is not None and started != state.started:
@@ -86,8 +86,7 @@ class WorkerCache:
         elif state.model and model != state.model:
             self.restart()
         self.state.model, self.state.started = model, started or state.started
-        if block_size and blocks:
-            self.capacity_tokens = block_size * blocks
+        self.capacity_tokens = tokens or self.capacity_tokens
         if block_size and not self.state.exact:
             self._resize(block_size)
 
@@ -134,7 +133,18 @@ class WorkerCache:
         self.expire(now)
         return new
 
-    def withdraw(self, keys: Sequence[int]) -> None:
+    def computed(self, prompt: Prompt) -> None:
+        """The worker served this prompt, so it holds even the blocks of which it has said nothing.
+
+        They were cached before the router listened. No removal will name them, so they age as modelled.
+        """
+        if pending := self._pending.held:
+            state = self.state
+            keys = [key for key in prompt.keys(state.model, state.block_size) if key in pending]
+            self._pending.discard(keys)
+            self.modelled.add(keys, state.allocated + self.capacity)
+
+    def withdraw(self, keys: Collection[int]) -> None:
         """Take back the credit of a prompt that was not computed after all."""
         self._pending.discard(keys)
         self.modelled.discard(keys)

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+from collections.abc import Coroutine
 
 import zmq
 
 from kvrouter.index.cache import WorkerCache
-from kvrouter.index.store import RedisStore, StoredCache
+from kvrouter.index.store import RETRY_SECONDS, RedisStore, StoredCache
 from kvrouter.index.subscriber import EventSource, Subscriber
 
 log = logging.getLogger("kvrouter.index")
@@ -18,6 +19,7 @@ class Feed:
         self._name, self._cache = worker_url, cache
         self._stored = StoredCache(store, worker_url, cache) if store else None
         self._restored = asyncio.Event()
+        self._writing = False
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._no_events = "the worker has not answered yet"
 
@@ -28,23 +30,35 @@ class Feed:
     def start(self, sources: list[EventSource]) -> None:
         """Call whenever the worker comes up: it may be a new process, on other ports."""
         if "store" not in self._tasks:
-            self._tasks["store"] = asyncio.create_task(self._keep())
+            self._spawn("store", self._keep())
         if "events" in self._tasks:
             self._tasks["events"].cancel()
-        self._tasks["events"] = asyncio.create_task(self._follow(sources))
+        self._spawn("events", self._follow(sources))
+
+    def _spawn(self, name: str, work: Coroutine[None, None, None]) -> None:
+        def ended(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                log.error("%s: the index's %s task failed", self._name, name, exc_info=error)
+
+        self._tasks[name] = asyncio.create_task(work)
+        self._tasks[name].add_done_callback(ended)
 
     async def close(self) -> None:
         for task in self._tasks.values():
             task.cancel()
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
-        if self._stored and self._restored.is_set():
+        if self._stored and self._writing:
             await self._stored.flush()
 
     async def _keep(self) -> None:
-        if self._stored:
-            await self._stored.restore()
+        reached = self._stored is None or await self._stored.restore()
         self._restored.set()
         if self._stored:
+            # A late Redis must not have its copy replaced by a mirror that knows nothing.
+            while not reached and self._cache.state.seq < 0 and not self._cache.state.allocated:
+                await asyncio.sleep(RETRY_SECONDS)
+                reached = await self._stored.restore()
+            self._writing = True
             await self._stored.keep()
 
     async def _follow(self, sources: list[EventSource]) -> None:

@@ -6,7 +6,7 @@ But a new block that continues one of our own prompts shows that the worker hold
 
 from collections import deque
 from collections.abc import Container, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from kvrouter.prompt.keys import TOKEN_BYTES
 
@@ -17,10 +17,27 @@ KEEP_SECONDS = 120.0
 MIN_OVERLAP_TOKENS = 8
 
 
-class _Sent(NamedTuple):
+@dataclass(slots=True)
+class _Sent:
     tokens: bytes
     keys: Sequence[int]
     expiry: float
+    _block_digests: set[int] | None = None
+
+    def positions(self, tokens: bytes, width: int) -> Iterator[int]:
+        """The block boundaries from which this prompt agrees with `tokens` until one of them ends."""
+        prompt, first_block, start = self.tokens, tokens[:width], width
+        # Other clients' requests make many orphans, and searching every prompt for each would be slow.
+        if self._block_digests is None:
+            self._block_digests = {hash(prompt[at : at + width]) for at in range(width, len(prompt), width)}
+        while hash(first_block) in self._block_digests and (start := prompt.find(first_block, start)) >= 0:
+            if start % width == 0 and tokens.startswith(prompt[start : start + len(tokens)]):
+                yield start // width
+            start += width - start % width
+        # The new block may also begin with the prompt's last tokens and go on with generated ones.
+        blocks, rest = divmod(len(prompt), width)
+        if rest >= MIN_OVERLAP_TOKENS * TOKEN_BYTES and tokens.startswith(prompt[-rest:]):
+            yield blocks
 
 
 class UnconfirmedPrompts:
@@ -51,7 +68,7 @@ class UnconfirmedPrompts:
         for sent in self._prompts:
             if sent.keys[-1] in held:
                 continue
-            for blocks in _positions(sent.tokens, tokens, block_size * TOKEN_BYTES):
+            for blocks in sent.positions(tokens, block_size * TOKEN_BYTES):
                 overlap = min(len(tokens), len(sent.tokens) - blocks * block_size * TOKEN_BYTES)
                 if overlap > longest:
                     found, longest = sent.keys[:blocks], overlap
@@ -60,16 +77,3 @@ class UnconfirmedPrompts:
                 if found is None and longest == len(tokens):
                     return None
         return found
-
-
-def _positions(prompt: bytes, tokens: bytes, width: int) -> Iterator[int]:
-    """The block boundaries of `prompt` from which it agrees with `tokens` until one of them ends."""
-    first_block, start = tokens[:width], width
-    while (start := prompt.find(first_block, start)) >= 0:
-        if start % width == 0 and tokens.startswith(prompt[start : start + len(tokens)]):
-            yield start // width
-        start += width - start % width
-    # The new block may also begin with the prompt's last tokens and go on with generated ones.
-    blocks, rest = divmod(len(prompt), width)
-    if rest >= MIN_OVERLAP_TOKENS * TOKEN_BYTES and tokens.startswith(prompt[-rest:]):
-        yield blocks

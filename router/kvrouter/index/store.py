@@ -14,7 +14,7 @@ from redis.asyncio import Redis
 from redis.asyncio.client import Pipeline
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import RedisError
+from redis.exceptions import RedisError, ResponseError
 
 from kvrouter.index.cache import CacheState, WorkerCache
 from kvrouter.index.tiers import Guesses, Tier
@@ -27,6 +27,7 @@ FLUSH_SECONDS = 0.1
 # An idle worker is written this often, which renews its keys and notices an emptied Redis.
 IDLE_FLUSH_SECONDS = 2.0
 TIMEOUT_SECONDS = 2.0
+RETRY_SECONDS = 1.0
 # Records handled between two turns of the event loop.
 CHUNK = 2000
 
@@ -69,40 +70,47 @@ class StoredCache:
     def _sets(self) -> list[tuple[str, Tier | Guesses]]:
         return list(zip(self._block_keys, (*self._cache.tiers, self._cache.modelled), strict=True))
 
-    async def restore(self) -> None:
-        """Load the stored blocks, unless they belong to an earlier process of this worker."""
-        cache, epoch = self._cache, self._cache.epoch
+    async def restore(self) -> bool:
+        """Load the stored blocks, unless they are an earlier process's. False if Redis did not answer."""
         try:
             record = await self._redis.get(self._state_key)
-            self._store.report(None)
-            if record is None:
-                return
-            stored = msgspec.json.decode(record, type=CacheState)
-            if (stored.model, stored.started) != (cache.state.model, cache.state.started):
-                return
-            for key, blocks in self._sets():
-                cursor = None
-                while cursor != 0:
-                    cursor, records = await self._redis.hscan(key, cursor or 0, count=CHUNK)
-                    for label, value in cast(dict[bytes, bytes], records).items():
-                        blocks.load(int(label), value)
+            if record is not None:
+                await self._load(msgspec.json.decode(record, type=CacheState))
+        except (msgspec.DecodeError, ValueError, ResponseError) as error:
+            log.warning("%s cannot be read (%s) and will be rewritten", self._state_key, error)
         except _FAILURES as error:
             self._store.report(error)
-            cache.clear()
-        except (msgspec.DecodeError, ValueError) as error:
-            log.warning("%s is damaged (%s) and will be rewritten", self._state_key, error)
-            cache.clear()
-        else:
-            if cache.epoch == epoch:
-                cache.modelled.sort()
-                cache.state = stored
-                self._start_journals()
-                self._flushed = (msgspec.json.encode(stored), 0.0)
+            return False
+        self._store.report(None)
+        return True
+
+    async def _load(self, stored: CacheState) -> None:
+        cache = self._cache
+
+        def fits() -> bool:
+            state = cache.state
+            return (stored.model, stored.started) == (state.model, state.started) and state.seq < 0
+
+        if not fits():
+            return
+        tiers, modelled = (Tier(), Tier(), Tier()), Guesses()
+        sets: list[Tier | Guesses] = [*tiers, modelled]
+        for key, blocks in zip(self._block_keys, sets, strict=True):
+            cursor = None
+            while cursor != 0:
+                cursor, records = await self._redis.hscan(key, cursor or 0, count=CHUNK)
+                for label, value in cast(dict[bytes, bytes], records).items():
+                    blocks.load(int(label), value)
+        if fits():
+            modelled.sort()
+            cache.state, cache.tiers, cache.modelled = stored, tiers, modelled
+            self._start_journals()
+            self._flushed = (msgspec.json.encode(stored), 0.0)
 
     async def keep(self) -> None:
         while True:
             await self.flush()
-            await asyncio.sleep(FLUSH_SECONDS if self._store.status == "connected" else 1.0)
+            await asyncio.sleep(FLUSH_SECONDS if self._store.status == "connected" else RETRY_SECONDS)
 
     async def flush(self) -> None:
         try:

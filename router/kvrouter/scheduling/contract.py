@@ -1,19 +1,18 @@
 """The public policy contract. Policies import these names from `kvrouter`.
 
 A policy does no I/O and reads no clock, so it runs unchanged in a simulator. All times are in seconds.
+Requests, workers and flights keep their identity, and can be keys of a dict or a WeakKeyDictionary.
+Later releases may add members and kinds of decision.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
-
-if TYPE_CHECKING:
-    from kvrouter.prompt.keys import Prompt
+from typing import Any, Protocol
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class SLO:
     """A request's targets; None means no target."""
 
@@ -45,14 +44,16 @@ class Request(Protocol):
         """Those that may run its prefill. Empty, like `decoders`, if it cannot be split."""
 
     @property
-    def decoders(self) -> Sequence[Worker]: ...
+    def decoders(self) -> Sequence[Worker]:
+        """Those that may decode it after a transfer. A worker may be in more than one of these lists."""
+
     @property
     def warmable_tokens(self) -> int:
         """The longest prefix that `Warm` can ask for; 0 if the prompt's tokens are not known."""
 
     @property
-    def prompt(self) -> Prompt:
-        """Opaque to policies: it is there for the worker's methods."""
+    def prompt(self) -> Any:
+        """Opaque, and not part of the contract: it is there for the worker's methods."""
 
 
 class Flight(Protocol):
@@ -62,7 +63,7 @@ class Flight(Protocol):
     def request(self) -> Request: ...
     @property
     def first_token_at(self) -> float | None:
-        """None until then, and always for an answer that is not streamed."""
+        """None until it is known, which for an answer that is not streamed may be never."""
 
     @property
     def generated_tokens(self) -> int: ...
@@ -118,7 +119,10 @@ class Worker(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Send:
-    """Serve the request on one of its `workers`, or with a `prefiller`, on one of its `decoders`."""
+    """Serve the request on one of its `workers`, or with a `prefiller`, on one of its `decoders`.
+
+    Naming one worker for both legs is the same as naming no prefiller.
+    """
 
     request: Request
     worker: Worker
@@ -156,7 +160,7 @@ class Policy:
         """Yield decisions; each takes effect before the next is asked for. The other requests wait.
 
         `waiting` is in order of arrival. Called on every arrival, first token and end of a request,
-        and every 25 ms, for as long as any request waits.
+        and many times a second, for as long as any request waits.
         """
         for request in waiting:
             worker = self.choose(request, request.workers or request.decoders)

@@ -132,8 +132,9 @@ class Scheduler:
     def find_candidates(self, ticket: Ticket) -> bool:
         """Set the ticket's workers, prefillers and decoders. False if there are none."""
         model = self._registry.models.get(ticket.model) if ticket.model else self._registry.any_model
+        healthy = model.workers if model else ()
         workers, prefillers, decoders = [], [], []
-        for worker in model.workers if model else ():
+        for worker in healthy:
             if worker in ticket.excluded:
                 continue
             if worker.role is Role.PREFILL:
@@ -145,10 +146,12 @@ class Scheduler:
         if ticket.plain and prefillers and decoders:
             ticket.workers = () if self._always_split else tuple(workers)
             ticket.prefillers, ticket.decoders = tuple(prefillers), tuple(decoders)
-        else:
-            # With nothing else left, a prefiller can answer too.
-            ticket.workers, ticket.prefillers, ticket.decoders = tuple(workers or prefillers), (), ()
-        return bool(workers or prefillers)
+            return True
+        # A prefiller answers only when nothing else is up: a busy decoder must not push its work there.
+        if not workers and all(worker.role is Role.PREFILL for worker in healthy):
+            workers = prefillers
+        ticket.workers, ticket.prefillers, ticket.decoders = tuple(workers), (), ()
+        return bool(workers)
 
     def _carry_out(self, policy: Policy) -> None:
         waiting = sorted(self.waiting, key=attrgetter("arrival"))
@@ -170,8 +173,9 @@ class Scheduler:
 
 
 def _send(ticket: Ticket, send: Send) -> Plan:
-    if send.prefiller is None:
-        return Plan(_place(ticket, _among(send.worker, ticket.workers), Leg.WHOLE, ticket.prompt))
+    if send.prefiller is None or send.prefiller is send.worker:
+        candidates = ticket.workers if send.prefiller is None else (*ticket.workers, *ticket.decoders)
+        return Plan(_place(ticket, _among(send.worker, candidates), Leg.WHOLE, ticket.prompt))
     prefiller, decoder = _among(send.prefiller, ticket.prefillers), _among(send.worker, ticket.decoders)
     return Plan(
         _place(ticket, decoder, Leg.DECODE, ticket.prompt),
