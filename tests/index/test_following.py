@@ -72,7 +72,7 @@ async def test_an_idle_workers_restart_shows_in_its_start_time(stage):
     router = await stage.router(worker)
     await worker.publisher.publish(stored(X))
     await until(lambda: router.credit(X) == [2000])
-    worker.started = 2.0**40
+    worker.started = 2.0**33  # later than any event of the old process
     await until(lambda: router.credit(X) == [0])
 
 

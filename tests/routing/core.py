@@ -1,6 +1,7 @@
 """The deciding core on a clock that the test moves."""
 
 from kvrouter import SLO
+from kvrouter.fleet.ledger import Leg
 from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Role, Worker
 from kvrouter.scheduling.plugins import load_policy
@@ -42,4 +43,5 @@ class Core:
         return ticket
 
     def cache(self, tokens, only):
-        self.scheduler.release(self.decoding(tokens, only), completed=True)
+        worker = self.workers[only]
+        worker.close(worker.open(None, prompt_of(tokens), Leg.WHOLE, streamed=True, timed=False), True)
