@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import count
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
+
+from msgspec import Struct
 
 from kvrouter import Decision, Policy, Request, Send, Worker
 
@@ -13,7 +14,7 @@ PREFILL_HARM = 3.0
 MAX_TIE = 0.1
 
 
-class Option(NamedTuple):
+class Option(Struct):
     worker: Worker
     prefiller: Worker | None
     ttft: float
@@ -80,15 +81,15 @@ def _admission_seconds(request: Request, worker: Worker) -> float:
     return wait
 
 
-def _prefill(request: Request, worker: Worker) -> Option:
+def _prefill(request: Request, worker: Worker, tpot: float = 0.0) -> Option:
     seconds = worker.prefill_seconds(request)
     ttft = max(worker.backlog_seconds(), _admission_seconds(request, worker)) + seconds
     # Every stream that is running there stalls for as long.
-    return Option(worker, None, ttft, 0.0, seconds * (PREFILL_HARM + worker.decoding))
+    return Option(worker, None, ttft, tpot, seconds * (PREFILL_HARM + worker.decoding))
 
 
 def _whole(request: Request, worker: Worker) -> Option:
-    return _prefill(request, worker)._replace(tpot=worker.step_seconds(request))
+    return _prefill(request, worker, worker.step_seconds(request))
 
 
 def _split(request: Request, prefill: Option, decoder: Worker) -> Option:

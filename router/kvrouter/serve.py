@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import logging
 import os
 import resource
@@ -96,6 +97,9 @@ async def _serve(settings: Settings, policy: Policy) -> None:
     for number in signals:
         loop.add_signal_handler(number, stop.set)
     async with serving(Router(settings, policy, PromptReader()), settings) as urls:
+        # Requests in flight would otherwise set off a collection every few dozen requests.
+        gc.freeze()
+        gc.set_threshold(20_000)
         log.info("Listening on %s", ", with /status on ".join(urls))
         await stop.wait()
         log.info("Stopping once open requests have ended; a second signal stops at once")

@@ -21,7 +21,7 @@ from kvrouter_loadtest.router_process import RouterProcess, router_process
 WORKERS = 4
 ROUNDS = 5
 # Name: (requests, connections, streamed).
-LOADS = {"small chat request": (20_000, 32, False), "streamed chunk": (200, 100, True)}
+LOADS = {"small chat request": (5_000, 32, False), "streamed chunk": (200, 100, True)}
 
 
 def cpu_seconds(pid: int) -> float:

@@ -32,7 +32,7 @@ class CallReader:
     async def read(self, scope: Scope, data: bytes, arrival: float) -> Call:
         """Raises ApiError."""
         path, headers, query = scope["path"], scope["headers"], scope["query_string"]
-        response_id = scope["path_params"].get("response_id")
+        response_id = scope.get("path_params", {}).get("response_id")
         # Some Starlette versions match a route that is followed by a line break.
         if path.endswith("\n") or (response_id is not None and not _RESPONSE_ID.fullmatch(response_id)):
             raise ApiError(404, "Not Found")

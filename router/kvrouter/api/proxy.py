@@ -1,6 +1,7 @@
 """The ASGI endpoint behind every forwarded route: one request, from its first byte to its last."""
 
 import asyncio
+import logging
 import math
 import time
 
@@ -13,6 +14,8 @@ from kvrouter.dispatch.headers import find
 from kvrouter.dispatch.legs import Call, WorkerFailed
 from kvrouter.dispatch.relay import Client
 from kvrouter.telemetry.metrics import Metrics
+
+log = logging.getLogger("kvrouter.api")
 
 CLIENT_LEFT = 499  # nginx's status for it; only ever a metric's label
 
@@ -57,6 +60,9 @@ class Proxy:
                 error = ApiError(504, f"The request took over {self._timeout:g} s.")
         except (ApiError, Refused, NoWorker, WorkerFailed) as failure:
             error = _as_api_error(failure)
+        except Exception:
+            log.exception("A request failed in the router")
+            error = ApiError(500, "The router failed; its log has the cause.")
         finally:
             if watcher:
                 watcher.cancel()

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvrouter.api.calls import COMPLETION_ROUTES, FORM_ROUTES
 from kvrouter.api.errors import ApiError
@@ -48,7 +49,7 @@ FORWARDED_ROUTES = (
 
 def public_app(
     proxy: Proxy, registry: Registry, discovered: asyncio.Event, status: Status, metrics: Metrics
-) -> Starlette:
+) -> ASGIApp:
     async def models(request: Request) -> Response:
         await discovered.wait()
         return _json({"object": "list", "data": [model.entry for model in registry.models.values()]})
@@ -56,7 +57,14 @@ def public_app(
     stored_response = Route("/v1/responses/{response_id}", proxy, methods=["GET"])
     stored_response.methods = {"GET"}  # Starlette adds HEAD, which vLLM does not serve
     forwarded = [Route(path, proxy, methods=["POST"]) for path in FORWARDED_ROUTES]
-    return _app([*forwarded, stored_response, Route("/v1/models", models), *_probes(status, metrics)])
+    routed = _app([*forwarded, stored_response, Route("/v1/models", models), *_probes(status, metrics)])
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        # Starlette's middleware would add a tenth to the CPU time of a small request.
+        direct = scope["method"] == "POST" and scope["path"] in COMPLETION_ROUTES
+        await (proxy if direct else routed)(scope, receive, send)
+
+    return app
 
 
 def operator_app(status: Status, metrics: Metrics) -> Starlette:
@@ -89,10 +97,7 @@ def _app(routes: list[Route]) -> Starlette:
         response.headers.update(error.headers or {})
         return response
 
-    async def crashed(request: Request, error: Exception) -> Response:
-        return _error(ApiError(500, "The router failed; its log has the cause."))
-
-    app = Starlette(routes=routes, exception_handlers={HTTPException: no_route, Exception: crashed})
+    app = Starlette(routes=routes, exception_handlers={HTTPException: no_route})
     app.router.redirect_slashes = False
     return app
 

@@ -50,7 +50,7 @@ class Worker:
         self.dispatches[leg] += 1
         if leg is not Leg.DECODE:
             self.prompt_tokens += tokens
-            self.predicted_cached_tokens += sum(hit)
+            self.predicted_cached_tokens += hit.gpu + hit.cpu + hit.storage
         return flight
 
     def close(self, flight: Flight, completed: bool) -> None:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import takewhile
-from typing import NamedTuple
 
 import msgspec
 
@@ -21,7 +20,7 @@ DEFAULT_CAPACITY_TOKENS = 1 << 19
 MAX_OFFLOADED_BLOCKS = 1 << 20
 
 
-class Hit(NamedTuple):
+class Hit(msgspec.Struct, frozen=True, gc=False):
     """Leading tokens of a prompt that a worker need not compute, by where their KV is."""
 
     gpu: int = 0
@@ -98,11 +97,13 @@ class WorkerCache:
         keys = prompt.keys(self.state.model, size)
         gpu, cpu, storage = self.tiers
         held, pending, modelled = gpu.held, self._pending.held, self.modelled.held
-        blocks = min(len(list(takewhile(held.__contains__, keys))), limit)
+        blocks = min(len(list(takewhile(held.__contains__, keys))), limit) if keys[0] in held else 0
         while blocks < limit and ((key := keys[blocks]) in pending or key in modelled or key in held):
             blocks += 1
+        if not (cpu.held or storage.held):
+            return Hit(blocks * size)
         in_cpu = in_storage = 0
-        for key in keys[blocks:limit] if cpu.held or storage.held else ():
+        for key in keys[blocks:limit]:
             if key in cpu.held:
                 in_cpu += 1
             elif key in storage.held:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvrouter.prompt.content_format import loops_over_content
@@ -16,6 +17,7 @@ from kvrouter.prompt.content_format import loops_over_content
 MAX_INDENTED_DEPTH = 32
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_POSITIONS = frozenset({"first", "last", "index", "index0"})
 
 
 class _Generation(Extension):
@@ -35,6 +37,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         # The same answer as Jinja's for `message.role`, without its raising AttributeError on the way.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        # `loop.first` and the like are safe, and proving so each time takes most of a small chat's rendering.
+        if type(obj) is LoopContext and attribute in _LOOP_POSITIONS:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 

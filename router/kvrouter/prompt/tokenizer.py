@@ -1,8 +1,7 @@
 """Text to token ids. The only module that knows the tokenizers library, in both its 0.23 and 1.0 forms."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import msgspec
 from msgspec import Raw
@@ -15,22 +14,28 @@ _split = msgspec.json.Decoder(dict[str, Raw]).decode
 _GPT2_TYPES = ("llama", "gpt2", "gptj", "gpt_neo", "opt", "phi", "starcoder2", "codegen", "dbrx", "jais2")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
-@contextmanager
-def _panics_as_errors() -> Iterator[None]:
+
+def _panics_as_errors(function: Callable[_P, _T]) -> Callable[_P, _T]:
     """A Rust panic arrives as a BaseException, in a class that cannot be imported."""
-    try:
-        yield
-    except BaseException as error:
-        if type(error).__name__ == "PanicException":
-            raise RuntimeError("the tokenizers library panicked") from error
-        raise
+
+    def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            if type(error).__name__ == "PanicException":
+                raise RuntimeError("the tokenizers library panicked") from error
+            raise
+
+    return guarded
 
 
 class Tokenizer:
     """Safe to share between threads. The GIL is released while it encodes."""
 
-    @_panics_as_errors()
+    @_panics_as_errors
     def __init__(self, files: ModelFiles) -> None:
         import tokenizers
 
@@ -51,7 +56,7 @@ class Tokenizer:
             loaded = loaded.compile()
         self._loaded = loaded
 
-    @_panics_as_errors()
+    @_panics_as_errors
     def encode(self, text: str, special: bool) -> list[int]:
         """`special` adds the tokens that the model puts around a sequence, such as BOS."""
         if self._compiled:

@@ -19,13 +19,13 @@ TICK_SECONDS = 0.025
 MAX_WAITING = 10_000
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Placement:
     worker: Worker
     flight: Flight
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Plan:
     """`answer` streams to the client, after `prefill` if there is one. A warming plan has no `answer`."""
 
