@@ -1,9 +1,11 @@
 """The one definition of TTFT, ITL, TPOT and goodput, for live and simulated runs alike. Times are seconds."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import chain, pairwise
+
+import numpy as np
+from numpy.typing import NDArray
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,9 +31,9 @@ class Outcome:
         return self.token_times[0] - self.arrival
 
     @property
-    def itls(self) -> list[float]:
+    def itls(self) -> NDArray[np.float64]:
         """Every gap between two pieces."""
-        return [later - earlier for earlier, later in pairwise(self.token_times)]
+        return np.diff(np.asarray(self.token_times, dtype=float))
 
     @property
     def tpot(self) -> float:
@@ -47,9 +49,16 @@ class Outcome:
 class Slo:
     ttft: float = math.inf
     tpot: float = math.inf
+    ttft_per_token: float = 0.0  # of the prompt
+    itl: float = math.inf  # for the 99th percentile of a request's own gaps
 
     def met_by(self, outcome: Outcome) -> bool:
-        return outcome.served and outcome.ttft <= self.ttft and outcome.tpot <= self.tpot
+        return (
+            outcome.served
+            and outcome.ttft <= self.ttft + self.ttft_per_token * outcome.prompt_tokens
+            and outcome.tpot <= self.tpot
+            and (self.itl == math.inf or (outcome.itls > self.itl).sum() <= len(outcome.itls) // 100)
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,10 +71,10 @@ class Spread:
     p99: float
 
     @classmethod
-    def of(cls, values: Iterable[float]) -> "Spread":
-        ordered = sorted(values) or [math.nan]
+    def of(cls, values: Sequence[float] | NDArray[np.float64]) -> "Spread":
+        ordered = np.sort(values if len(values) else [math.nan])
         ranks = [math.ceil(len(ordered) * percent / 100) for percent in (50, 90, 99)]
-        return cls(sum(ordered) / len(ordered), *(ordered[rank - 1] for rank in ranks))
+        return cls(float(ordered.mean()), *(float(ordered[rank - 1]) for rank in ranks))
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,10 +96,13 @@ class Summary:
     latency: Spread
 
 
-def summarize(outcomes: Collection[Outcome], slo: Slo, duration: float) -> Summary:
-    """Rates are per second of `duration`."""
+def summarize(outcomes: Collection[Outcome], slo: Slo, duration: float | None = None) -> Summary:
+    """Rates are per second of `duration`: by default, from the first arrival to the last token."""
     served = [outcome for outcome in outcomes if outcome.served]
-    good = sum(map(slo.met_by, served))
+    if duration is None:
+        end = max((outcome.token_times[-1] for outcome in served), default=math.inf)
+        duration = end - min((outcome.arrival for outcome in outcomes), default=0)
+    good = len(list(filter(slo.met_by, served)))
     prompt_tokens = sum(outcome.prompt_tokens for outcome in served)
     return Summary(
         offered=len(outcomes),
@@ -100,8 +112,8 @@ def summarize(outcomes: Collection[Outcome], slo: Slo, duration: float) -> Summa
         requests_per_second=len(served) / duration,
         output_tokens_per_second=sum(outcome.output_tokens for outcome in served) / duration,
         hit_rate=sum(outcome.cached_tokens for outcome in served) / max(prompt_tokens, 1),
-        ttft=Spread.of(outcome.ttft for outcome in served),
-        itl=Spread.of(chain.from_iterable(outcome.itls for outcome in served)),
-        tpot=Spread.of(outcome.tpot for outcome in served if outcome.output_tokens > 1),
-        latency=Spread.of(outcome.latency for outcome in served),
+        ttft=Spread.of([outcome.ttft for outcome in served]),
+        itl=Spread.of(np.concatenate([[], *(outcome.itls for outcome in served)])),
+        tpot=Spread.of([outcome.tpot for outcome in served if outcome.output_tokens > 1]),
+        latency=Spread.of([outcome.latency for outcome in served]),
     )

@@ -1,7 +1,8 @@
 """Workloads as lengths, times and block ids, with no text: the form of a Mooncake trace."""
 
+import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from kvrouter.prompt.keys import TOKEN_BYTES, pack
@@ -36,6 +37,24 @@ class Session:
 class Workload:
     sessions: tuple[Session, ...]
     block_size: int = 512
+
+    @property
+    def requests(self) -> int:
+        return sum(len(session.turns) for session in self.sessions)
+
+    @property
+    def rate(self) -> float:
+        """Requests a second, over the span in which sessions start. Infinite if all start at once."""
+        starts = [session.start for session in self.sessions]
+        span = max(starts) - min(starts)
+        return self.requests / span if span else math.inf
+
+    def at_rate(self, rate: float) -> "Workload":
+        """Sessions start closer together or further apart. The pauses within them stay."""
+        scale = self.rate / rate
+        return replace(
+            self, sessions=tuple(replace(each, start=each.start * scale) for each in self.sessions)
+        )
 
     def prompt(self, turn: Turn) -> bytes:
         """Packed token ids, the same for the same block ids."""

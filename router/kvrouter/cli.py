@@ -4,10 +4,19 @@ import argparse
 import sys
 from importlib import import_module
 
+from kvrouter.errors import InputError
+
 # A command's module has configure(parser) and run(args). Only the one that is called for is imported.
 _COMMANDS = {
     "serve": ("kvrouter.serve", "route requests to vLLM workers"),
-    "demo": ("kvrouter_loadtest.demo", "see the router at work on emulated workers, beside round robin"),
+    "demo": ("kvrouter_loadtest.commands.demo", "see the router at work on emulated workers, beside round robin"),
+    "analyze": ("kvrouter_loadtest.commands.analyze", "describe a trace: lengths, bursts and prefix reuse"),
+    "simulate": ("kvrouter_loadtest.commands.simulate", "run policies on a workload in virtual time"),
+    "plan": ("kvrouter_loadtest.commands.plan", "size a fleet, and see whether disaggregation pays"),
+    "emulate": ("kvrouter_loadtest.commands.emulate", "serve emulated vLLM workers, for any router"),
+    "bench": ("kvrouter_loadtest.commands.bench", "replay a workload against an OpenAI endpoint"),
+    "calibrate": ("kvrouter_loadtest.commands.calibrate", "fit the engine model to a live worker"),
+    "kv-size": ("kvrouter_loadtest.commands.kv_size", "work out a request's KV bytes and transfer time"),
 }
 
 
@@ -28,5 +37,8 @@ def main() -> int:
     args = parser.parse_args()
     try:
         return int(args.run(args))
+    except InputError as error:
+        print(f"kvrouter {sys.argv[1]}: {error}", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         return 130

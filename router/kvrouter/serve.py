@@ -7,13 +7,11 @@ import logging
 import os
 import resource
 import signal
-import sys
 from contextlib import suppress
 from pathlib import Path
 
 from msgspec import NODEFAULT, inspect
 
-from kvrouter.config.file import ConfigError
 from kvrouter.config.load import load_settings
 from kvrouter.config.settings import Settings
 from kvrouter.scheduling.contract import Policy
@@ -55,24 +53,17 @@ def run(args: argparse.Namespace) -> int:
             word for word in flags["prefill"] if not word.isdigit() and word.lower() != "none"
         ]
     path = args.config or os.environ.get("KVROUTER_CONFIG")
-    try:
-        settings = load_settings(flags, os.environ, Path(path) if path else None)
-        try:
-            policy = load_policy(settings.policy)
-        except LookupError as error:
-            raise ConfigError(error) from None
-        logging.basicConfig(
-            format="%(asctime)s %(levelname)s %(message)s", level=max(logging.WARNING, _level(settings))
-        )
-        log.setLevel(_level(settings))
-        _allow_many_connections()
-        # Imported late, like the server, to keep --help quick.
-        import uvloop
+    settings = load_settings(flags, os.environ, Path(path) if path else None)
+    policy = load_policy(settings.policy)
+    logging.basicConfig(
+        format="%(asctime)s %(levelname)s %(message)s", level=max(logging.WARNING, _level(settings))
+    )
+    log.setLevel(_level(settings))
+    allow_many_connections()
+    # Imported late, like the server, to keep --help quick.
+    import uvloop
 
-        uvloop.run(_serve(settings, policy))
-    except ConfigError as error:
-        print(f"kvrouter serve: {error}", file=sys.stderr)
-        return 2
+    uvloop.run(_serve(settings, policy))
     return 0
 
 
@@ -80,7 +71,7 @@ def _level(settings: Settings) -> int:
     return logging.getLevelNamesMapping()[settings.log_level.upper()]
 
 
-def _allow_many_connections() -> None:
+def allow_many_connections() -> None:
     """A stream takes two descriptors, and the usual soft limit is 1,024."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):

@@ -10,8 +10,8 @@ from contextlib import asynccontextmanager, contextmanager
 import uvicorn
 from starlette.types import ASGIApp
 
-from kvrouter.config.file import ConfigError
 from kvrouter.config.settings import Settings
+from kvrouter.errors import InputError
 from kvrouter.router import Router
 
 log = logging.getLogger("kvrouter")
@@ -54,7 +54,7 @@ async def serving(router: Router, settings: Settings) -> AsyncIterator[list[str]
     try:
         operator = _listen(settings.prometheus_host, settings.prometheus_port, "--prometheus-port")
         listeners.append((router.operator_app, operator))
-    except ConfigError as error:
+    except InputError as error:
         # A second router on one host should not fail over a port that nobody asked for.
         if settings.prometheus_port != Settings().prometheus_port:
             listeners[0][1].close()
@@ -81,7 +81,7 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
             if error.errno == errno.EADDRINUSE
             else error.strerror
         )
-        raise ConfigError(f"cannot listen on {host}:{port}: {cause}") from None
+        raise InputError(f"cannot listen on {host}:{port}: {cause}") from None
 
 
 def _url(listener: socket.socket) -> str:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from kvrouter.config.file import ConfigError
 from kvrouter.config.load import load_settings
+from kvrouter.errors import InputError
 from tests.prompt.models import write_model
 from tests.support.scripted import stored
 from tests.support.stage import CHAT, chat, until
@@ -85,13 +85,13 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, encoding):
     ],
 )
 def test_a_bad_file_is_refused_with_the_cause(load, text, message):
-    with pytest.raises(ConfigError, match=message) as error:
+    with pytest.raises(InputError, match=message) as error:
         load(text)
     assert "secret" not in str(error.value)
 
 
 def test_a_bad_variable_is_named(load):
-    with pytest.raises(ConfigError, match="KVROUTER_PORT"):
+    with pytest.raises(InputError, match="KVROUTER_PORT"):
         load(environment={"KVROUTER_PORT": "99999"})
 
 

@@ -8,10 +8,7 @@ import yaml
 from msgspec import inspect
 
 from kvrouter.config.settings import Settings
-
-
-class ConfigError(Exception):
-    pass
+from kvrouter.errors import InputError
 
 
 class _Loader(yaml.SafeLoader):
@@ -30,19 +27,19 @@ def read_file(path: Path) -> dict[str, Any]:
     try:
         document = yaml.load(path.read_bytes(), _Loader)
     except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         # Not str(error), which quotes the line, and with it perhaps a key.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{path}{line}: {error.problem}") from None
+        raise InputError(f"{path}{line}: {error.problem}") from None
     except yaml.YAMLError:
-        raise ConfigError(f"{path} is not text in UTF-8 or UTF-16") from None
+        raise InputError(f"{path} is not text in UTF-8 or UTF-16") from None
     if not isinstance(document, dict | None):
-        raise ConfigError(f"{path} must hold `key: value` lines")
+        raise InputError(f"{path} must hold `key: value` lines")
     try:
         values: dict[str, Any] = _normalized(document or {}, inspect.type_info(Settings), "")
-    except ConfigError as error:
-        raise ConfigError(f"{path}: {error}") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
     return values
 
 
@@ -73,9 +70,9 @@ def _fields(mapping: dict[Any, Any], kinds: dict[str, inspect.Type], where: str)
         key = str(spelled).lower().replace("-", "_")
         if key not in kinds:
             nearest = get_close_matches(key, kinds, n=1, cutoff=0)[0]
-            raise ConfigError(f"unknown key '{where}{spelled}'; did you mean '{where}{nearest}'?")
+            raise InputError(f"unknown key '{where}{spelled}'; did you mean '{where}{nearest}'?")
         if key in values:
-            raise ConfigError(f"'{where}{key}' is given twice")
+            raise InputError(f"'{where}{key}' is given twice")
         if value is not None:
             values[key] = _normalized(value, kinds[key], f"{where}{key}.")
     return values

@@ -8,8 +8,9 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from kvrouter.config.file import ConfigError, read_file
+from kvrouter.config.file import read_file
 from kvrouter.config.settings import Settings, WorkerSettings
+from kvrouter.errors import InputError
 from kvrouter.fleet.worker import Role
 
 _FLEET_KEYS = {"worker_urls": Role.COLOCATED, "prefill": Role.PREFILL, "decode": Role.DECODE}
@@ -19,7 +20,7 @@ _CASELESS = ("log_level", "kv_connector")
 
 
 def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str], path: Path | None) -> Settings:
-    """`workers` in the result is the whole fleet, and chat templates are text. Raises ConfigError."""
+    """`workers` in the result is the whole fleet, and chat templates are text. Raises InputError."""
     values = read_file(path) if path else {}
     listed = _convert(values, f"{path}: ").workers
     for layer, spell in ((_from_environment(environment), _variable), (flags, _flag)):
@@ -66,7 +67,7 @@ def _convert(values: Mapping[str, Any], prefix: str, name: str | None = None) ->
     except msgspec.ValidationError as error:
         problem, _, where = str(error).partition(" - at ")
         problem = problem.replace("Invalid enum value", "unsupported value")
-        raise ConfigError(f"{prefix}{name or where.strip('`$.')}: {problem}") from None
+        raise InputError(f"{prefix}{name or where.strip('`$.')}: {problem}") from None
 
 
 def _fleet(settings: Settings, listed: list[WorkerSettings]) -> list[WorkerSettings]:
@@ -77,21 +78,21 @@ def _fleet(settings: Settings, listed: list[WorkerSettings]) -> list[WorkerSetti
     for text, role in named + [(worker.url, worker.role) for worker in settings.workers]:
         url = _worker_url(text)
         if url in fleet and fleet[url].role is not role:
-            raise ConfigError(f"worker {url} has two roles: {fleet[url].role} and {role}")
+            raise InputError(f"worker {url} has two roles: {fleet[url].role} and {role}")
         fleet[url] = WorkerSettings(url, role, events.get(url))
     return list(fleet.values())
 
 
 def _worker_url(text: str) -> str:
     if "@" in text:
-        raise ConfigError("a worker URL cannot hold credentials; give the workers' key with --api-key")
+        raise InputError("a worker URL cannot hold credentials; give the workers' key with --api-key")
     try:
         parts = urlsplit(text.strip())
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         valid = False
     if not valid or parts.query or parts.fragment or not re.fullmatch(r"[!-~]*", parts.netloc + parts.path):
-        raise ConfigError(f"{text!r} is not a worker URL; write it like http://host:8000")
+        raise InputError(f"{text!r} is not a worker URL; write it like http://host:8000")
     # OpenAI clients' base URLs end in /v1, so that is what people paste.
     return f"{parts.scheme}://{parts.netloc.lower()}{parts.path.rstrip('/').removesuffix('/v1')}"
 
@@ -103,23 +104,23 @@ def _template_text(value: str | None) -> str | None:
     try:
         return Path(value).expanduser().read_text(encoding="utf-8")
     except (OSError, UnicodeDecodeError) as error:
-        raise ConfigError(f"cannot read the chat template {value}: {error}") from None
+        raise InputError(f"cannot read the chat template {value}: {error}") from None
 
 
 def _check(settings: Settings) -> None:
     if settings.redis_url and not _REDIS_URL.fullmatch(settings.redis_url):
-        raise ConfigError("--redis-url is not a Redis URL; write it like redis://host:6379/0")
+        raise InputError("--redis-url is not a Redis URL; write it like redis://host:6379/0")
     roles = {worker.role for worker in settings.workers}
     if not roles:
-        raise ConfigError("no workers: give --worker-urls URL..., or --prefill URL and --decode URL")
+        raise InputError("no workers: give --worker-urls URL..., or --prefill URL and --decode URL")
     if settings.vllm_pd_disaggregation and not roles >= {Role.PREFILL, Role.DECODE}:
-        raise ConfigError("--vllm-pd-disaggregation needs at least one --prefill URL and one --decode URL")
+        raise InputError("--vllm-pd-disaggregation needs at least one --prefill URL and one --decode URL")
     if Role.PREFILL in roles and Role.DECODE not in roles:
-        raise ConfigError("--prefill needs at least one --decode URL to send its KV to")
+        raise InputError("--prefill needs at least one --decode URL to send its KV to")
     if settings.api_key and not re.fullmatch(r"[ -~]+", settings.api_key):
-        raise ConfigError("--api-key has a character that cannot stand in a header")
+        raise InputError("--api-key has a character that cannot stand in a header")
     for worker in settings.workers:
         events = worker.kv_events
         for endpoint in filter(None, (events.endpoint, events.replay_endpoint) if events else ()):
             if not re.fullmatch(r"tcp://\S+:\d+|ipc://.+", endpoint):
-                raise ConfigError(f"{endpoint!r} is not an event endpoint; write it like tcp://host:5557")
+                raise InputError(f"{endpoint!r} is not an event endpoint; write it like tcp://host:5557")

@@ -2,17 +2,18 @@
 
 from importlib.metadata import entry_points
 
+from kvrouter.errors import InputError
 from kvrouter.scheduling.contract import Policy
 
 GROUP = "kvrouter.policies"
 
 
 def load_policy(name: str) -> Policy:
-    """Raises LookupError, naming the policies that there are."""
+    """Raises InputError, naming the policies that there are."""
     installed = entry_points(group=GROUP)
     if name not in installed.names:
-        raise LookupError(f"unknown policy {name!r}; choose from {', '.join(sorted(installed.names))}")
+        raise InputError(f"unknown policy {name!r}; choose from {', '.join(sorted(installed.names))}")
     policy = installed[name].load()()
     if not isinstance(policy, Policy):
-        raise LookupError(f"policy {name!r} is not a subclass of kvrouter.Policy")
+        raise InputError(f"policy {name!r} is not a subclass of kvrouter.Policy")
     return policy
