@@ -104,12 +104,15 @@ class _AnswerReader(asyncio.Protocol):
                 self.times.append(now)
 
 
-async def stream_request(url: str, body: Mapping[str, object], arrival: float) -> tuple[Outcome, str]:
+async def stream_request(
+    url: str, body: Mapping[str, object], arrival: float, *, api_key: str | None = None
+) -> tuple[Outcome, str]:
     """The outcome and the answer's text. `arrival` is on `time.monotonic`. A failure is an outcome too."""
     target = urlsplit(url)
     data = msgspec.json.encode({**body, "stream": True, "stream_options": {"include_usage": True}})
+    authorization = f"Authorization: Bearer {api_key}\r\n" if api_key else ""
     head = (
-        f"POST {target.path} HTTP/1.1\r\nHost: {target.netloc}\r\nConnection: close\r\n"
+        f"POST {target.path} HTTP/1.1\r\nHost: {target.netloc}\r\nConnection: close\r\n{authorization}"
         f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
     )
     reader, secure = _AnswerReader(), target.scheme == "https"
