@@ -2,15 +2,23 @@
 
 import math
 import random
+import struct
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
+
+from xxhash import xxh3_64_intdigest
 
 from kvrouter.prompt.keys import TOKEN_BYTES, pack
 
 # Ordinary tokens in any real vocabulary, and whole words in the emulator's.
 WORD_IDS = range(1000, 1000 + 4096)
+# Of a prompt or an answer.
+MAX_TOKENS = 1 << 24
+# Block ids stay under this, so that four words can spell one out.
+MAX_ID = 1 << 48
 _FILLER_TOKENS = 1 << 16
-_LABEL_TOKENS = 4
+_LABEL = struct.Struct("4I")
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,16 +58,36 @@ class Workload:
         return self.requests / span if span else math.inf
 
     def at_rate(self, rate: float) -> "Workload":
-        """Sessions start closer together or further apart. The pauses within them stay."""
-        scale = self.rate / rate
-        return replace(
-            self, sessions=tuple(replace(each, start=each.start * scale) for each in self.sessions)
-        )
+        """Sessions start closer together or further apart, evenly if they all started at once.
+
+        The pauses within them stay.
+        """
+        if (scale := self.rate / rate) < math.inf:
+            starts = [session.start * scale for session in self.sessions]
+        else:
+            gap = self.requests / rate / max(len(self.sessions) - 1, 1)
+            starts = [number * gap for number in range(len(self.sessions))]
+        pairs = zip(starts, self.sessions, strict=True)
+        return replace(self, sessions=tuple(replace(session, start=start) for start, session in pairs))
+
+    def until(self, seconds: float) -> "Workload":
+        """The sessions that start before then, whole."""
+        return replace(self, sessions=tuple(each for each in self.sessions if each.start < seconds))
 
     def prompt(self, turn: Turn) -> bytes:
         """Packed token ids, the same for the same block ids."""
         tokens = b"".join([_block(hash_id, self.block_size) for hash_id in turn.hash_ids])
         return tokens[: turn.input_length * TOKEN_BYTES]
+
+
+def first_requests(sessions: Iterable[Session], requests: float) -> tuple[Session, ...]:
+    """The fewest first sessions that hold so many requests, or all of them."""
+    taken = []
+    for session in sessions:
+        taken.append(session)
+        if (requests := requests - len(session.turns)) <= 0:
+            break
+    return tuple(taken)
 
 
 def filler(seed: int, length: int) -> bytes:
@@ -71,8 +99,17 @@ def filler(seed: int, length: int) -> bytes:
 
 
 def _block(hash_id: int, size: int) -> bytes:
+    if size * TOKEN_BYTES < _LABEL.size:
+        # Too small to hold the id. Scrambled, a chance match does not go on into the next block.
+        hash_id = xxh3_64_intdigest(b"%d" % hash_id)
     # The id is spelled out first, so that different blocks differ at once.
-    label = pack([WORD_IDS.start + (hash_id >> shift & 4095) for shift in range(0, 12 * _LABEL_TOKENS, 12)])
+    first = WORD_IDS.start
+    label = _LABEL.pack(
+        first + (hash_id & 4095),
+        first + (hash_id >> 12 & 4095),
+        first + (hash_id >> 24 & 4095),
+        first + (hash_id >> 36 & 4095),
+    )
     return (label + filler(hash_id, size))[: size * TOKEN_BYTES]
 
 

@@ -1,0 +1,82 @@
+"""The flags that choose a workload: a trace, or a generator."""
+
+import argparse
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+from kvrouter.errors import InputError
+from kvrouter_loadtest.generators import ARRIVALS, SHAPES, RandomShape, generate
+from kvrouter_loadtest.options import count, positive
+from kvrouter_loadtest.trace import BLOCK_SIZE, read_trace
+from kvrouter_loadtest.workload import MAX_TOKENS, Workload, first_requests
+
+# Of a generator.
+DEFAULT_RATE = 5.0
+DEFAULT_DURATION = 60.0
+MAX_REQUESTS = 1_000_000
+
+
+def add_workload_options(parser: argparse.ArgumentParser) -> None:
+    group, random = parser.add_argument_group("workload"), RandomShape()
+    source = group.add_mutually_exclusive_group()
+    source.add_argument("--trace", type=Path, metavar="FILE", help="a Mooncake trace (JSONL)")
+    source.add_argument("--workload", type=str.lower, choices=SHAPES, help="a generator (default: chat)")
+    group.add_argument(
+        "--arrivals", type=str.lower, choices=ARRIVALS, help="how generated sessions start (default: poisson)"
+    )
+    for flag, text in (
+        ("--trace-block-size", f"tokens for each of a trace's hash_ids (default: {BLOCK_SIZE})"),
+        ("--input-length", f"tokens in a random prompt (default: {random.input_length})"),
+        ("--output-length", f"tokens in its answer (default: {random.output_length})"),
+    ):
+        group.add_argument(flag, type=token_count, metavar="N", help=text)
+    text = f"seconds in which sessions start (default: a whole trace, or {DEFAULT_DURATION:g})"
+    group.add_argument("--duration", type=positive, metavar="S", help=text)
+    group.add_argument("--seed", type=int, default=0, metavar="N", help="for all that is random (default: 0)")
+
+
+def token_count(text: str) -> int:
+    if (tokens := count(text)) > MAX_TOKENS:
+        raise argparse.ArgumentTypeError(f"{text!r} is over {MAX_TOKENS:,} tokens")
+    return tokens
+
+
+def workload_from(args: argparse.Namespace, rate: float | None = None) -> Workload:
+    """At `rate` requests a second, or else a trace's own rate or DEFAULT_RATE. Raises InputError."""
+    for name, applies, source in (
+        ("trace_block_size", args.trace, "--trace"),
+        ("arrivals", not args.trace, "a generated workload, as a trace has its own"),
+        ("input_length", args.workload == "random", "--workload random"),
+        ("output_length", args.workload == "random", "--workload random"),
+    ):
+        if getattr(args, name) and not applies:
+            raise InputError(f"--{name.replace('_', '-')} needs {source}")
+    return _traced(args, rate) if args.trace else _generated(args, rate or DEFAULT_RATE)
+
+
+def _traced(args: argparse.Namespace, rate: float | None) -> Workload:
+    workload = _read(args.trace, args.trace_block_size or BLOCK_SIZE)
+    if rate is None:
+        return workload.until(args.duration) if args.duration else workload
+    if args.duration:
+        # Cut before it is scaled, since a trace's opening seldom has the rate of the whole.
+        workload = replace(workload, sessions=first_requests(workload.sessions, rate * args.duration))
+    return workload.at_rate(rate)
+
+
+# A sweep asks once for each rate, and a pipe can be read only once.
+@lru_cache(maxsize=1)
+def _read(path: Path, block_size: int) -> Workload:
+    return read_trace(path, block_size).workload()
+
+
+def _generated(args: argparse.Namespace, rate: float) -> Workload:
+    shape, duration = SHAPES[args.workload or "chat"], args.duration or DEFAULT_DURATION
+    if rate * duration > MAX_REQUESTS:
+        raise InputError(f"{rate:g} req/s for {duration:g} s is over the limit of {MAX_REQUESTS:,} requests")
+    if isinstance(shape, RandomShape):
+        shape = RandomShape(
+            args.input_length or shape.input_length, args.output_length or shape.output_length
+        )
+    return generate(shape, rate, duration, args.seed, args.arrivals or "poisson")
