@@ -1,4 +1,4 @@
-"""Emulated vLLM workers: the engine model behind real HTTP and ZMQ, on loopback."""
+"""Emulated vLLM workers: the engine model behind real HTTP and ZMQ."""
 
 from kvrouter_loadtest.emulator.fleet import Fleet, emulated_fleet
 from kvrouter_loadtest.emulator.worker import MODEL_NAME

@@ -1,6 +1,8 @@
 """Runs emulated workers in the current event loop."""
 
 import asyncio
+import errno
+import os
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
@@ -10,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 import uvicorn
 
+from kvrouter.errors import InputError
 from kvrouter.prompt.encoder import load_encoder
 from kvrouter.prompt.files import TokenizerSource
 from kvrouter_loadtest.emulator.app import build_app
@@ -20,6 +23,8 @@ from kvrouter_loadtest.emulator.worker import Worker
 from kvrouter_loadtest.engine import Engine, EngineConfig, Link
 from kvrouter_loadtest.vocabulary import write_tokenizer
 
+BACKLOG = 4096
+
 
 class _EmbeddedServer(uvicorn.Server):
     @contextmanager
@@ -29,17 +34,21 @@ class _EmbeddedServer(uvicorn.Server):
 
 
 class ServedWorker:
-    def __init__(self, worker: Worker, tokenizer_folder: str) -> None:
+    def __init__(self, worker: Worker, listener: socket.socket, tokenizer_folder: str) -> None:
         self.engine: Engine = worker.engine
-        self._publisher = worker.publisher
-        # Naming the protocol makes asyncio turn Nagle's algorithm off, which would delay tokens.
-        listener = socket.socket(proto=socket.IPPROTO_TCP)
-        listener.bind(("127.0.0.1", 0))
-        listener.listen()
-        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        self.publisher = worker.publisher
+        self.url = f"http://{_address(listener)}:{listener.getsockname()[1]}"
         app = build_app(worker, tokenizer_folder)
         self._server = _EmbeddedServer(
-            uvicorn.Config(app, lifespan="off", ws="none", log_config=None, access_log=False)
+            uvicorn.Config(
+                app,
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                proxy_headers=False,
+                backlog=BACKLOG,
+            )
         )
         self._serving = asyncio.create_task(self._server.serve([listener]))
 
@@ -58,8 +67,8 @@ class ServedWorker:
             for connection in list(self._server.server_state.connections):
                 connection.transport.abort()
             await asyncio.wait([self._serving], timeout=0.05)
-        if self._publisher:
-            await self._publisher.close()
+        if self.publisher:
+            await self.publisher.close()
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,22 +92,48 @@ async def emulated_fleet(
     events: EventEncoding | None = "map",
     replay: bool = True,
     speed: float = 1.0,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    link_bytes_per_second: float = 40e9,
 ) -> AsyncIterator[Fleet]:
-    """Workers on free loopback ports. Any can prefill for any other. Their time runs `speed` times faster."""
+    """Workers on consecutive ports, or on free ones if `port` is 0. Their time runs `speed` times faster.
+
+    Any can prefill for any other, and each pulls KV over a link of its own. Raises InputError.
+    """
     config = config or EngineConfig()
     async with AsyncExitStack() as stack:
+        listeners = [stack.enter_context(_listen(host, port and port + index)) for index in range(workers)]
         folder = stack.enter_context(TemporaryDirectory(prefix="kvrouter-tokenizer-"))
         write_tokenizer(Path(folder))
         encoder = load_encoder(TokenizerSource(location=folder))
         pacer = Pacer(speed)
         stack.callback(pacer.stop)
-        side_channel = SideChannel(Link(pacer.clock))
+        side_channel = SideChannel()
         fleet = Fleet([], folder)
         stack.push_async_callback(fleet.stop)
-        for _ in range(workers):
-            publisher = Publisher(config.block_size, events, replay) if events else None
-            fleet.workers.append(
-                ServedWorker(Worker(config, pacer, encoder, side_channel, publisher), folder)
-            )
+        for listener in listeners:
+            publisher = Publisher(_address(listener), config.block_size, events, replay) if events else None
+            link = Link(pacer.clock, link_bytes_per_second)
+            worker = Worker(config, pacer, encoder, side_channel, link, publisher)
+            fleet.workers.append(ServedWorker(worker, listener, folder))
             await fleet.workers[-1].wait_started()
         yield fleet
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
+    except OSError as error:
+        cause = error.strerror if (error.errno or 0) <= 0 else os.strerror(error.errno or 0)
+        if error.errno == errno.EADDRINUSE:
+            cause = "the port is in use (choose others with --port; 0 takes any free ones)"
+        raise InputError(f"cannot listen on {host}:{port}: {cause}") from None
+    # Connections inherit this. Nagle's algorithm would delay tokens.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _address(listener: socket.socket) -> str:
+    host: str = listener.getsockname()[0]
+    return f"[{host}]" if ":" in host else host

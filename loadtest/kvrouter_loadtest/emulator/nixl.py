@@ -10,8 +10,7 @@ from kvrouter_loadtest.engine import Link, Pull, Sequence
 class SideChannel:
     """Shared by a fleet's workers, in place of NIXL's sockets."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self) -> None:
         # Released pins are swept at each offer, and held ones are bounded by the workers' KV memory.
         self._offers: dict[tuple[str | None, str | None], Sequence] = {}
 
@@ -33,7 +32,7 @@ class SideChannel:
             "remote_prefill_cached_tokens": prefill.cached_tokens,
         }
 
-    def take(self, params: TransferParams, prompt: bytes) -> Pull | None:
+    def take(self, params: TransferParams, prompt: bytes, link: Link) -> Pull | None:
         """None for an unknown or used handle, or another prompt's: vLLM might answer from the wrong KV."""
         prefill = self._offers.pop((params.remote_engine_id, params.remote_request_id), None)
         if prefill is None or prefill.pin is None:
@@ -41,7 +40,7 @@ class SideChannel:
         if prefill.tokens[: prefill.prompt_length * TOKEN_BYTES] != prompt:
             prefill.pin.release()
             return None
-        return Pull(prefill.pin, self._link)
+        return Pull(prefill.pin, link)
 
     def release(self, params: TransferParams) -> None:
         prefill = self._offers.pop((params.remote_engine_id, params.remote_request_id), None)

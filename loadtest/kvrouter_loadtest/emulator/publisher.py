@@ -23,7 +23,7 @@ _END_OF_REPLAY = b"\xff" * 8
 
 
 class Publisher:
-    def __init__(self, block_size: int, encoding: EventEncoding, replay: bool) -> None:
+    def __init__(self, host: str, block_size: int, encoding: EventEncoding, replay: bool) -> None:
         self._block_size = block_size
         self._encoding = encoding
         self._next_seq = 0
@@ -31,13 +31,14 @@ class Publisher:
         self._context = zmq.asyncio.Context()
         self._context.setsockopt(zmq.SNDHWM, HIGH_WATER_MARK)
         self._context.setsockopt(zmq.LINGER, 0)
+        self._context.setsockopt(zmq.IPV6, host.startswith("["))
         self._socket = self._context.socket(zmq.PUB)
-        self.endpoint = _bind(self._socket)
+        self.endpoint = _bind(self._socket, host)
         self.replay_endpoint: str | None = None
         self._replayer: asyncio.Task[None] | None = None
         if replay:
             router = self._context.socket(zmq.ROUTER)
-            self.replay_endpoint = _bind(router)
+            self.replay_endpoint = _bind(router, host)
             self._replayer = asyncio.create_task(self._replay(router))
 
     def describe(self) -> dict[str, object]:
@@ -101,6 +102,6 @@ class Publisher:
         }
 
 
-def _bind(socket: zmq.asyncio.Socket) -> str:
-    socket.bind("tcp://127.0.0.1:*")
+def _bind(socket: zmq.asyncio.Socket, host: str) -> str:
+    socket.bind(f"tcp://{host}:*")
     return socket.getsockopt_string(zmq.LAST_ENDPOINT)

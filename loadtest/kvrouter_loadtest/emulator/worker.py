@@ -15,7 +15,7 @@ from kvrouter_loadtest.emulator.nixl import SideChannel
 from kvrouter_loadtest.emulator.pacer import Pacer
 from kvrouter_loadtest.emulator.protocol import ApiError, Params, TransferParams, parse
 from kvrouter_loadtest.emulator.publisher import Publisher
-from kvrouter_loadtest.engine import Engine, EngineConfig, Sequence
+from kvrouter_loadtest.engine import Engine, EngineConfig, Link, Sequence
 from kvrouter_loadtest.workload import filler
 
 MODEL_NAME = "emulated"
@@ -53,6 +53,7 @@ class Worker:
         pacer: Pacer,
         encoder: Encoder,
         side_channel: SideChannel,
+        link: Link,
         publisher: Publisher | None,
     ) -> None:
         on_events = publisher.publish if publisher else None
@@ -62,6 +63,7 @@ class Worker:
         self._pacer = pacer
         self._encoder = encoder
         self._side_channel = side_channel
+        self._link = link
         self._engine_id = str(uuid4())
         self._streams: set[Generation] = set()
 
@@ -140,7 +142,7 @@ class Worker:
         sequence.keep_kv = bool(transfer.do_remote_decode)
         if transfer.do_remote_prefill:
             prompt = sequence.tokens[: sequence.prompt_length * TOKEN_BYTES]
-            sequence.pull = self._side_channel.take(transfer, prompt)
+            sequence.pull = self._side_channel.take(transfer, prompt, self._link)
             if sequence.pull is None:
                 self.engine.counters.failed_pulls += 1
                 sequence.finish_reason = "error"

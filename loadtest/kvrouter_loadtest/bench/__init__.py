@@ -1,0 +1,1 @@
+"""`kvrouter bench`: open-loop load against an OpenAI endpoint."""

@@ -1,0 +1,51 @@
+"""A sweep as tables, JSON and plots."""
+
+import argparse
+import math
+from dataclasses import asdict
+
+from kvrouter_loadtest.bench.sweep import Run, Sweep
+from kvrouter_loadtest.measures import Slo
+from kvrouter_loadtest.output import Part, Table, emit
+from kvrouter_loadtest.summaries import summary_table, sweep_plots
+
+
+def show(args: argparse.Namespace, result: Sweep, slo: Slo) -> None:
+    endpoint, runs = result.endpoint, {_heading(run): run for run in result.runs}
+    data = {
+        "url": endpoint.url,
+        "model": endpoint.model,
+        "prompt_format": endpoint.dialect.prompt_format,
+        "slo": slo,
+        "interrupted": result.interrupted,
+        "warnings": result.warnings,
+        "runs": [_as_json(run) for run in result.runs],
+    }
+    parts: list[Part] = [
+        f"{endpoint.model} at {endpoint.url}, with prompts as {endpoint.dialect.prompt_format}",
+        summary_table({heading: run.summary for heading, run in runs.items()}, "Offered"),
+    ]
+    if causes := sorted({cause for run in result.runs for cause in run.errors}):
+        rows = [[cause, *(f"{run.errors.get(cause, 0):,}" for run in runs.values())] for cause in causes]
+        parts.append(Table(["Failed or refused", *runs], rows))
+    per_token = f" + {slo.ttft_per_token * 1000:g} ms a prompt token" if slo.ttft_per_token else ""
+    itl = f", p99 ITL {slo.itl * 1000:g} ms" if slo.itl < math.inf else ""
+    parts.append(f"SLO: TTFT {slo.ttft * 1000:g} ms{per_token}, TPOT {slo.tpot * 1000:g} ms{itl}.")
+    # They have been on stderr, which a saved table or page would lack.
+    parts += [f"Note: {message}" for message in result.warnings]
+    parts += sweep_plots({endpoint.model: [(run.rate, run.summary) for run in result.runs]})
+    emit(args, f"Benchmark of {endpoint.url}", data, parts)
+
+
+def _heading(run: Run) -> str:
+    return f"{run.rate:g} req/s" if run.rate < math.inf else "all at once"
+
+
+def _as_json(run: Run) -> dict[str, object]:
+    return {
+        "rate": run.rate,
+        **asdict(run.summary),
+        "errors": run.errors,
+        "unfinished": run.unfinished,
+        "client": {"bottleneck": run.client_limited, "send_lag_p99": run.send_lag_p99, **asdict(run.strain)},
+    }

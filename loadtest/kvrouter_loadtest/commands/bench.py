@@ -1,0 +1,61 @@
+"""Replay a workload against an OpenAI endpoint, open loop."""
+
+import argparse
+import os
+import re
+
+from kvrouter.errors import InputError
+from kvrouter_loadtest.options import add_output_options, add_slo_options, positive, rates, slo_from
+from kvrouter_loadtest.workload_options import DEFAULT_RATE, add_workload_options, workload_from
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("url", metavar="URL", help="an OpenAI-compatible endpoint, with or without /v1")
+    parser.add_argument("--model", metavar="NAME", help="default: the first that the endpoint lists")
+    parser.add_argument("--api-key", metavar="KEY", help="default: OPENAI_API_KEY")
+    parser.add_argument(
+        "--rate",
+        type=rates,
+        metavar="R[,R...]",
+        help=f"requests a second; several make a sweep (default: a trace's own, or {DEFAULT_RATE:g})",
+    )
+    parser.add_argument(
+        "--prompt-format",
+        type=str.lower,
+        choices=("ids", "text", "chat"),
+        help="token ids or text to /v1/completions, or chat messages (default: chat for chats, else ids)",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=positive,
+        default=600,
+        metavar="S",
+        help="longest that a request may take (default: %(default)s)",
+    )
+    add_workload_options(parser)
+    add_slo_options(parser)
+    add_output_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    api_key = (args.api_key or os.environ.get("OPENAI_API_KEY", "")).strip()
+    if not re.fullmatch(r"[ -~]*", api_key):
+        raise InputError("the API key has characters that a header cannot carry")
+    # Imported here, so that --help stays quick.
+    import uvloop
+
+    from kvrouter.serve import allow_many_connections
+    from kvrouter_loadtest.bench.endpoint import base_url
+    from kvrouter_loadtest.bench.results import show
+    from kvrouter_loadtest.bench.sweep import sweep
+    from kvrouter_loadtest.replay import Dialect
+
+    url, slo = base_url(args.url), slo_from(args)
+    workloads = [(rate, workload_from(args, rate)) for rate in dict.fromkeys(args.rate or [None])]
+    dialect = Dialect(args.prompt_format, api_key=api_key or None, timeout=args.timeout)
+    allow_many_connections()
+    result = uvloop.run(sweep(url, args.model, dialect, workloads, slo))
+    show(args, result, slo)
+    if result.interrupted:
+        return 130
+    return 0 if any(run.summary.failed < run.summary.offered for run in result.runs) else 1
