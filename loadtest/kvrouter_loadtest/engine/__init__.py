@@ -2,15 +2,18 @@
 
 from kvrouter_loadtest.engine.cache import BlocksRemoved, BlocksStored, CacheEvent
 from kvrouter_loadtest.engine.clock import VirtualClock
-from kvrouter_loadtest.engine.config import EngineConfig
+from kvrouter_loadtest.engine.config import EngineConfig, MeasuredModel
 from kvrouter_loadtest.engine.engine import Engine
+from kvrouter_loadtest.engine.profiles import GPUS, H100, LLAMA_3_1_8B, MODELS, GpuProfile, ModelProfile
 from kvrouter_loadtest.engine.sequence import FinishReason, Sequence
-from kvrouter_loadtest.engine.timing import H100, LLAMA_3_1_8B, GpuProfile, ModelProfile, StepTimer
+from kvrouter_loadtest.engine.timing import StepCosts, StepTimer
 from kvrouter_loadtest.engine.transfer import Link, Pin, Pull
 
 __all__ = [
+    "GPUS",
     "H100",
     "LLAMA_3_1_8B",
+    "MODELS",
     "BlocksRemoved",
     "BlocksStored",
     "CacheEvent",
@@ -19,10 +22,12 @@ __all__ = [
     "FinishReason",
     "GpuProfile",
     "Link",
+    "MeasuredModel",
     "ModelProfile",
     "Pin",
     "Pull",
     "Sequence",
+    "StepCosts",
     "StepTimer",
     "VirtualClock",
 ]

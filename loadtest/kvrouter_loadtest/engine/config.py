@@ -2,15 +2,28 @@
 
 from dataclasses import dataclass
 
-from kvrouter_loadtest.engine.timing import H100, LLAMA_3_1_8B, GpuProfile, ModelProfile
+from kvrouter_loadtest.engine.profiles import H100, LLAMA_3_1_8B, GpuProfile, ModelProfile
+from kvrouter_loadtest.engine.timing import StepCosts, step_costs
 
-# vLLM claims 90% of the GPU and keeps some of it for activations and CUDA graphs.
+# vLLM claims about 90% of the GPU and keeps some of it for activations and CUDA graphs.
 _USABLE_MEMORY = 0.85
 
 
 @dataclass(frozen=True, slots=True)
+class MeasuredModel:
+    """A model as `kvrouter calibrate` found it on a live worker. It needs no shapes and no GPU."""
+
+    name: str
+    hub_id: str
+    max_model_len: int
+    kv_bytes_per_token: int
+    cache_tokens: int
+    costs: StepCosts
+
+
+@dataclass(frozen=True, slots=True)
 class EngineConfig:
-    model: ModelProfile = LLAMA_3_1_8B
+    model: ModelProfile | MeasuredModel = LLAMA_3_1_8B
     gpu: GpuProfile = H100
     block_size: int = 64
     # None: the memory that the weights leave.
@@ -18,13 +31,25 @@ class EngineConfig:
     max_num_batched_tokens: int = 8192
     max_num_seqs: int = 1024
     kv_lease_seconds: float = 30.0
+    # The GPUs that one worker takes.
+    tensor_parallel_size: int = 1
+
+    @property
+    def costs(self) -> StepCosts:
+        if isinstance(self.model, MeasuredModel):
+            return self.model.costs
+        return step_costs(self.model, self.gpu, self.tensor_parallel_size)
 
     @property
     def num_blocks(self) -> int:
-        tokens = self.cache_tokens
-        if tokens is None:
-            spare = self.gpu.memory_bytes * _USABLE_MEMORY - self.model.weight_bytes
-            tokens = int(spare / self.model.kv_bytes_per_token)
+        model, gpus = self.model, self.tensor_parallel_size
+        if self.cache_tokens is not None:
+            tokens = self.cache_tokens
+        elif isinstance(model, MeasuredModel):
+            tokens = model.cache_tokens
+        else:
+            spare = self.gpu.memory_bytes * _USABLE_MEMORY - model.weight_bytes / gpus
+            tokens = max(int(spare / model.kv_bytes_per_gpu(gpus)), 0)
         return tokens // self.block_size
 
     @property

@@ -4,13 +4,12 @@ from bisect import bisect_right
 from collections.abc import Callable
 from itertools import accumulate, count, islice
 
-from kvrouter.prompt.keys import chain, root_key
+from kvrouter.prompt.keys import TOKEN_BYTES, chain, root_key
 from kvrouter_loadtest.engine.cache import CacheEvent
 from kvrouter_loadtest.engine.clock import Timer, VirtualClock
 from kvrouter_loadtest.engine.config import EngineConfig
 from kvrouter_loadtest.engine.scheduler import Chunk, Scheduler
 from kvrouter_loadtest.engine.sequence import FinishReason, Sequence
-from kvrouter_loadtest.engine.timing import StepTimer
 from kvrouter_loadtest.engine.transfer import Pin
 
 # An engine's hashes are opaque to a router. A root of their own keeps them from equalling its keys.
@@ -36,7 +35,7 @@ class Engine:
         self._clock = clock
         self._on_events = on_events
         self._on_step = on_step
-        self._gpu = StepTimer(config.model, config.gpu)
+        self._costs = config.costs
         self._scheduler = Scheduler(config, self._start_pull)
         self._cache = self._scheduler.cache
         self.counters = self._scheduler.counters
@@ -83,8 +82,10 @@ class Engine:
             self.counters.failed_pulls += 1
             self._clock.call_at(self._clock.now, lambda: self._finish(sequence, "error"))
             return
-        root = root_key(_HASH_SEED, "", sequence.salt)
-        sequence.hashes = chain(root, sequence.tokens, self.config.block_size)
+        # A caller may bring the hashes of the first blocks.
+        known, size = sequence.hashes, self.config.block_size
+        parent = known[-1] if known else root_key(_HASH_SEED, "", sequence.salt)
+        sequence.hashes = known + chain(parent, sequence.tokens[len(known) * size * TOKEN_BYTES :], size)
         self._scheduler.waiting.append(sequence)
         self._wake()
 
@@ -129,12 +130,12 @@ class Engine:
         for sequence, size in self._chunks:
             tokens += size
             pairs += size * (sequence.computed + size / 2)
-        seconds = self._gpu.step(tokens, pairs, context)
+        seconds = self._costs.step(tokens, pairs, context, batch + len(self._chunks))
         if self._chunks or self._cache.events or preempted or self._on_step:
             self._step_ends = [now + seconds]
         else:
             # Each step reads one more token of every sequence.
-            growth = batch * self._gpu.per_context_token
+            growth = batch * self._costs.per_context_token
             later = islice(count(seconds + growth, growth), scheduler.decoding.quiet_steps - 1)
             self._step_ends = list(accumulate(later, initial=now + seconds))
         self._timer = self._clock.call_at(self._step_ends[-1], self._end)

@@ -1,88 +1,66 @@
-"""How long a GPU takes over one engine step: a roofline for each kind of kernel."""
+"""How long a worker takes over one engine step: a roofline for each kind of kernel."""
 
 from dataclasses import dataclass
 
-
-@dataclass(frozen=True, slots=True)
-class ModelProfile:
-    """The shapes of a dense transformer with grouped-query attention and a gated MLP."""
-
-    name: str
-    layers: int
-    hidden_size: int
-    intermediate_size: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    vocab_size: int
-    max_model_len: int
-    value_bytes: int = 2
-
-    @property
-    def linear_parameters(self) -> int:
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        return self.layers * self.hidden_size * (attention + 3 * self.intermediate_size)
-
-    @property
-    def embedding_bytes(self) -> int:
-        return self.vocab_size * self.hidden_size * self.value_bytes
-
-    @property
-    def weight_bytes(self) -> int:
-        return self.linear_parameters * self.value_bytes + 2 * self.embedding_bytes
-
-    @property
-    def kv_bytes_per_token(self) -> int:
-        return 2 * self.layers * self.kv_heads * self.head_dim * self.value_bytes
+from kvrouter_loadtest.engine.profiles import TENSOR_PARALLEL_SIZES, GpuProfile, ModelProfile
 
 
 @dataclass(frozen=True, slots=True)
-class GpuProfile:
-    """Data-sheet peaks, and the share of them that each kind of kernel reaches.
+class StepCosts:
+    """Seconds, summed over the layers: worked out by `step_costs`, or fitted to a live worker."""
 
-    The shares and the launch time are fitted to kernels measured on an H100. `host_seconds` is an estimate.
-    """
-
-    name: str
-    flops: float
-    bytes_per_second: float
-    memory_bytes: float
-    linear_efficiency: float = 0.78
-    prefill_attention_efficiency: float = 0.62
-    decode_attention_efficiency: float = 0.94
-    attention_launch_seconds: float = 17e-6
-    host_seconds: float = 1e-3
-
-
-LLAMA_3_1_8B = ModelProfile("Llama-3.1-8B", 32, 4096, 14336, 32, 8, 128, 128256, max_model_len=131072)
-H100 = GpuProfile("H100", flops=989e12, bytes_per_second=3.35e12, memory_bytes=80 * 2**30)
-
-
-class StepTimer:
-    """All results are seconds, summed over the layers."""
-
-    def __init__(self, model: ModelProfile, gpu: GpuProfile) -> None:
-        bandwidth = gpu.bytes_per_second * gpu.linear_efficiency
-        self._weight_read = model.linear_parameters * model.value_bytes / bandwidth
-        self._linear_per_token = 2 * model.linear_parameters / (gpu.flops * gpu.linear_efficiency)
-        self._launch = model.layers * gpu.attention_launch_seconds
-        pair_flops = 4 * model.layers * model.heads * model.head_dim
-        self._per_pair = pair_flops / (gpu.flops * gpu.prefill_attention_efficiency)
-        kv_bandwidth = gpu.bytes_per_second * gpu.decode_attention_efficiency
-        self.per_context_token = model.kv_bytes_per_token / kv_bandwidth
-        self._per_step = gpu.host_seconds + model.embedding_bytes / bandwidth
-        # Norms, rotary embedding and the activation only read and write activations.
-        activations = model.layers * (10 * model.hidden_size + 3 * model.intermediate_size)
-        self._elementwise_per_token = activations * model.value_bytes / bandwidth
+    per_step: float
+    # The linear layers take about the longer of these two.
+    weight_read: float
+    linear_per_token: float
+    other_per_token: float
+    # Prefill computes query-key pairs; decode reads the KV of its context.
+    per_pair: float
+    per_context_token: float
+    # Not known from shapes: only a fit sets it.
+    per_sequence: float = 0.0
 
     def linear(self, tokens: int) -> float:
         # A 4-norm in place of max(): real kernels round the roofline's corner.
-        return float((self._weight_read**4 + (self._linear_per_token * tokens) ** 4) ** 0.25)
+        return float((self.weight_read**4 + (self.linear_per_token * tokens) ** 4) ** 0.25)
+
+    def step(self, tokens: int, pairs: float, context_tokens: int, sequences: int = 0) -> float:
+        attention = self.per_pair * pairs + self.per_context_token * context_tokens
+        rest = self.per_step + self.other_per_token * tokens + self.per_sequence * sequences
+        return self.linear(tokens) + attention + rest
+
+
+def step_costs(model: ModelProfile, gpu: GpuProfile, gpus: int = 1) -> StepCosts:
+    """Tensor parallelism divides the weights and heads, and adds two all-reduces a layer."""
+    bandwidth = gpu.bytes_per_second * gpu.weight_read_efficiency
+    per_step = gpu.host_seconds + model.layers * gpu.attention_launch_seconds
+    per_step += model.embedding_bytes / gpus / bandwidth
+    # Norms, rotary embedding and the activation only read and write activations. Every GPU does the norms.
+    activations = model.layers * (10 * model.hidden_size + 3 * model.intermediate_size / gpus)
+    other_per_token = activations * model.value_bytes / bandwidth
+    if gpus > 1:
+        rate = gpu.all_reduce_bytes_per_second[TENSOR_PARALLEL_SIZES.index(gpus) - 1]
+        per_step += 2 * model.layers * gpu.all_reduce_launch_seconds
+        other_per_token += 2 * model.layers * model.hidden_size * model.value_bytes / rate
+    pair_flops = 4 * model.layers * model.heads * model.head_dim
+    kv_bandwidth = gpu.bytes_per_second * gpu.decode_attention_efficiency
+    return StepCosts(
+        per_step=per_step,
+        weight_read=model.linear_parameters * model.value_bytes / gpus / bandwidth,
+        linear_per_token=2 * model.linear_parameters / gpus / (gpu.flops * gpu.linear_efficiency),
+        other_per_token=other_per_token,
+        per_pair=pair_flops / gpus / (gpu.flops * gpu.prefill_attention_efficiency),
+        per_context_token=model.kv_bytes_per_gpu(gpus) / kv_bandwidth,
+    )
+
+
+class StepTimer:
+    """A step's kernels, as profilers group them. All results are seconds, summed over the layers."""
+
+    def __init__(self, model: ModelProfile, gpu: GpuProfile, gpus: int = 1) -> None:
+        self._costs = costs = step_costs(model, gpu, gpus)
+        self._launch = model.layers * gpu.attention_launch_seconds
+        self.linear, self.step, self.per_context_token = costs.linear, costs.step, costs.per_context_token
 
     def attention(self, pairs: float, context_tokens: int) -> float:
-        """Prefill computes query-key `pairs`; decode reads the KV of `context_tokens`."""
-        return self._launch + self._per_pair * pairs + self.per_context_token * context_tokens
-
-    def step(self, tokens: int, pairs: float, context_tokens: int) -> float:
-        rest = self._per_step + self._elementwise_per_token * tokens
-        return self.linear(tokens) + self.attention(pairs, context_tokens) + rest
+        return self._launch + self._costs.per_pair * pairs + self.per_context_token * context_tokens

@@ -1,0 +1,1 @@
+"""Fits the engine model to a live worker."""

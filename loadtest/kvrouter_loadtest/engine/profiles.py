@@ -1,0 +1,114 @@
+"""The models and GPUs that the engine model knows."""
+
+from dataclasses import dataclass
+
+GIB = 2**30
+# The GPUs of one node.
+TENSOR_PARALLEL_SIZES = (1, 2, 4, 8)
+
+
+@dataclass(frozen=True, slots=True)
+class ModelProfile:
+    """The shapes of a dense transformer with grouped-query attention and a gated MLP."""
+
+    name: str
+    layers: int
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab_size: int
+    max_model_len: int
+    # What `vllm serve` takes: a hub id or a folder.
+    hub_id: str = ""
+    value_bytes: int = 2
+    tied_embeddings: bool = False
+
+    @property
+    def linear_parameters(self) -> int:
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        return self.layers * self.hidden_size * (attention + 3 * self.intermediate_size)
+
+    @property
+    def embedding_bytes(self) -> int:
+        return self.vocab_size * self.hidden_size * self.value_bytes
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.linear_parameters * self.value_bytes + (2 - self.tied_embeddings) * self.embedding_bytes
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return 2 * self.layers * self.kv_heads * self.head_dim * self.value_bytes
+
+    def kv_bytes_per_gpu(self, gpus: int) -> float:
+        """Of one token. A KV head is never split: beyond one a GPU, heads are copied."""
+        return self.kv_bytes_per_token / min(gpus, self.kv_heads)
+
+    def splits_over(self, gpus: int) -> bool:
+        return self.heads % gpus == 0 and max(gpus, self.kv_heads) % min(gpus, self.kv_heads) == 0
+
+
+@dataclass(frozen=True, slots=True)
+class GpuProfile:
+    """Data-sheet peaks for dense bf16, and the share of them that each kind of kernel reaches.
+
+    The shares and the launch time are fitted to measured kernels. `host_seconds` is an estimate.
+    """
+
+    name: str
+    flops: float
+    bytes_per_second: float
+    memory_bytes: float
+    # Measured on 64 MiB, among 2, 4 and 8 GPUs.
+    all_reduce_bytes_per_second: tuple[float, float, float]
+    # vLLM's defaults on this GPU.
+    max_num_batched_tokens: int = 8192
+    max_num_seqs: int = 1024
+    linear_efficiency: float = 0.78
+    weight_read_efficiency: float = 0.78
+    prefill_attention_efficiency: float = 0.62
+    decode_attention_efficiency: float = 0.94
+    attention_launch_seconds: float = 17e-6
+    all_reduce_launch_seconds: float = 5e-6
+    host_seconds: float = 1e-3
+
+
+def _llama(size: str, *shapes: int) -> ModelProfile:
+    layers, hidden, intermediate, heads = shapes
+    name = f"Llama-3.1-{size}"
+    hub_id = f"meta-llama/{name}-Instruct"
+    return ModelProfile(name, layers, hidden, intermediate, heads, 8, 128, 128256, 131072, hub_id)
+
+
+def _qwen(size: str, *shapes: int) -> ModelProfile:
+    layers, hidden, intermediate, heads = shapes
+    name = f"Qwen3-{size}"
+    return ModelProfile(name, layers, hidden, intermediate, heads, 8, 128, 151936, 40960, f"Qwen/{name}")
+
+
+LLAMA_3_1_8B = _llama("8B", 32, 4096, 14336, 32)
+MODELS = {
+    model.name: model
+    for model in (
+        LLAMA_3_1_8B,
+        _llama("70B", 80, 8192, 28672, 64),
+        _llama("405B", 126, 16384, 53248, 128),
+        _qwen("8B", 36, 4096, 12288, 32),
+        _qwen("32B", 64, 5120, 25600, 64),
+    )
+}
+
+# All but the L40S are the SXM parts.
+H100 = GpuProfile("H100", 989e12, 3.35e12, 80 * GIB, (219e9, 203e9, 195e9))
+GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        H100,
+        GpuProfile("H200", 989e12, 4.8e12, 141 * GIB, (239e9, 210e9, 208e9)),
+        GpuProfile("B200", 2250e12, 7.7e12, 180 * GIB, (433e9, 358e9, 301e9), 16384),
+        GpuProfile("A100-80GB", 312e12, 2.039e12, 80 * GIB, (173e9, 124e9, 113e9), 2048, 256),
+        GpuProfile("L40S", 362e12, 0.864e12, 45 * GIB, (19e9, 2.5e9, 1.1e9), 2048, 256),
+    )
+}
