@@ -27,6 +27,7 @@ from kvrouter.prompt.reader import PromptReader, TokenizerSource
 from kvrouter.scheduling.contract import SLO, Policy
 from kvrouter.scheduling.queue import Scheduler
 from kvrouter.telemetry.metrics import Metrics
+from kvrouter.telemetry.recorder import Recorder
 from kvrouter.telemetry.status import Status
 
 log = logging.getLogger("kvrouter")
@@ -57,6 +58,7 @@ class Router:
         status = Status(settings.policy, self._monitors, prompts, scheduler, self._store)
         ttft, tpot = (ms and ms / 1000 for ms in (settings.slo_ttft_ms, settings.slo_tpot_ms))
         slo = SLO(ttft=ttft, tpot=tpot)
+        self._recorder = Recorder(settings.record) if settings.record else None
         proxy = Proxy(
             CallReader(registry, prompts, slo),
             dispatcher,
@@ -64,6 +66,7 @@ class Router:
             self._discovered,
             settings.max_payload_size,
             settings.request_timeout_secs,
+            self._recorder,
         )
         self.public_app = public_app(proxy, registry, self._discovered, status, metrics)
         self.operator_app = operator_app(status, metrics)
@@ -80,6 +83,8 @@ class Router:
                 task.cancel()
             await asyncio.wait(tasks)
             self._prompts.close()
+            if self._recorder:
+                await asyncio.to_thread(self._recorder.close)
             if self._store:
                 await self._store.close()
 

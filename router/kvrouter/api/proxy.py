@@ -14,10 +14,11 @@ from kvrouter.dispatch.headers import find
 from kvrouter.dispatch.legs import Call, WorkerFailed
 from kvrouter.dispatch.relay import Client
 from kvrouter.telemetry.metrics import Metrics
+from kvrouter.telemetry.recorder import Recorder, Tally
 
 log = logging.getLogger("kvrouter.api")
 
-CLIENT_LEFT = 499  # nginx's status for it; only ever a metric's label
+CLIENT_LEFT = 499  # nginx's status for it; never sent
 
 
 class ClientLeft(Exception):
@@ -33,12 +34,15 @@ class Proxy:
         discovered: asyncio.Event,
         max_body_bytes: int,
         timeout: float,
+        recorder: Recorder | None,
     ) -> None:
         self._calls, self._dispatcher, self._metrics = calls, dispatcher, metrics
         self._discovered, self._max_body_bytes, self._timeout = discovered, max_body_bytes, timeout
+        self._recorder = recorder
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        arrival, client = time.monotonic(), Client(send)
+        tally = Tally(send) if self._recorder else None
+        arrival, client = time.monotonic(), Client(tally or send)
         call: Call | None = None
         watcher: asyncio.Task[None] | None = None
         error: ApiError | None = None
@@ -66,12 +70,15 @@ class Proxy:
         finally:
             if watcher:
                 watcher.cancel()
+            status = error.status if error else status
             self._metrics.count_request(
                 call.ticket.model if call else "",
-                error.status if error else status,
+                status,
                 client.first_token_at and client.first_token_at - arrival,
                 time.monotonic() - arrival,
             )
+            if self._recorder and tally and call:
+                self._recorder.record(scope["path"], call.ticket, status, tally.tokens)
         if error:
             await send_error(client, error, named_events=call is not None and not call.ends_with_done)
 

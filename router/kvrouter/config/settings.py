@@ -55,6 +55,7 @@ class Settings(Struct, forbid_unknown_fields=True):
     prometheus_port: Annotated[_Port, _help("port for operators: /metrics and /status", "PORT")] = 29000
     max_payload_size: Annotated[int, _help("largest request body", "BYTES", gt=0)] = 512 << 20
     request_timeout_secs: Annotated[_Positive, _help("longest that a request may take", "S")] = 1800
+    record: Annotated[str | None, _help("add each request to this trace, with no text", "FILE")] = None
     log_level: Annotated[
         Literal["debug", "info", "warning", "error", "critical"],
         _help("debug, info, warning, error or critical", "LEVEL"),

@@ -1,0 +1,107 @@
+"""Writes traffic down as a Mooncake trace: lengths, times and salted block ids, never text."""
+
+import re
+import secrets
+import time
+from hashlib import blake2b
+
+import msgspec
+from starlette.types import Message, Send
+from xxhash import xxh3_64_intdigest
+
+from kvrouter.prompt.keys import TOKEN_BYTES, chain, root_key
+from kvrouter.scheduling.queue import Ticket
+from kvrouter.telemetry.trace_file import Appender, open_trace
+
+GENERATION_ROUTES = frozenset(
+    {
+        "/v1/chat/completions",
+        "/v1/completions",
+        "/v1/responses",
+        "/v1/messages",
+        "/cohere/v2/chat",
+        "/inference/v1/generate",
+    }
+)
+# The default of every tool that reads the format.
+BLOCK_SIZE = 512
+MAX_TOKENS = 1 << 24
+# Stands in for the length of a missing answer, until one has been seen.
+FIRST_GUESS_TOKENS = 256
+
+# Generated text cannot match these: inside a JSON string, quotes and line breaks are escaped.
+_EVENT = b"\ndata:"
+_EMPTY_EVENTS = (b"\ndata: [DONE]", b'"role":"assistant","content":""')
+_USAGE = re.compile(rb'"(?:completion|output)_tokens"\s*:\s*(\d{1,7})')
+_LONGEST_MATCH = 64
+
+
+class Tally:
+    """Counts an answer's tokens on their way to the client, however the reply is cut into chunks."""
+
+    __slots__ = ("_events", "_send", "_tail", "_usage")
+
+    def __init__(self, send: Send) -> None:
+        self._send, self._tail, self._events, self._usage = send, b"\n", 0, 0
+
+    @property
+    def tokens(self) -> int:
+        """The worker's own figure, or else one for each event."""
+        return self._usage or max(self._events, 0)
+
+    async def __call__(self, message: Message) -> None:
+        if chunk := message.get("body"):
+            tail, seen = self._tail, self._tail + chunk
+            self._events += seen.count(_EVENT) - tail.count(_EVENT)
+            for empty in _EMPTY_EVENTS:
+                self._events -= seen.count(empty) - tail.count(empty)
+            if b'_tokens"' in seen and (figures := _USAGE.findall(seen)):
+                self._usage = int(figures[-1])
+            self._tail = seen[-_LONGEST_MATCH:]
+        await self._send(message)
+
+
+class Recorder:
+    def __init__(self, path: str) -> None:
+        """Raises InputError."""
+        file, last_timestamp = open_trace(path)
+        self._file = Appender(file)
+        # After a restart the trace goes on where it stopped, without the downtime.
+        self._origin = time.monotonic() - last_timestamp / 1000
+        # Never stored: without it, nobody can work out the ids of a guessed prompt.
+        self._salt = secrets.token_bytes(32)
+        self._last_answer = FIRST_GUESS_TOKENS
+
+    def record(self, route: str, ticket: Ticket, status: int, tokens: int) -> None:
+        """Call when a request has ended, with the tokens that its client was sent."""
+        # Refusals and failures are load that was offered. A request that is at fault is not.
+        invalid = 300 <= status < 500 and status not in (429, 499)
+        if invalid or route not in GENERATION_ROUTES or not 0 < ticket.prompt.length <= MAX_TOKENS:
+            return
+        if tokens and status == 200:
+            self._last_answer = tokens
+        elif not tokens or status >= 500:
+            tokens = max(tokens, min(self._last_answer, ticket.max_tokens or MAX_TOKENS))
+        line = {
+            "timestamp": round((ticket.arrival - self._origin) * 1000),
+            "input_length": ticket.prompt.length,
+            "output_length": tokens,
+            "hash_ids": self._block_ids(ticket),
+        }
+        if status != 200:
+            line["status"] = status
+        self._file.add(msgspec.json.encode(line) + b"\n")
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _block_ids(self, ticket: Ticket) -> list[int]:
+        prompt = ticket.prompt
+        root = root_key(ticket.model, prompt.adapter, prompt.salt)
+        keys = chain(root, prompt.tokens, BLOCK_SIZE)
+        if rest := prompt.tokens[len(keys) * BLOCK_SIZE * TOKEN_BYTES :]:
+            keys.append(xxh3_64_intdigest(rest, keys[-1] if keys else root))
+        # 48 bits stay exact in tools that read every number as a float.
+        return [
+            int.from_bytes(blake2b(key.to_bytes(8), key=self._salt, digest_size=6).digest()) for key in keys
+        ]
