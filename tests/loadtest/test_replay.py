@@ -14,6 +14,8 @@ from kvrouter_loadtest.workload import Session, Turn, Workload
 OK = b"HTTP/1.1 200 OK\r\n\r\n"
 ROLE = b'data: {"choices": [{"delta": {"role": "assistant", "content": ""}}]}\n\n'
 TOKEN = b'data: {"choices": [{"delta": {"content": "a"}}]}\r\n\r\n'
+BLANK = b'data: {"choices": [{"text": ""}]}\n\n'
+STOP = b'data: {"choices": [{"text": "", "finish_reason": "length"}]}\n\n'
 DONE = b"data: [DONE]\n\n"
 TURNS = (Turn(100, 40, (1, 2)), Turn(200, 10, (1, 2, 3, 4), think_seconds=0.05))
 
@@ -46,10 +48,26 @@ async def test_a_session_goes_on_after_a_refusal():
     assert [outcome.error for outcome in await run(Session(0, TURNS, 64), "other")] == ["HTTP 404"] * 2
 
 
+async def answered_with(response):
+    async def answer(reader, writer):
+        await reader.readuntil(b"}}")
+        for start in range(0, len(response), 7):
+            if not writer.is_closing():
+                writer.write(response[start : start + 7])
+            await asyncio.sleep(0)
+        writer.close()
+
+    async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/"
+        return await stream_request(url, {}, arrival=time.monotonic() - 100)
+
+
 @pytest.mark.parametrize(
     ("response", "tokens", "error"),
     [
         (OK + b": keep-alive\n\n" + ROLE + TOKEN + TOKEN + DONE, 2, None),
+        (OK + TOKEN + STOP, 1, None),
+        (OK + TOKEN + STOP.replace(b"length", b"abort") + DONE, 1, "finish_reason abort"),
         (OK + TOKEN, 1, "stream cut short"),
         (OK + TOKEN + b'data: {"error": {}}\n\n' + DONE, 1, "error event"),
         (OK + ROLE + DONE, 0, "empty answer"),
@@ -58,18 +76,16 @@ async def test_a_session_goes_on_after_a_refusal():
     ],
 )
 async def test_only_a_whole_stream_is_served(response, tokens, error):
-    async def answer(reader, writer):
-        await reader.readuntil(b"}}")
-        for start in range(0, len(response), 7):
-            writer.write(response[start : start + 7])
-            await asyncio.sleep(0)
-        writer.close()
-
-    async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
-        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/"
-        outcome, text = await stream_request(url, {}, arrival=time.monotonic() - 100)
+    outcome, text = await answered_with(response)
     assert (outcome.output_tokens, text, outcome.error) == (tokens, "a" * tokens, error)
     assert not outcome.served or outcome.ttft >= 100
+
+
+async def test_tokens_without_text_are_timed():
+    outcome, text = await answered_with(OK + TOKEN + BLANK + STOP + DONE)
+    assert (len(outcome.token_times), text) == (2, "a")
+    usage = b'data: {"choices": [], "usage": {"completion_tokens": 1}}\n\n'
+    assert (await answered_with(OK + STOP + usage + DONE))[0].served
 
 
 async def test_a_refused_connection_is_an_outcome():

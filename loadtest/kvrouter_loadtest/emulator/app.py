@@ -3,12 +3,12 @@
 import time
 from array import array
 
-from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from kvrouter_loadtest.emulator.metrics import CONTENT_TYPE
 from kvrouter_loadtest.emulator.protocol import ApiError, parse
 from kvrouter_loadtest.emulator.reply import Reply
 from kvrouter_loadtest.emulator.worker import CHAT_PATH, COMPLETIONS_PATH, MODEL_NAME, Worker
@@ -39,7 +39,7 @@ def build_app(worker: Worker, tokenizer_folder: str) -> Starlette:
         return JSONResponse({"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens})
 
     async def metrics(request: Request) -> Response:
-        return Response(worker.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        return Response(worker.metrics.render(), media_type=CONTENT_TYPE)
 
     async def refuse(request: Request, error: Exception) -> Response:
         return JSONResponse(error.body, error.status) if isinstance(error, ApiError) else Response(None, 400)

@@ -1,16 +1,19 @@
-"""A worker's /metrics, under vLLM's names."""
+"""A worker's /metrics, under vLLM's names.
+
+The text is written here, because prometheus_client takes milliseconds a scrape: with routers scraping every
+worker several times a second, that would cost more than all the tokens.
+"""
 
 import time
 from collections.abc import Iterator
-from itertools import pairwise
 
-from prometheus_client import CollectorRegistry, Histogram, Metric, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
-from prometheus_client.registry import Collector
+import numpy as np
+from numpy.typing import ArrayLike
 
 from kvrouter_loadtest.engine import Engine, Sequence
 
-_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160)
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0)
 _HISTOGRAMS = (
     "time_to_first_token",
     "inter_token_latency",
@@ -21,24 +24,34 @@ _HISTOGRAMS = (
 )
 
 
-class WorkerMetrics(Collector):
+class _Histogram:
+    def __init__(self, name: str, labels: str) -> None:
+        self._counts = np.zeros(len(_BUCKETS) + 1, dtype=int)
+        self._sum = 0.0
+        series = [f'_bucket{{{labels},le="{bound}"}}' for bound in (*_BUCKETS, "+Inf")]
+        series += [f"_count{{{labels}}}", f"_sum{{{labels}}}"]
+        self._template = f"# TYPE {name} histogram" + "".join(f"\n{name}{each} %r" for each in series)
+
+    def observe(self, seconds: ArrayLike) -> None:
+        np.add.at(self._counts, np.searchsorted(_BUCKETS, seconds), 1)
+        self._sum += float(np.sum(seconds))
+
+    def render(self) -> str:
+        counts = self._counts.cumsum(dtype=float).tolist()
+        return self._template % (*counts, counts[-1], self._sum)
+
+
+class WorkerMetrics:
     def __init__(self, engine: Engine, model_name: str, speed: float) -> None:
         self._engine = engine
         self._speed = speed
-        self._labels = {"engine": "0", "model_name": model_name}
+        self._labels = f'engine="0",model_name="{model_name}"'
         self._started = time.time()
         self._generated = 0
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        self._histograms = [
-            Histogram(
-                f"vllm:{name}_seconds", "", self._labels, registry=self._registry, buckets=_BUCKETS
-            ).labels(**self._labels)
-            for name in _HISTOGRAMS
-        ]
+        self._histograms = [_Histogram(f"vllm:{name}_seconds", self._labels) for name in _HISTOGRAMS]
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    def render(self) -> str:
+        return "\n".join([*self._lines(), *(histogram.render() for histogram in self._histograms), ""])
 
     def observe(self, finished: Sequence) -> None:
         times, arrived, scheduled = finished.token_times, finished.arrived_at, finished.scheduled_at
@@ -46,50 +59,42 @@ class WorkerMetrics(Collector):
         if scheduled is None or not times:
             return
         first, last = times[0], times[-1]
-        gaps = [later - earlier for earlier, later in pairwise(times)]
-        samples = (
-            [first - arrived],
-            gaps,
-            [last - arrived],
-            [scheduled - arrived],
-            [first - scheduled],
-            [last - first],
+        samples: tuple[ArrayLike, ...] = (
+            first - arrived,
+            np.diff(times),
+            last - arrived,
+            scheduled - arrived,
+            first - scheduled,
+            last - first,
         )
-        for histogram, values in zip(self._histograms, samples, strict=True):
-            for seconds in values:
-                histogram.observe(seconds / self._speed)
+        for histogram, seconds in zip(self._histograms, samples, strict=True):
+            histogram.observe(np.divide(seconds, self._speed))
 
-    def collect(self) -> Iterator[Metric]:
+    def _lines(self) -> Iterator[str]:
         engine, counters, config = self._engine, self._engine.counters, self._engine.config
-        yield GaugeMetricFamily("process_start_time_seconds", "", self._started)
-        cache = {
-            "block_size": str(config.block_size),
-            "enable_prefix_caching": "True",
-            "engine": "0",
-            "num_gpu_blocks": str(config.num_blocks),
-        }
-        info = GaugeMetricFamily("vllm:cache_config_info", "", labels=list(cache))
-        info.add_metric(list(cache.values()), 1)
-        yield info
-
+        yield f"# TYPE process_start_time_seconds gauge\nprocess_start_time_seconds {self._started}"
+        yield (
+            f'# TYPE vllm:cache_config_info gauge\nvllm:cache_config_info{{block_size="{config.block_size}",'
+            f'enable_prefix_caching="True",engine="0",num_gpu_blocks="{config.num_blocks}"}} 1.0'
+        )
         gauges = {
             "num_requests_running": engine.num_running,
             "num_requests_waiting": engine.num_waiting,
             "kv_cache_usage_perc": engine.kv_usage,
         }
         for name, value in gauges.items():
-            yield self._family(GaugeMetricFamily, name, value)
+            yield self._family("gauge", name, value)
         reasons = {"capacity": engine.num_waiting - engine.num_pulling, "deferred": engine.num_pulling}
-        yield self._split(GaugeMetricFamily, "num_requests_waiting_by_reason", "reason", reasons)
+        yield from self._split("gauge", "num_requests_waiting_by_reason", "reason", reasons)
         states = {"awake": 1, "weights_offloaded": 0, "discard_all": 0}
-        yield self._split(GaugeMetricFamily, "engine_sleep_state", "sleep_state", states)
+        yield from self._split("gauge", "engine_sleep_state", "sleep_state", states)
 
         sources = {
             "local_compute": counters.computed_tokens,
             "local_cache_hit": counters.hit_tokens,
             "external_kv_transfer": counters.pulled_tokens,
         }
-        yield self._split(CounterMetricFamily, "prompt_tokens_by_source", "source", sources)
+        yield from self._split("counter", "prompt_tokens_by_source_total", "source", sources)
         totals = {
             "prompt_tokens": sum(sources.values()),
             "generation_tokens": self._generated,
@@ -102,21 +107,12 @@ class WorkerMetrics(Collector):
             "nixl_num_kv_expired_reqs": counters.expired_pins,
         }
         for name, value in totals.items():
-            yield self._family(CounterMetricFamily, name, value)
+            yield self._family("counter", f"{name}_total", value)
 
-    def _family(self, kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, value: float) -> Metric:
-        family = kind(f"vllm:{name}", "", labels=list(self._labels))
-        family.add_metric(list(self._labels.values()), value)
-        return family
+    def _family(self, kind: str, name: str, value: float) -> str:
+        return f"# TYPE vllm:{name} {kind}\nvllm:{name}{{{self._labels}}} {float(value)}"
 
-    def _split(
-        self,
-        kind: type[GaugeMetricFamily | CounterMetricFamily],
-        name: str,
-        label: str,
-        values: dict[str, int],
-    ) -> Metric:
-        family = kind(f"vllm:{name}", "", labels=[*self._labels, label])
+    def _split(self, kind: str, name: str, label: str, values: dict[str, int]) -> Iterator[str]:
+        yield f"# TYPE vllm:{name} {kind}"
         for part, value in values.items():
-            family.add_metric([*self._labels.values(), part], value)
-        return family
+            yield f'vllm:{name}{{{self._labels},{label}="{part}"}} {float(value)}'

@@ -32,7 +32,8 @@ class Publisher:
         self._context.setsockopt(zmq.SNDHWM, HIGH_WATER_MARK)
         self._context.setsockopt(zmq.LINGER, 0)
         self._context.setsockopt(zmq.IPV6, host.startswith("["))
-        self._socket = self._context.socket(zmq.PUB)
+        # A plain socket, which sends at a fraction of the cost.
+        self._socket = self._context.socket(zmq.PUB, socket_class=zmq.Socket)  # type: ignore[arg-type]
         self.endpoint = _bind(self._socket, host)
         self.replay_endpoint: str | None = None
         self._replayer: asyncio.Task[None] | None = None
@@ -102,6 +103,6 @@ class Publisher:
         }
 
 
-def _bind(socket: zmq.asyncio.Socket, host: str) -> str:
+def _bind(socket: zmq.Socket[Any], host: str) -> str:
     socket.bind(f"tcp://{host}:*")
     return socket.getsockopt_string(zmq.LAST_ENDPOINT)

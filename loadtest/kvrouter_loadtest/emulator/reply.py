@@ -3,7 +3,6 @@
 import asyncio
 import time
 from array import array
-from collections.abc import AsyncIterator
 from contextlib import suppress
 from uuid import uuid4
 
@@ -16,6 +15,11 @@ from kvrouter_loadtest.emulator.worker import MODEL_NAME, Generation, Worker
 from kvrouter_loadtest.vocabulary import WORDS
 
 _PULL_FAILED = ApiError(500, "KV cache load failed")
+_WORDS = {id_: b" " + word.encode() for id_, word in WORDS.items()}
+
+
+def _event(data: object) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(data)
 
 
 class Reply(Response):
@@ -27,6 +31,8 @@ class Reply(Response):
         self._params = generation.params
         self._tokens = [array("I", sequence.tokens) for sequence in generation.sequences]
         self._sent = [0] * len(generation.sequences)
+        # For each choice. Its events differ only in their word, until the last.
+        self._around_word: dict[int, list[bytes]] = {}
         chat_object = "chat.completion.chunk" if self._params.stream else "chat.completion"
         self._head = {
             "id": f"{'chatcmpl' if generation.chat else 'cmpl'}-{request_id or uuid4().hex}",
@@ -69,37 +75,46 @@ class Reply(Response):
     async def _stream(self, send: Send) -> None:
         headers = [(b"content-type", b"text/event-stream; charset=utf-8")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        async for events in self._events():
-            body = b"".join([b"data: %b\n\n" % msgspec.json.encode(event) for event in events])
-            await send({"type": "http.response.body", "body": body, "more_body": True})
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
-
-    async def _events(self) -> AsyncIterator[list[object]]:
-        """What is ready at each wake-up, one event a token."""
         generation, options = self._generation, self._params.stream_options or StreamOptions()
-        events: list[object] = []
         # The role goes out with the first output, even a failed one.
-        for index in range(len(self._sent)) if generation.chat else ():
-            role = {"index": index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
-            events.append({**self._head, "choices": [role], **self._chat_prompt_ids()})
-        finished = False
-        while not finished:
+        body = b"".join(map(self._role_event, range(len(self._sent)))) if generation.chat else b""
+        while not generation.finished:
             await self._wait()
-            finished = generation.finished
-            for index, sequence in enumerate(generation.sequences):
-                for position in range(self._sent[index], self._worker.engine.generated(sequence)):
-                    self._sent[index] += 1
-                    usage = {"usage": self._usage()} if options.continuous_usage_stats else {}
-                    events.append(
-                        {**self._head, "choices": [self._choice(index, position, position + 1)], **usage}
-                    )
+            body += self._token_events(options)
             if generation.failed:
-                events.append(_PULL_FAILED.body)
-                finished = True
-            elif finished and options.include_usage:
-                events.append({**self._head, "choices": [], "usage": self._usage()})
-            yield events
-            events = []
+                break
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+            body = b""
+        body += self._token_events(options)
+        if generation.failed:
+            body += _event(_PULL_FAILED.body)
+        elif options.include_usage:
+            body += _event({**self._head, "choices": [], "usage": self._usage()})
+        await send({"type": "http.response.body", "body": body + b"data: [DONE]\n\n"})
+
+    def _role_event(self, index: int) -> bytes:
+        role = {"index": index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+        return _event({**self._head, "choices": [role], **self._chat_prompt_ids()})
+
+    def _token_events(self, options: StreamOptions) -> bytes:
+        """One event for each token that is new."""
+        events = []
+        plain = not (options.continuous_usage_stats or self._params.return_token_ids)
+        for index, sequence in enumerate(self._generation.sequences):
+            for position in range(self._sent[index], self._worker.engine.generated(sequence)):
+                self._sent[index] += 1
+                tokens, offset = self._tokens[index], sequence.prompt_length + position
+                word = _WORDS[tokens[offset]]
+                ordinary = plain and offset + 1 < len(tokens)
+                if ordinary and index in self._around_word:
+                    events.append(word.join(self._around_word[index]))
+                    continue
+                usage = {"usage": self._usage()} if options.continuous_usage_stats else {}
+                choice = self._choice(index, position, position + 1)
+                events.append(_event({**self._head, "choices": [choice], **usage}))
+                if ordinary:
+                    self._around_word[index] = events[-1].rsplit(word, 1)
+        return b"".join(events)
 
     async def _wait(self) -> None:
         if not self._generation.finished:

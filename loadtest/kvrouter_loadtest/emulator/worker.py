@@ -151,5 +151,7 @@ class Worker:
 
     def _wake_streams(self) -> None:
         for generation in self._streams:
-            if any(sequence.token_times for sequence in generation.sequences):
-                generation.progress.set()
+            for sequence in generation.sequences:
+                if sequence.token_times:
+                    generation.progress.set()
+                    break
