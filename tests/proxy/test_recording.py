@@ -141,6 +141,13 @@ async def test_a_running_recording_can_be_analyzed(stage, path):
     await until(lambda: len(lines(path)) == 2)
     assert [line["input_length"] for line in lines(path)] == [3072, 1024]
     assert [request.input_length for request in read_trace(path).requests] == [1024, 3072]
+    command = [sys.executable, "-m", "kvrouter", "analyze", path, "--json"]
+    found = json.loads(await asyncio.to_thread(subprocess.check_output, command))
+    assert (found["mean_input_tokens"], found["mean_output_tokens"], found["ideal_hit_rate"]) == (
+        2048,
+        3,
+        0.25,
+    )
 
 
 async def test_a_stuck_disk_holds_up_no_request(stage, path, caplog, monkeypatch):

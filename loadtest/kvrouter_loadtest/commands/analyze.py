@@ -1,0 +1,42 @@
+"""`kvrouter analyze`."""
+
+import argparse
+from pathlib import Path
+
+from kvrouter_loadtest.options import add_output_options
+from kvrouter_loadtest.trace import BLOCK_SIZE, read_trace
+from kvrouter_loadtest.workload_options import token_count
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("trace", type=Path, metavar="TRACE", help="a Mooncake trace (JSONL)")
+    parser.add_argument(
+        "--trace-block-size",
+        "--block-size",
+        type=token_count,
+        default=BLOCK_SIZE,
+        metavar="N",
+        help="tokens for each of its hash_ids (default: %(default)s)",
+    )
+    add_output_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from kvrouter_loadtest.analysis.display import headline, plots, tables
+    from kvrouter_loadtest.analysis.findings import Columns, findings_of
+    from kvrouter_loadtest.analysis.reuse import reuse_of
+    from kvrouter_loadtest.output import Part, emit, progress
+
+    with progress() as bar:
+        task = bar.add_task(f"Analyzing {args.trace.name}", total=None)
+        trace = read_trace(args.trace, args.trace_block_size)
+        reuse = reuse_of(trace, bar.track(trace.requests, task_id=task))
+        columns = Columns.of(trace)
+        found = findings_of(trace, columns, reuse)
+        parts: list[Part] = [
+            headline(found),
+            *(plots(found, columns, reuse) if args.report else ()),
+            *tables(found),
+        ]
+    emit(args, f"Trace {args.trace.name}", found, parts)
+    return 0
