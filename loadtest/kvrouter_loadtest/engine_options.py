@@ -1,6 +1,7 @@
 """The flags that describe an emulated or simulated worker."""
 
 import argparse
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -62,7 +63,10 @@ def engine_from(args: argparse.Namespace) -> EngineConfig:
 def _measured(args: argparse.Namespace) -> EngineConfig:
     if args.model or args.gpu or args.tensor_parallel_size:
         raise InputError("--profile takes the place of --model, --gpu and --tensor-parallel-size")
-    return replace(read_profile(args.profile).engine(), gpu=replace(H100, name="calibrated device"))
+    profile = read_profile(args.profile)
+    if profile.kv_bytes_per_token is None:
+        print(f"{args.profile} has no kv_bytes_per_token, so KV transfers will seem free.", file=sys.stderr)
+    return replace(profile.engine(), gpu=replace(H100, name="calibrated device"))
 
 
 def _worked_out(args: argparse.Namespace) -> EngineConfig:

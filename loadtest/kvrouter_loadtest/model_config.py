@@ -1,7 +1,7 @@
 """Reads a model's config.json: the shapes that set its speed, and the layers that set the size of its KV."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,9 @@ class KvLayer:
     # How many of the latest tokens it keeps. None: all.
     window: int | None = None
 
+    def values(self, tokens: int) -> int:
+        return self.values_per_token * min(tokens, self.window or tokens)
+
 
 class ModelConfig:
     """Methods raise InputError, naming the file and the key."""
@@ -82,6 +85,11 @@ class ModelConfig:
     @property
     def dtype(self) -> str:
         """What vLLM keeps KV in by default. On a GPU it narrows a float32 model to 16 bits."""
+        # Quantized weights alone leave the KV as it is.
+        if isinstance(quantization := self.fields.get("quantization_config"), dict):
+            scheme = quantization.get("kv_cache_scheme") or quantization.get("kv_cache_quant_algo")
+            if str(scheme).lower() == "fp8" or (isinstance(scheme, dict) and scheme.get("num_bits") == 8):
+                return "fp8"
         name = str(self.fields.get("dtype")).lower().removeprefix("torch.")
         return name if DTYPE_BYTES.get(name) == 2 else "float16"
 
@@ -149,8 +157,10 @@ class ModelConfig:
                 "Run `kvrouter calibrate URL` on a worker that serves this model, and pass its --profile."
             )
         path = Path(self.source).absolute()
-        profile = ModelProfile(
-            name=path.parent.name if path.name == "config.json" else path.stem,
+        in_checkpoint = path.name == "config.json"
+        return ModelProfile(
+            name=path.parent.name if in_checkpoint else path.stem,
+            hub_id=str(path.parent) if in_checkpoint else path.stem,
             layers=self.number("num_hidden_layers"),
             hidden_size=self.number("hidden_size"),
             intermediate_size=self.number("intermediate_size"),
@@ -161,7 +171,6 @@ class ModelConfig:
             max_model_len=self.number("max_position_embeddings"),
             tied_embeddings=bool(self.fields.get("tie_word_embeddings")),
         )
-        return replace(profile, hub_id=str(path.parent) if path.name == "config.json" else profile.name)
 
     def _untimed_trait(self) -> str | None:
         if any(self.fields.get(key) not in (None, 0, 1) for key in _EXPERT_KEYS):

@@ -1,0 +1,126 @@
+"""Work out a request's KV bytes, and the time to move them over a link."""
+
+import argparse
+
+from kvrouter.errors import InputError
+from kvrouter_loadtest.model_config import DTYPE_BYTES, MAX_LAYERS, KvLayer, ModelConfig, config_of
+from kvrouter_loadtest.options import add_output_options, count, positive
+
+_SHAPES = {
+    "layers": ("num_hidden_layers", "attention layers"),
+    "kv_heads": ("num_key_value_heads", "KV heads in a layer"),
+    "head_dim": ("head_dim", "values in a head"),
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    text = "a config.json, its folder, or a known model such as Llama-3.1-8B"
+    parser.add_argument("model", nargs="?", metavar="MODEL", help=text)
+    group = parser.add_argument_group("shapes, in place of a model or of its own")
+    for name, (_, text) in _SHAPES.items():
+        group.add_argument(_flag(name), type=count, metavar="N", help=text)
+    text = "of the KV cache: fp32, fp16, bf16, fp8, int8, or in full (default: the model's, or fp16)"
+    group.add_argument("--dtype", type=str.lower, choices=DTYPE_BYTES, metavar="TYPE", help=text)
+    group = parser.add_argument_group("load")
+    for flag, kind, default, text in (
+        ("--tokens", count, 8192, "in a request"),
+        ("--concurrency", count, 1, "requests that share the link"),
+        ("--gbps", positive, 400.0, "the link's rate, in 10^9 bits a second"),
+    ):
+        group.add_argument(
+            flag, type=kind, default=default, metavar="N", help=f"{text} (default: {default:g})"
+        )
+    add_output_options(parser, report=False)
+
+
+def run(args: argparse.Namespace) -> int:
+    from kvrouter_loadtest.output import Table, emit
+
+    config = _config(args)
+    try:
+        layers = config.kv_layers()
+    except InputError as error:
+        raise InputError(f"{error}; --layers, --kv-heads and --head-dim can stand in for the file") from None
+    dtype = args.dtype or config.dtype
+    per_token = DTYPE_BYTES[dtype] * sum(layer.values_per_token for layer in layers)
+    per_request = DTYPE_BYTES[dtype] * sum(layer.values(args.tokens) for layer in layers)
+    total, bytes_per_second = per_request * args.concurrency, args.gbps * 1e9 / 8
+    notes = _notes(config, layers, per_token * args.tokens, per_request, args.dtype)
+    data = {
+        "dtype": dtype,
+        "tokens": args.tokens,
+        "concurrency": args.concurrency,
+        "gbps": args.gbps,
+        "bytes_per_token": per_token,
+        "bytes_per_request": per_request,
+        "total_bytes": total,
+        "transfer_seconds": total / bytes_per_second,
+        "notes": notes,
+    }
+    sizes = {"A token": per_token, f"A request of {args.tokens:,} tokens": per_request}
+    if args.concurrency > 1:
+        sizes[f"{args.concurrency:,} requests"] = total
+    rows = [[name, f"{size:,}", _size(size), _time(size / bytes_per_second)] for name, size in sizes.items()]
+    table = Table([f"KV in {dtype}", "Bytes", "Size", f"At {args.gbps:g} Gbps"], rows)
+    emit(
+        args,
+        "KV size",
+        data,
+        [table, "Times are at the link's full rate, which real transfers fall short of.", *notes],
+    )
+    return 0
+
+
+def _config(args: argparse.Namespace) -> ModelConfig:
+    given = {key: getattr(args, name) for name, (key, _) in _SHAPES.items() if getattr(args, name)}
+    if (args.layers or 0) > MAX_LAYERS or max(args.tokens, args.concurrency, *given.values()) >= 2**31:
+        raise InputError(f"--layers can be {MAX_LAYERS:,} at most, and the other counts {2**31 - 1:,}")
+    if args.model:
+        config = config_of(args.model)
+        if given and ("kv_lora_rank" in config.fields or "layer_types" in config.fields):
+            raise InputError(f"{config.source} has MLA or lists its layers: give either it or the shapes")
+        config.fields |= given
+        return config
+    if missing := [_flag(name) for name in _SHAPES if not getattr(args, name)]:
+        raise InputError(f"give a model's config.json or name, or {' '.join(missing)}")
+    return ModelConfig("the shapes", given)
+
+
+def _notes(
+    config: ModelConfig, layers: list[KvLayer], unwindowed: int, per_request: int, dtype: str | None
+) -> list[str]:
+    fields, notes = config.fields, []
+    if per_request < unwindowed:
+        windows = [layer.window for layer in layers if layer.window]
+        notes.append(
+            f"{len(windows)} of {len(layers)} layers keep only the last {windows[0]:,} tokens. An engine "
+            f"or connector that keeps them all, as vLLM does without its hybrid cache, needs {_size(unwindowed)}."
+        )
+    if others := config.number("num_hidden_layers") - len(layers):
+        notes.append(
+            f"{others} layers keep no KV. Their recurrent state, a fixed size a request, is left out."
+        )
+    if "attention_chunk_size" in fields:
+        notes.append("Layers with chunked attention are counted in full, so this is an upper bound.")
+    if "index_head_dim" in fields:
+        notes.append("The keys of the sparse attention's indexer are left out.")
+    if "kv_lora_rank" in fields:
+        notes.append("With MLA, each GPU of a tensor-parallel worker holds a whole copy.")
+    if "quantization_config" in fields and not dtype and config.dtype != "fp8":
+        notes.append(
+            "The weights are quantized, but the KV is not. For --kv-cache-dtype fp8, give --dtype fp8."
+        )
+    return notes
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _size(size: int) -> str:
+    power = min(max(size.bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:,.2f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
