@@ -52,6 +52,11 @@ class Slo:
     ttft_per_token: float = 0.0  # of the prompt
     itl: float = math.inf  # for the 99th percentile of a request's own gaps
 
+    def __str__(self) -> str:
+        growth = f" + {self.ttft_per_token * 1000:g} ms a prompt token" if self.ttft_per_token else ""
+        targets = (("TTFT", self.ttft, growth), ("TPOT", self.tpot, ""), ("p99 ITL", self.itl, ""))
+        return ", ".join(f"{name} {s * 1000:g} ms{rest}" for name, s, rest in targets if s < math.inf)
+
     def met_by(self, outcome: Outcome) -> bool:
         return (
             outcome.served

@@ -39,15 +39,17 @@ Part = str | Table | Plot
 
 def emit(args: argparse.Namespace, title: str, data: object, parts: Sequence[Part]) -> None:
     """In JSON, times are seconds, shares are fractions, and a figure that does not exist is null."""
-    if args.json:
-        print(msgspec.json.format(msgspec.json.encode(data)).decode())
-    else:
-        _print(parts)
-    if path := getattr(args, "report", None):
-        from kvrouter_loadtest.report import write_report
+    try:
+        if args.json:
+            print(msgspec.json.format(msgspec.json.encode(data)).decode(), flush=True)
+        else:
+            _print(parts)
+    finally:
+        if path := getattr(args, "report", None):
+            from kvrouter_loadtest.report import write_report
 
-        write_report(path, title, parts)
-        warn(f"Wrote {path}", style="")
+            write_report(path, title, parts)
+            warn(f"Wrote {path}", style="")
 
 
 def warn(message: str, style: str = "yellow") -> None:

@@ -1,6 +1,7 @@
 """The `kvrouter` command."""
 
 import argparse
+import os
 import sys
 from importlib import import_module
 
@@ -40,5 +41,9 @@ def main() -> int:
     except InputError as error:
         print(f"kvrouter {sys.argv[1]}: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:
+        # The reader has had enough, as `head` does. Python would complain again when it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130

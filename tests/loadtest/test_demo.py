@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 import httpx
 import pytest
 
-from kvrouter_loadtest import demo
+from kvrouter_loadtest.commands import demo
 from kvrouter_loadtest.router_process import RouterError, router_process
 
 

@@ -1,6 +1,6 @@
 """How long a model's workers take, in seconds. No worker reports this, so it is learned from traffic."""
 
-from math import exp
+from math import exp, sqrt
 from typing import NamedTuple
 
 from kvrouter.fleet.estimator import Estimator
@@ -20,8 +20,11 @@ class Work(NamedTuple):
 # Seconds per unit, for an 8B model on an H100. Only a starting point.
 PRIOR = Work(5e-3, 2.4e-5, 9e-10, 6.5e-3, 4.5e-8, 2e-5)
 TRANSFER_PRIOR = (1e-2, 5e-6)  # per transfer, per token
+# A step that prefills this many tokens hides this share of a step's fixed time: the reading of the weights.
+HIDING_TOKENS = 256
+HIDDEN_SHARE = 0.75
 # Above this rate more timings teach nothing new, and each costs CPU.
-MAX_TIMINGS_PER_SECOND = 100
+MAX_TIMINGS_PER_SECOND = 30
 # A worker found slow gets little traffic to prove otherwise, so the finding fades.
 SPEED_MEMORY_SECONDS = 120.0
 
@@ -55,15 +58,19 @@ class Latency:
         self.slowness = 1.0
         self._faded_at: float | None = None
 
-    def overhead(self) -> float:
-        return self.slowness * self.model.compute.coefficients[0]
-
     def prefill(self, tokens: float, attention_pairs: float) -> float:
         _, per_token, per_pair, _, _, _ = self.model.compute.coefficients
         return self.slowness * (per_token * tokens + per_pair * attention_pairs)
 
-    def step(self, context_tokens: float, sequences: float) -> float:
+    def tokens_within(self, seconds: float, cached: float) -> float:
+        """The inverse of `prefill`, for tokens that follow `cached` ones."""
+        _, per_token, per_pair, _, _, _ = self.model.compute.coefficients
+        seconds, per_token = seconds / self.slowness, per_token + per_pair * cached
+        return 2 * seconds / (per_token + sqrt(per_token**2 + 2 * per_pair * seconds))
+
+    def step(self, context_tokens: float, sequences: float, mixed: bool = False) -> float:
         _, _, _, base, per_token, per_sequence = self.model.compute.coefficients
+        base *= 1 - HIDDEN_SHARE * mixed
         return self.slowness * (base + per_token * context_tokens + per_sequence * sequences)
 
     def transfer(self, tokens: float) -> float:

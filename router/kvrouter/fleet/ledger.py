@@ -1,17 +1,20 @@
 """The load that the router has put on one worker, checked against what the worker reports."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from kvrouter.fleet.latency import Latency, Work
+from kvrouter.fleet.latency import HIDDEN_SHARE, HIDING_TOKENS, Latency, Work
 from kvrouter.prompt.keys import Prompt
 
 Clock = Callable[[], float]
 
 # A shorter answer says more about its first and last chunk than about a decode step.
 MIN_TIMED_STEPS = 8
+# By then a worker's report includes a request that it was sent.
+REPORT_LAG_SECONDS = 0.2
 
 
 class Leg(StrEnum):
@@ -39,7 +42,7 @@ class Flight:
     credited: Sequence[int] = ()
     alone: bool = False  # no other prefill was queued ahead of it
     # The time and the ledger's totals when the span now being timed began.
-    mark: tuple[float, float, float, int, int] = (0.0, 0.0, 0.0, 0, 0)
+    mark: tuple[float, float, float, float, int, int] = (0.0, 0.0, 0.0, 0.0, 0, 0)
 
     @property
     def attention_pairs(self) -> float:
@@ -47,8 +50,8 @@ class Flight:
 
     @property
     def blind(self) -> bool:
-        """Nothing will show when its prefill ends."""
-        return self.leg is Leg.WHOLE and not self.streamed
+        """Nothing will show until its answer is complete."""
+        return not self.streamed and self.leg is not Leg.PREFILL
 
 
 class Ledger:
@@ -57,7 +60,10 @@ class Ledger:
         self.flights: dict[Flight, None] = {}
         self.prefilling: dict[Flight, None] = {}  # in the order in which the worker will take them
         self.context_tokens = 0
+        self.passing_tokens = 0  # of those, on prefill legs, which will not be decoded here
         self.sent_count = 0
+        self.step_budget = math.inf
+        self.largest_prefill = 0.0
         self._reserved: set[Flight] = set()  # decode legs whose prefill is still running
         # From the worker's own reports.
         self.foreign_requests = 0
@@ -69,7 +75,10 @@ class Ledger:
         self._clock = clock
         self._head_since = 0.0
         self._queued_tokens = self._queued_pairs = 0.0
-        self._done_tokens = self._done_pairs = 0.0
+        self._done_tokens = self._done_pairs = self._done_hidden = 0.0
+        # Blind flights past their prefill, and the time up to which their steps have been counted.
+        self._unseen: dict[Flight, None] = {}
+        self._stepped_until = 0.0
 
     def open(self, flight: Flight) -> None:
         self.flights[flight] = None
@@ -85,6 +94,10 @@ class Ledger:
             self.prefilling[flight] = None
             self._queued_tokens += flight.new_tokens
             self._queued_pairs += flight.attention_pairs
+            self.passing_tokens += flight.prompt_tokens if flight.leg is Leg.PREFILL else 0
+            if self._unseen:
+                hidden = self._hidden_steps(flight) * self.latency.step(0, 0)
+                self._stepped_until += self._prefill_seconds(flight) - hidden
 
     def sent(self, flight: Flight) -> None:
         """Start the leg's clock. A decode leg is opened early and sent when its prefill has ended."""
@@ -94,10 +107,26 @@ class Ledger:
         self._mark(flight, flight.sent_at)
 
     def progress(self, flight: Flight, tokens: int) -> None:
+        """A blind flight's whole count replaces the estimate."""
+        if not flight.streamed:
+            tokens -= flight.generated_tokens
+            self._unseen.pop(flight, None)
         flight.generated_tokens += tokens
         self.context_tokens += tokens
         if flight.first_token_at is None and not flight.blind:
             self._first_token(flight)
+
+    def estimate_unseen(self) -> None:
+        """Give blind flights the tokens that they should have by now."""
+        now = self._clock()
+        self._settle(now)
+        self._step_unseen(now)
+
+    def step_seconds(self, tokens: int = 0, sequences: int = 0, mixed: bool = False) -> float:
+        context = self.context_tokens - self.passing_tokens + max(0, self.kv_correction)
+        return self.latency.step(
+            context + tokens, len(self.flights) + self.foreign_requests + sequences, mixed
+        )
 
     def close(self, flight: Flight, completed: bool) -> None:
         now = self._clock()
@@ -107,6 +136,8 @@ class Ledger:
             self._time_decode(flight, now)
         del self.flights[flight]
         self._reserved.discard(flight)
+        self._unseen.pop(flight, None)
+        self.passing_tokens -= flight.prompt_tokens if flight.leg is Leg.PREFILL else 0
         self.context_tokens -= flight.prompt_tokens + flight.generated_tokens
 
     @property
@@ -159,6 +190,16 @@ class Ledger:
         elif not waiting and own_requests > running == self.slots:
             self.slots = None
         self._was_full = full
+        if not waiting:
+            now = self._clock()
+            for flight in self.flights:
+                pulling = (
+                    flight.leg is Leg.DECODE
+                    and flight.first_token_at is None
+                    and flight not in self._reserved
+                )
+                if pulling and flight.blind and flight.sent_at + REPORT_LAG_SECONDS < now:
+                    self._begin_unseen(flight, now)
 
     def _prefill_seconds(self, flight: Flight) -> float:
         return self.latency.prefill(flight.new_tokens, flight.attention_pairs)
@@ -170,6 +211,29 @@ class Ledger:
             if not head.blind or (end := self._head_since + self._prefill_seconds(head)) > now:
                 return
             self._end_prefill(head, end, computed=True)
+            self._begin_unseen(head, end)
+
+    def _begin_unseen(self, flight: Flight, now: float) -> None:
+        self._step_unseen(now)
+        if not self._unseen:
+            self._stepped_until = now + self.latency.prefill(self._queued_tokens, self._queued_pairs)
+        flight.first_token_at = now
+        if not flight.generated_tokens:
+            self.progress(flight, 1)
+            self._unseen[flight] = None
+
+    def _step_unseen(self, now: float) -> None:
+        if self._unseen and (steps := int((now - self._stepped_until) / (step := self.step_seconds()))) > 0:
+            self._stepped_until += steps * step
+            for flight in self._unseen:
+                flight.generated_tokens += steps
+            self.context_tokens += steps * len(self._unseen)
+
+    def _chunks(self, flight: Flight) -> int:
+        return math.ceil(flight.new_tokens / self.step_budget) or 1
+
+    def _hidden_steps(self, flight: Flight) -> float:
+        return HIDDEN_SHARE * min(self._chunks(flight), flight.new_tokens / HIDING_TOKENS)
 
     def _end_prefill(self, flight: Flight, now: float, computed: bool) -> None:
         if flight not in self.prefilling:
@@ -183,6 +247,8 @@ class Ledger:
         if computed:
             self._done_tokens += tokens
             self._done_pairs += pairs
+            self._done_hidden += self._hidden_steps(flight)
+            self.largest_prefill = max(self.largest_prefill, tokens)
 
     def _first_token(self, flight: Flight) -> None:
         now = flight.first_token_at = self._clock()
@@ -195,12 +261,18 @@ class Ledger:
             if flight.leg is Leg.DECODE:
                 self.latency.observe_transfer(flight.new_tokens, seconds, now)
             elif flight.alone and not self._was_full:
-                work = Work(1, flight.new_tokens, flight.attention_pairs, 1, context, others)
+                # On average it also waits for half of the step in progress.
+                steps = self._chunks(flight) + (0.5 if others else 0)
+                fixed = steps - self._hidden_steps(flight)
+                work = Work(
+                    1, flight.new_tokens, flight.attention_pairs, fixed, steps * context, steps * others
+                )
                 self.latency.observe(work, seconds, now)
         self._mark(flight, now)
 
     def _mark(self, flight: Flight, now: float) -> None:
-        flight.mark = (now, self._done_tokens, self._done_pairs, self.context_tokens, len(self.flights))
+        done = self._done_tokens, self._done_pairs, self._done_hidden
+        flight.mark = (now, *done, self.context_tokens - self.passing_tokens, len(self.flights))
 
     def _time_decode(self, flight: Flight, now: float) -> None:
         """The span since the first token, or since sending if none was seen, held steps and prefills."""
@@ -210,13 +282,13 @@ class Ledger:
         steps = flight.generated_tokens - (1 if flight.streamed else 0)
         if self.foreign_requests or (flight.streamed and steps < MIN_TIMED_STEPS):
             return
-        since, done_tokens, done_pairs, context, sequences = flight.mark
+        since, done_tokens, done_pairs, done_hidden, context, sequences = flight.mark
         work = Work(
             0 if flight.streamed else 1,
             self._done_tokens - done_tokens,
             self._done_pairs - done_pairs,
-            steps,
-            steps * (context + self.context_tokens) / 2,
+            max(steps - self._done_hidden + done_hidden, (1 - HIDDEN_SHARE) * steps),
+            steps * (context + self.context_tokens - self.passing_tokens) / 2,
             steps * (sequences + len(self.flights)) / 2,
         )
         self.latency.observe(work, now - since, now)

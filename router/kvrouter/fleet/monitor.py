@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -11,8 +10,8 @@ import httpx
 from kvrouter.fleet.registry import Registry, base_entry
 from kvrouter.fleet.reports import read_event_sources, read_metrics, read_models
 from kvrouter.fleet.worker import Worker
+from kvrouter.index.events import EventSource
 from kvrouter.index.feed import Feed
-from kvrouter.index.subscriber import EventSource
 
 log = logging.getLogger("kvrouter.fleet")
 
@@ -126,18 +125,14 @@ class Monitor:
         return self._sources_known
 
     async def _scrape(self) -> None:
-        worker, ledger = self.worker, self.worker.ledger
+        worker = self.worker
         # Every request of ours that was open at any moment of the scrape may be in it.
-        ended_before = ledger.ended_count
+        ended_before = worker.ledger.ended_count
         response = await self._client.get("/metrics")
         report = read_metrics(response.content if response.is_success else b"")
         model = base_entry(worker.models)["id"]
         worker.cache.describe(model, report.block_size, report.capacity_tokens, report.started)
-        kv_tokens = None if report.kv_usage is None else int(report.kv_usage * worker.cache.capacity_tokens)
-        own_requests = ledger.sent_count - ended_before
-        ledger.reconcile(report.running, report.waiting, kv_tokens, own_requests, report.deferred)
-        worker.cache.expire(time.monotonic())
-        ledger.latency.fade(time.monotonic())
+        worker.take_report(report, ended_before)
 
 
 def _explain(error: Exception) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-from kvrouter.index.subscriber import EventSource
+from kvrouter.index.events import EventSource
 
 # A page of several hundred series is read several times a second, so only these lines are parsed.
 _SERIES = re.compile(

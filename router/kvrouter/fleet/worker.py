@@ -1,5 +1,6 @@
 """One vLLM worker as the router knows it: its cache, its load and its speed. No I/O."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from enum import StrEnum
@@ -7,18 +8,21 @@ from typing import Any, Protocol
 
 from kvrouter.fleet.latency import Latency, ModelLatency
 from kvrouter.fleet.ledger import Clock, Flight, Ledger, Leg
+from kvrouter.fleet.reports import Report
 from kvrouter.index.cache import Hit, WorkerCache
 from kvrouter.prompt.keys import Prompt
 
 # The share of a recomputation that loading an offloaded block saves.
 CPU_HIT_WORTH = 0.75
 STORAGE_HIT_WORTH = 0.25
+MIN_STEP_BUDGET = 256
 
 
 class Role(StrEnum):
     COLOCATED = "colocated"
     PREFILL = "prefill"
     DECODE = "decode"
+    ANY = "any"
 
 
 class HasPrompt(Protocol):
@@ -36,6 +40,7 @@ class Worker:
         self.ledger = Ledger(Latency(ModelLatency()), clock)
         self.dispatches: Counter[Leg] = Counter()
         self.prompt_tokens = self.predicted_cached_tokens = 0
+        self.readers: set[Flight] = set()  # the decode legs of its prefills, on other workers
         self._clock = clock
 
     def __repr__(self) -> str:
@@ -63,6 +68,19 @@ class Worker:
             else:
                 self._withdraw(flight.credited)
 
+    def take_report(self, report: Report, ended_before: int) -> None:
+        """`ended_before` is the ledger's count of ended legs when the report was asked for."""
+        ledger, now = self.ledger, self._clock()
+        kv_tokens = None if report.kv_usage is None else int(report.kv_usage * self.cache.capacity_tokens)
+        own_requests = ledger.sent_count - ended_before
+        ledger.reconcile(report.running, report.waiting, kv_tokens, own_requests, report.deferred)
+        self.cache.expire(now)
+        ledger.latency.fade(now)
+        # A prefill that came in smaller pieces than it was sent in shows the step budget.
+        largest = self.cache.largest_store
+        chunked = MIN_STEP_BUDGET / 2 <= largest < ledger.largest_prefill / 2
+        ledger.step_budget = largest if chunked else math.inf
+
     def _withdraw(self, credited: Sequence[int]) -> None:
         """A sibling that was sent after those blocks will now compute them itself."""
         state, keys = self.cache.state, set(credited)
@@ -76,6 +94,7 @@ class Worker:
 
     @property
     def flights(self) -> Collection[Flight]:
+        self.ledger.estimate_unseen()
         return self.ledger.flights.keys()
 
     @property
@@ -87,8 +106,16 @@ class Worker:
         return self.ledger.decoding()
 
     @property
+    def kv_tokens(self) -> int:
+        return self.cache.capacity_tokens
+
+    @property
     def free_kv_tokens(self) -> int:
         return self.cache.capacity_tokens - max(0, self.ledger.context_tokens + self.ledger.kv_correction)
+
+    @property
+    def pinned_tokens(self) -> int:
+        return sum(flight.prompt_tokens for flight in self.readers if flight.first_token_at is None)
 
     @property
     def mean_output_tokens(self) -> float:
@@ -109,15 +136,22 @@ class Worker:
     def transfer_seconds(self, request: HasPrompt, prefiller: object) -> float:
         return self.ledger.latency.transfer(request.prompt.length - self.cached_tokens(request))
 
-    def step_seconds(self, request: HasPrompt | None = None) -> float:
-        ledger = self.ledger
-        context, sequences = ledger.context_tokens + max(0, ledger.kv_correction), self.in_flight
-        if request is not None:
-            context, sequences = context + _tokens(request.prompt), sequences + 1
-        return ledger.latency.step(context, sequences)
+    def chunk_seconds(self, request: HasPrompt) -> float:
+        budget = self.ledger.step_budget
+        return self.ledger.latency.prefill(budget, budget * max(_tokens(request.prompt), 1))
+
+    def prefix_within(self, request: HasPrompt, seconds: float) -> int:
+        cached, size = self.cached_tokens(request), self.cache.state.block_size
+        new = self.ledger.latency.tokens_within(max(seconds, 0), cached) if seconds < math.inf else math.inf
+        return int(min(cached + new, request.prompt.length)) // size * size
+
+    def step_seconds(self, request: HasPrompt | None = None, *, mixed: bool = False) -> float:
+        if request is None:
+            return self.ledger.step_seconds(0, 0, mixed)
+        return self.ledger.step_seconds(_tokens(request.prompt), 1, mixed)
 
     def backlog_seconds(self) -> float:
-        return self.ledger.latency.overhead() + self.ledger.backlog()
+        return self.ledger.backlog()
 
     def slot_wait_seconds(self) -> float:
         slots = self.ledger.slots

@@ -51,6 +51,7 @@ class WorkerCache:
         self.capacity_tokens = DEFAULT_CAPACITY_TOKENS
         self.counts: Counter[str] = Counter()
         self.epoch = 0
+        self.largest_store = 0  # in tokens; a step's new blocks come as one event
         self.clear()
 
     @property
@@ -72,6 +73,7 @@ class WorkerCache:
     def restart(self) -> None:
         """The worker is a new process: its blocks and its sequence numbers are gone."""
         self.counts["restart"] += 1
+        self.largest_store = 0
         self.state = CacheState(self.state.model, self.state.block_size, self.state.started)
         self.clear()
 
@@ -209,7 +211,9 @@ class WorkerCache:
         tier.store(event.hashes, keys, copies=not repeat)
         tier.trim(self.capacity)
         state.exact = True
-        state.allocated += 0 if repeat else len(keys)
+        if not repeat:
+            state.allocated += len(keys)
+            self.largest_store = max(self.largest_store, len(keys) * state.block_size)
         self.withdraw(keys)
         return "stored"
 

@@ -10,6 +10,12 @@ import msgspec
 from kvrouter.prompt.keys import pack
 
 
+@dataclass(frozen=True)
+class EventSource:
+    endpoint: str
+    replay_endpoint: str | None = None
+
+
 class Medium(IntEnum):
     GPU = 0
     CPU = 1

@@ -7,8 +7,9 @@ from collections.abc import Coroutine
 import zmq
 
 from kvrouter.index.cache import WorkerCache
+from kvrouter.index.events import EventSource
 from kvrouter.index.store import RETRY_SECONDS, RedisStore, StoredCache
-from kvrouter.index.subscriber import EventSource, Subscriber
+from kvrouter.index.subscriber import Subscriber
 
 log = logging.getLogger("kvrouter.index")
 

@@ -4,13 +4,12 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass
 
 import zmq
 import zmq.asyncio
 
 from kvrouter.index.cache import WorkerCache
-from kvrouter.index.events import Batch, decode_batch
+from kvrouter.index.events import Batch, EventSource, decode_batch
 
 log = logging.getLogger("kvrouter.index")
 
@@ -18,12 +17,6 @@ REPLAY_TIMEOUT_MS = 2000
 REPLAY_ROUNDS = 20
 MAX_QUEUED_BATCHES = 100_000
 _END_OF_REPLAY = b"\xff" * 8
-
-
-@dataclass(frozen=True)
-class EventSource:
-    endpoint: str
-    replay_endpoint: str | None = None
 
 
 class Subscriber:

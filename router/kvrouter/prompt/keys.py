@@ -54,6 +54,11 @@ class Prompt:
     def token_ids(self, count: int) -> list[int]:
         return array("I", self.tokens[: count * TOKEN_BYTES]).tolist()
 
+    def prefix(self, length: int) -> "Prompt":
+        """Its first tokens, which must be exact."""
+        keys = {(model, size): keys[: length // size] for (model, size), keys in self._keys.items()}
+        return Prompt(self.tokens[: length * TOKEN_BYTES], length, self.adapter, self.salt, _keys=keys)
+
     def keys(self, model: str, block_size: int) -> list[int]:
         """The chain for workers of this base model and block size, computed once."""
         keys = self._keys.get((model, block_size))

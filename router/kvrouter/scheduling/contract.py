@@ -17,7 +17,10 @@ class SLO:
     """A request's targets; None means no target."""
 
     ttft: float | None = None
-    tpot: float | None = None
+    tpot: float | None = None  # the mean over its tokens
+    itl: float | None = None  # the 99th percentile of its gaps
+    priority: int = 0  # higher goes first
+    max_wait: float = 30.0  # after this long it may be refused
 
 
 class Request(Protocol):
@@ -35,6 +38,10 @@ class Request(Protocol):
     def max_tokens(self) -> int | None: ...
     @property
     def streamed(self) -> bool: ...
+    @property
+    def session(self) -> int | None:
+        """A digest of the session or user that the client named, if it named one."""
+
     @property
     def workers(self) -> Sequence[Worker]:
         """Those that may serve it whole. Empty only if it must be split."""
@@ -62,8 +69,16 @@ class Flight(Protocol):
     @property
     def request(self) -> Request: ...
     @property
+    def leg(self) -> str:
+        """ "whole", "prefill" or "decode". Warming is a prefill."""
+
+    @property
+    def new_tokens(self) -> float:
+        """Prompt tokens that the worker lacked."""
+
+    @property
     def first_token_at(self) -> float | None:
-        """None until it is known, which for an answer that is not streamed may be never."""
+        """None until then. For an answer that is not streamed, this and the next are estimates."""
 
     @property
     def generated_tokens(self) -> int: ...
@@ -87,8 +102,16 @@ class Worker(Protocol):
         """Those that are past their prefill."""
 
     @property
+    def kv_tokens(self) -> int:
+        """The size of its KV memory."""
+
+    @property
     def free_kv_tokens(self) -> int:
         """KV memory left once its requests are admitted; negative if they do not all fit."""
+
+    @property
+    def pinned_tokens(self) -> int:
+        """Of prompts that it prefills for decoders, and that they have not read yet."""
 
     @property
     def mean_output_tokens(self) -> float:
@@ -102,7 +125,7 @@ class Worker(Protocol):
         """Leading prompt tokens in its GPU cache."""
 
     def backlog_seconds(self) -> float:
-        """Until a request sent now would begin its prefill, if it gets a running slot."""
+        """Of prefill that a request sent now would wait behind."""
 
     def slot_wait_seconds(self) -> float:
         """Until a request sent now would get a running slot."""
@@ -110,8 +133,17 @@ class Worker(Protocol):
     def prefill_seconds(self, request: Request, /) -> float:
         """To compute what it has not cached. Offloaded blocks save part of their time."""
 
-    def step_seconds(self, request: Request | None = None, /) -> float:
-        """One decode step at its present load, plus this request if one is given."""
+    def chunk_seconds(self, request: Request, /) -> float:
+        """The most of that prefill that it would do in one step. Infinite while its step budget is unknown."""
+
+    def prefix_within(self, request: Request, seconds: float, /) -> int:
+        """The longest prefix, in whole blocks, that it could have cached after so much prefill."""
+
+    def step_seconds(self, request: Request | None = None, /, *, mixed: bool = False) -> float:
+        """One decode step at its present load, plus this request if one is given.
+
+        `mixed` gives what a step takes besides its chunk of prefill, which hides the reading of the weights.
+        """
 
     def transfer_seconds(self, request: Request, prefiller: Worker, /) -> float:
         """From the end of the prefill there to the first token here."""
@@ -121,7 +153,9 @@ class Worker(Protocol):
 class Send:
     """Serve the request on one of its `workers`, or with a `prefiller`, on one of its `decoders`.
 
-    Naming one worker for both legs is the same as naming no prefiller.
+    Naming one worker for both legs is the same as naming no prefiller. The decoder also serves it whole if
+    a split could deadlock: if it has `pinned_tokens` itself, or the prefiller is one of the `decoders` too
+    and would have half of its memory pinned.
     """
 
     request: Request

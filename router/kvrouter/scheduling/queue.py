@@ -9,7 +9,7 @@ from operator import attrgetter
 from kvrouter.fleet.ledger import Clock, Flight, Leg
 from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Role, Worker
-from kvrouter.prompt.keys import TOKEN_BYTES, Prompt
+from kvrouter.prompt.keys import Prompt
 from kvrouter.scheduling import contract
 from kvrouter.scheduling.contract import SLO, Decision, Policy, Refuse, Send, Warm
 
@@ -17,6 +17,8 @@ log = logging.getLogger("kvrouter.scheduling")
 
 TICK_SECONDS = 0.025
 MAX_WAITING = 10_000
+# Of the memory of a worker that also decodes.
+MAX_PINNED_SHARE = 0.5
 
 
 @dataclass(slots=True)
@@ -52,6 +54,7 @@ class Ticket:
     streamed: bool = False
     # One generated sequence: it can be split or warmed, and its timings can teach the latency model.
     plain: bool = False
+    session: int | None = None
     excluded: tuple[Worker, ...] = ()
     plan: Plan | None = field(default=None, init=False)
     workers: Sequence[Worker] = field(default=(), init=False)
@@ -90,6 +93,8 @@ class Scheduler:
         self.waiting.pop(ticket, None)
         plan, ticket.plan = ticket.plan, None
         if plan is not None:
+            if plan.prefill and plan.answer:
+                plan.prefill.worker.readers.discard(plan.answer.flight)
             for placement in (plan.prefill, plan.answer):
                 if placement is not None:
                     placement.worker.close(placement.flight, completed)
@@ -137,11 +142,12 @@ class Scheduler:
         for worker in healthy:
             if worker in ticket.excluded:
                 continue
-            if worker.role is Role.PREFILL:
-                prefillers.append(worker)
-            else:
+            if (role := worker.role) is not Role.PREFILL:
                 workers.append(worker)
-                if worker.role is Role.DECODE:
+            if role is not Role.COLOCATED:
+                if role is not Role.DECODE:
+                    prefillers.append(worker)
+                if role is not Role.PREFILL:
                     decoders.append(worker)
         if ticket.plain and prefillers and decoders:
             ticket.workers = () if self._always_split else tuple(workers)
@@ -177,19 +183,29 @@ def _send(ticket: Ticket, send: Send) -> Plan:
         candidates = ticket.workers if send.prefiller is None else (*ticket.workers, *ticket.decoders)
         return Plan(_place(ticket, _among(send.worker, candidates), Leg.WHOLE, ticket.prompt))
     prefiller, decoder = _among(send.prefiller, ticket.prefillers), _among(send.worker, ticket.decoders)
-    return Plan(
-        _place(ticket, decoder, Leg.DECODE, ticket.prompt),
-        _place(ticket, prefiller, Leg.PREFILL, ticket.prompt),
-    )
+    if _may_deadlock(ticket, prefiller, decoder):
+        return Plan(_place(ticket, decoder, Leg.WHOLE, ticket.prompt))
+    answer = _place(ticket, decoder, Leg.DECODE, ticket.prompt)
+    prefiller.readers.add(answer.flight)
+    return Plan(answer, _place(ticket, prefiller, Leg.PREFILL, ticket.prompt))
+
+
+def _may_deadlock(ticket: Ticket, prefiller: Worker, decoder: Worker) -> bool:
+    """A read needs free blocks, and pinned ones are freed only by a read.
+
+    If no worker with pins of its own is given a read, those waits can form no cycle.
+    """
+    if decoder.pinned_tokens:
+        return True
+    pinned = prefiller.pinned_tokens if prefiller.role is Role.ANY else 0
+    return pinned > 0 and pinned + ticket.prompt_tokens > MAX_PINNED_SHARE * prefiller.kv_tokens
 
 
 def _warm(ticket: Ticket, warm: Warm) -> Plan:
     worker = _among(warm.worker, (*ticket.workers, *ticket.prefillers, *ticket.decoders))
     if not 0 < warm.tokens <= ticket.warmable_tokens:
         raise ValueError(f"cannot warm {warm.tokens} of {ticket.warmable_tokens} known tokens")
-    prompt = ticket.prompt
-    prefix = Prompt(prompt.tokens[: warm.tokens * TOKEN_BYTES], warm.tokens, prompt.adapter, prompt.salt)
-    return Plan(None, _place(ticket, worker, Leg.PREFILL, prefix))
+    return Plan(None, _place(ticket, worker, Leg.PREFILL, ticket.prompt.prefix(warm.tokens)))
 
 
 def _among(chosen: contract.Worker, candidates: Sequence[Worker]) -> Worker:

@@ -1,0 +1,48 @@
+"""`kvrouter simulate`: its flags."""
+
+import argparse
+
+from kvrouter_loadtest.fleet_options import add_fleet_options, worker_count
+from kvrouter_loadtest.options import add_output_options, add_slo_options, rates, share
+from kvrouter_loadtest.workload_options import add_workload_options
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--policy",
+        default="goodput",
+        metavar="NAME[,NAME...]",
+        help="those of serve, or another router's formula: sglang, llm_d, dynamo, lmetric (default: goodput)",
+    )
+    load = parser.add_mutually_exclusive_group()
+    load.add_argument("--rate", type=rates, metavar="R[,R...]", help="req/s (default: the workload's own)")
+    load.add_argument(
+        "--search",
+        type=share,
+        nargs="?",
+        const=0.9,
+        metavar="ATTAINMENT",
+        help="find the highest rate with this share of requests in the SLO (default: 90%%)",
+    )
+    parser.add_argument(
+        "--strict", action="store_true", help="in a search, 99%% must also get a first token within 30 s"
+    )
+    add_workload_options(parser)
+    add_slo_options(parser)
+    fleet = add_fleet_options(parser)
+    for flag, text in (
+        ("--workers", "colocated workers (default: 8, if there are no others)"),
+        ("--prefill", "prefill workers"),
+        ("--decode", "decode workers"),
+        ("--any", "workers that take either duty"),
+    ):
+        fleet.add_argument(flag, type=worker_count, metavar="N", help=text)
+    fleet.add_argument("--vllm-pd-disaggregation", action="store_true", help="split every request")
+    add_output_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from kvrouter_loadtest.simulator.comparison import compare
+
+    compare(args)
+    return 0

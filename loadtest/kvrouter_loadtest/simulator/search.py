@@ -1,0 +1,128 @@
+"""Whether a fleet can keep up a rate, and the highest at which it can."""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+
+from kvrouter import Policy
+from kvrouter_loadtest.engine import StepTimer
+from kvrouter_loadtest.measures import Outcome, Slo
+from kvrouter_loadtest.simulator.fleet import Fleet
+from kvrouter_loadtest.simulator.simulation import Result, Simulation
+from kvrouter_loadtest.workload import MAX_ID, Session, Workload
+
+GRID = 1.02
+MIN_RATE, MAX_RATE = 0.05, 5000.0
+STRICT_SHARE, STRICT_SECONDS = 0.99, 30.0
+# Of the workload, on either side of a trial.
+MAX_COPIES = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Goal:
+    slo: Slo
+    attainment: float = 0.9
+    # Also, 99% must get a first token within 30 s.
+    strict: bool = False
+
+    def met_by(self, outcomes: Collection[Outcome]) -> bool:
+        tally = _Tally(self, len(outcomes))
+        return all(map(tally.add, outcomes))
+
+
+class _Tally:
+    def __init__(self, goal: Goal, requests: int) -> None:
+        self._slo = goal.slo
+        # How many more may fall short.
+        self._missed = round(requests * (1 - goal.attainment), 6)
+        self._starved = round(requests * (1 - STRICT_SHARE), 6) if goal.strict else math.inf
+
+    def add(self, outcome: Outcome) -> bool:
+        """False once the goal is out of reach."""
+        self._missed -= not self._slo.met_by(outcome)
+        self._starved -= not outcome.served or outcome.ttft > STRICT_SECONDS
+        return self._missed >= 0 and self._starved >= 0
+
+
+class _OutOfReach(Exception):
+    pass
+
+
+def trial(
+    workload: Workload, fleet: Fleet, policy: Policy, goal: Goal, *, skip: float = 0.0, streamed: bool = True
+) -> Result | None:
+    """The workload in steady state, past the share `skip` of its time. None if it misses the goal.
+
+    A fleet that starts empty, or drains at the end, would flatter a short run. So the workload repeats under
+    new block ids before and after the part that is judged.
+    """
+    starts = [session.start for session in workload.sessions]
+    first, end = min(starts), max(starts)
+    since = first + skip * (end - first)
+    pauses = sorted(sum(turn.think_seconds for turn in session.turns) for session in workload.sessions)
+    warm_up = STRICT_SECONDS + pauses[len(pauses) * 3 // 4]
+    period = (end - first) * (1 + 1 / len(starts))
+    sessions = _repeated(workload, period, since - warm_up, end + STRICT_SECONDS)
+    shift = -sessions[0].start
+    played = replace(workload, sessions=tuple(replace(each, start=each.start + shift) for each in sessions))
+    # Which turns will fall in the window is not known yet, so this is an upper bound.
+    possible = [each for each in sessions if each.start <= end and (each.start >= since or each.turns[1:])]
+    tally, judged = _Tally(goal, sum(len(each.turns) for each in possible)), []
+
+    def take(outcome: Outcome) -> None:
+        if since + shift <= outcome.arrival <= end + shift:
+            judged.append(outcome)
+            if not tally.add(outcome):
+                raise _OutOfReach
+
+    try:
+        result = Simulation(played, fleet, policy, goal.slo, streamed=streamed).run(take)
+    except _OutOfReach:
+        return None
+    return replace(result, outcomes=judged) if goal.met_by(judged) else None
+
+
+def _repeated(workload: Workload, period: float, since: float, until: float) -> list[Session]:
+    sessions = []
+    for copy in range(-MAX_COPIES, MAX_COPIES + 1) if period else (0,):
+        mask = copy * (MAX_ID >> 6) % MAX_ID
+        for session in workload.sessions:
+            if since <= (start := session.start + copy * period) <= until:
+                turns = [replace(t, hash_ids=tuple([i ^ mask for i in t.hash_ids])) for t in session.turns]
+                sessions.append(replace(session, start=start, turns=tuple(turns)))
+    return sorted(sessions, key=lambda session: session.start)
+
+
+def highest_rate(
+    attempt: Callable[[float], Result | None], guess: float, *, grid: float = GRID, stride: int = 8
+) -> tuple[float, Result | None]:
+    """The highest rate on a geometric grid that passes while the next one fails, and its result.
+
+    It walks from `guess` in doubling strides, then bisects. The rate is 0 if not even MIN_RATE passes.
+    """
+    lowest, highest = math.floor(math.log(MIN_RATE, grid)), math.ceil(math.log(MAX_RATE, grid))
+    passed, failed, best = lowest - 1, highest + 1, None
+    step = round(math.log(min(max(guess, MIN_RATE), MAX_RATE), grid))
+    while failed - passed > 1:
+        if result := attempt(grid**step):
+            passed, best, step = step, result, step + stride
+        else:
+            failed, step = step, step - stride
+        stride *= 2
+        if best and failed <= highest:
+            step = (passed + failed) // 2
+        step = min(max(step, passed + 1), failed - 1)
+    return (grid**passed if best else 0.0), best
+
+
+def rough_rate(workload: Workload, fleet: Fleet) -> float:
+    """Where to start a search: the rate at which the GPUs would be busy if half of each prompt were cached."""
+    timer = StepTimer(fleet.engine.model, fleet.engine.gpu)
+    turns = [turn for session in workload.sessions for turn in session.turns]
+    seconds = sum(
+        timer.step(
+            t.input_length // 2 + t.output_length, t.input_length**2 / 4, t.input_length * t.output_length
+        )
+        for t in turns
+    )
+    return len(fleet.roles) * len(turns) / seconds

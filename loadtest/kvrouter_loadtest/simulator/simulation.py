@@ -1,0 +1,127 @@
+"""Plays a workload's sessions through the router's scheduler."""
+
+import gc
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from kvrouter import SLO, Policy
+from kvrouter.fleet.ledger import Leg
+from kvrouter.fleet.monitor import SCRAPE_SECONDS
+from kvrouter.fleet.registry import Registry
+from kvrouter.prompt.keys import TOKEN_BYTES, Prompt
+from kvrouter.scheduling.queue import TICK_SECONDS, Scheduler, Ticket
+from kvrouter_loadtest.engine import VirtualClock
+from kvrouter_loadtest.measures import Outcome, Slo
+from kvrouter_loadtest.simulator.exchange import Exchange
+from kvrouter_loadtest.simulator.fleet import Fleet, Network
+from kvrouter_loadtest.simulator.worker import MODEL, SimulatedWorker
+from kvrouter_loadtest.workload import Session, Workload, filler
+
+TOO_LONG = "longer than the model's context"
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    outcomes: list[Outcome]  # in the order in which they ended
+    link_use: float  # of the busiest link
+    splits: int
+    slices: int
+
+
+class Simulation:
+    """The router is told `slo`, and never an answer's length."""
+
+    def __init__(
+        self, workload: Workload, fleet: Fleet, policy: Policy, slo: Slo, *, streamed: bool = True
+    ) -> None:
+        self.clock = clock = VirtualClock()
+        self.workers = [SimulatedWorker(n, role, fleet.engine, clock) for n, role in enumerate(fleet.roles)]
+        registry = Registry(self.workers)
+        for worker in self.workers:
+            registry.set_models(worker, [{"id": MODEL}])
+            registry.set_healthy(worker, True)
+        self._scheduler = Scheduler(policy, registry, lambda: clock.now, always_split=fleet.always_split)
+        self._network = Network(fleet, clock)
+        self._workload, self._slo, self._streamed = workload, slo, streamed
+        self._max_tokens = fleet.engine.max_model_len
+        self._outcomes: list[Outcome] = []
+        self._on_outcome: Callable[[Outcome], object] | None = None
+        self._open_requests = 0
+        self._ticking = self._scraping = False
+
+    def run(self, on_outcome: Callable[[Outcome], object] | None = None, seed: int = 0) -> Result:
+        """`on_outcome` may end the run early by raising."""
+        random.seed(seed)  # policies draw from the shared generator
+        self._on_outcome = on_outcome
+        for number, session in enumerate(self._workload.sessions):
+            self.clock.call_at(session.start, partial(self._arrive, number, session, 0))
+        # The collector would take a fifth of the time, scanning the index over and over.
+        gc.collect()
+        gc.disable()
+        try:
+            self.clock.run()
+        finally:
+            gc.enable()
+        prefills, splits = (sum(w.dispatches[leg] for w in self.workers) for leg in (Leg.PREFILL, Leg.DECODE))
+        return Result(self._outcomes, self._network.busiest(self.clock.now), splits, prefills - splits)
+
+    def _arrive(self, name: int, session: Session, number: int) -> None:
+        turn, now = session.turns[number], self.clock.now
+        ended = partial(self._end, name, session, number)
+        self._open_requests += 1
+        if turn.input_length + turn.output_length > self._max_tokens:
+            ended(Outcome(now, error=TOO_LONG))
+            return
+        prompt = Prompt(self._workload.prompt(turn), turn.input_length)
+        slo = self._target(turn.input_length)
+        ticket = Ticket(MODEL, prompt, now, slo, streamed=self._streamed, plain=True, session=name)
+        Exchange(ticket, self._answer(session, number), self._scheduler, self._network, self.clock, ended)
+        if not self._scraping:
+            self._scrape()
+        if not self._ticking:
+            self._ticking = True
+            self.clock.call_at(now + TICK_SECONDS, self._tick)
+
+    def _end(self, name: int, session: Session, number: int, outcome: Outcome) -> None:
+        self._open_requests -= 1
+        self._outcomes.append(outcome)
+        if number + 1 < len(session.turns):
+            due = self.clock.now + session.turns[number + 1].think_seconds
+            self.clock.call_at(due, partial(self._arrive, name, session, number + 1))
+        if self._on_outcome:
+            # Not from here: the scheduler would take an exception for the policy's.
+            self.clock.call_at(self.clock.now, partial(self._on_outcome, outcome))
+
+    def _answer(self, session: Session, number: int) -> bytes:
+        turn = session.turns[number]
+        start, size = turn.input_length * TOKEN_BYTES, turn.output_length * TOKEN_BYTES
+        quoted = b""
+        if session.system_length is not None and number + 1 < len(session.turns):
+            quoted = self._workload.prompt(session.turns[number + 1])[start : start + size]
+        return quoted if len(quoted) == size else filler(len(self._outcomes), turn.output_length)
+
+    def _target(self, prompt_tokens: int) -> SLO:
+        slo = self._slo
+        targets = (slo.ttft + slo.ttft_per_token * prompt_tokens, slo.tpot, slo.itl)
+        ttft, tpot, itl = (None if target == math.inf else target for target in targets)
+        return SLO(ttft=ttft, tpot=tpot, itl=itl)
+
+    def _tick(self) -> None:
+        self._scheduler.run()
+        self._ticking = self._open_requests > 0
+        if self._ticking:
+            self.clock.call_at(self.clock.now + TICK_SECONDS, self._tick)
+
+    def _scrape(self) -> None:
+        for worker in self.workers:
+            worker.scrape()
+        self._scraping = self._open_requests > 0
+        if self._scraping:
+            self.clock.call_at(self.clock.now + SCRAPE_SECONDS, self._scrape)
+
+
+def simulate(workload: Workload, fleet: Fleet, policy: Policy, slo: Slo, seed: int = 0) -> Result:
+    return Simulation(workload, fleet, policy, slo).run(seed=seed)

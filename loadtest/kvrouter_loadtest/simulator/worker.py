@@ -1,0 +1,58 @@
+"""The router's view of a worker, wired to an engine model instead of to sockets."""
+
+from collections.abc import Collection
+from functools import partial
+
+from kvrouter.fleet.ledger import Flight
+from kvrouter.fleet.reports import Report
+from kvrouter.fleet.worker import Role, Worker
+from kvrouter.index.events import Removed, Stored
+from kvrouter_loadtest.engine import BlocksStored, CacheEvent, Engine, EngineConfig, Sequence, VirtualClock
+
+MODEL = "simulated"
+EVENT_LAG_SECONDS = 0.005
+
+
+class SimulatedWorker(Worker):
+    """An event for each token would take most of the time, so tokens reach the ledger when it is read."""
+
+    def __init__(self, number: int, role: Role, config: EngineConfig, clock: VirtualClock) -> None:
+        super().__init__(f"worker-{number}", role, lambda: clock.now)
+        self.number = number
+        self.engine = Engine(config, clock, on_events=self._publish)
+        self.streams: dict[Flight, Sequence] = {}  # oldest first
+        self._virtual_clock = clock
+        self.cache.describe(MODEL, config.block_size, config.num_blocks * config.block_size, None)
+
+    @property
+    def flights(self) -> Collection[Flight]:
+        self.catch_up()
+        return super().flights
+
+    def catch_up(self) -> None:
+        """Streams advance in step. `scrape` puts right those that were preempted."""
+        for oldest, sequence in self.streams.items():
+            if tokens := self.engine.generated(sequence) - oldest.generated_tokens:
+                progress = self.ledger.progress
+                for flight in self.streams:
+                    progress(flight, tokens)
+            return
+
+    def scrape(self) -> None:
+        engine = self.engine
+        for flight, sequence in self.streams.items():
+            self.ledger.progress(flight, engine.generated(sequence) - flight.generated_tokens)
+        report = Report(engine.num_running, engine.num_waiting, engine.kv_usage, deferred=engine.num_pulling)
+        self.take_report(report, self.ledger.ended_count)
+
+    def _publish(self, events: list[CacheEvent]) -> None:
+        clock = self._virtual_clock
+        clock.call_at(clock.now + EVENT_LAG_SECONDS, partial(self._receive, events))
+
+    def _receive(self, events: list[CacheEvent]) -> None:
+        size = self.engine.config.block_size
+        for event in events:
+            if isinstance(event, BlocksStored):
+                self.cache.apply(Stored(event.hashes, event.parent, event.tokens, size))
+            else:
+                self.cache.apply(Removed(event.hashes))
