@@ -1,50 +1,138 @@
-"""The roofline against real kernels: Llama-3.1-8B shapes on one H100 SXM, vLLM 0.24, bf16.
+"""The roofline against measured kernels, and the workers that the flags describe."""
 
-The figures are NVIDIA's measurements in the PyPI package aiconfigurator-core 0.12.0 (Apache-2.0,
-systems/data/h100_sxm), summed over 32 layers; the two MLP shapes are interpolated between neighbours.
-The profile's efficiencies were fitted to them, so this guards the fit and does not validate it.
-"""
+import argparse
+import json
+from dataclasses import replace
 
 import pytest
 
-from kvrouter_loadtest.engine import H100, LLAMA_3_1_8B, EngineConfig, StepTimer
+from kvrouter.errors import InputError
+from kvrouter_loadtest.checks import kernels
+from kvrouter_loadtest.engine import GPUS, H100, LLAMA_3_1_8B, MODELS, EngineConfig
+from kvrouter_loadtest.engine_options import add_engine_options, engine_from
 
-TIMER = StepTimer(LLAMA_3_1_8B, H100)
-
-LINEAR_MS = {1: 5.0, 32: 5.7, 128: 5.8, 256: 6.4, 512: 9.3, 1024: 17.8, 2048: 35.9, 4096: 71.3, 8192: 154.0}
-PREFILL_ATTENTION_MS = {512: 0.7, 2048: 2.8, 4096: 8.5, 8192: 29.2, 16384: 105.9}
-# Batch size, context in units of 1,024 tokens, milliseconds.
-DECODE_ATTENTION = [
-    (1, 8, 0.6),
-    (8, 2, 1.3),
-    (8, 8, 3.2),
-    (8, 32, 11.8),
-    (32, 2, 3.2),
-    (32, 8, 11.3),
-    (64, 8, 22.0),
-]
-
-
-def near(milliseconds):
-    return pytest.approx(milliseconds / 1000, rel=0.1, abs=0.0005)
-
-
-@pytest.mark.parametrize(("tokens", "measured"), LINEAR_MS.items())
-def test_linear_layers(tokens, measured):
-    assert TIMER.linear(tokens) == near(measured)
+LLAMA = {
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+}
+# The share, or the milliseconds, by which a sum may be off.
+TOLERANCES = {
+    "H100": (0.1, 0.7),
+    "H200": (0.1, 0.5),
+    "B200": (0.1, 1.1),
+    "A100-80GB": (0.15, 1.4),
+    "L40S": (0.125, 3.3),
+}
 
 
-@pytest.mark.parametrize(("tokens", "measured"), PREFILL_ATTENTION_MS.items())
-def test_prefill_attention(tokens, measured):
-    assert TIMER.attention(pairs=tokens**2 / 2, context_tokens=0) == near(measured)
+def engine(*flags):
+    parser = argparse.ArgumentParser()
+    add_engine_options(parser)
+    return engine_from(parser.parse_args(list(map(str, flags))))
 
 
-@pytest.mark.parametrize(("batch", "context", "measured"), DECODE_ATTENTION)
-def test_decode_attention(batch, context, measured):
-    assert TIMER.attention(pairs=0, context_tokens=batch * context * 1024) == near(measured)
+@pytest.mark.parametrize(("model", "gpu", "gpus"), kernels.MEASURED)
+def test_kernel_sums(model, gpu, gpus):
+    """For Llama this guards the fit, and does not validate it."""
+    share, milliseconds = TOLERANCES[gpu]
+    for pairs in kernels.compare(model, gpu, gpus):
+        for modelled, measured in pairs:
+            assert modelled == pytest.approx(measured, rel=share, abs=milliseconds)
 
 
-def test_sizes():
-    assert LLAMA_3_1_8B.kv_bytes_per_token * 8192 == 2**30
-    assert LLAMA_3_1_8B.weight_bytes == pytest.approx(2 * 8.03e9, rel=0.001)
-    assert 400_000 < EngineConfig().num_blocks * EngineConfig().block_size < 450_000
+def test_every_gpu_has_measured_kernels():
+    assert {gpu for _, gpu, _ in kernels.MEASURED} == set(GPUS)
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    {
+        "Llama-3.1-8B": 8.03,
+        "Llama-3.1-70B": 70.55,
+        "Llama-3.1-405B": 405.9,
+        "Qwen3-8B": 8.19,
+        "Qwen3-32B": 32.76,
+    }.items(),
+)
+def test_shapes_give_the_published_parameter_counts(name, billions):
+    assert MODELS[name].weight_bytes == pytest.approx(2e9 * billions, rel=0.001)
+
+
+def test_the_default_is_llama_8b_on_one_h100():
+    assert engine() == EngineConfig(LLAMA_3_1_8B, H100)
+
+
+def test_the_cache_is_that_of_llm_ds_pods():
+    config = engine("--model", "qwen3-32b")
+    assert config.tensor_parallel_size == 2
+    assert config.num_blocks * config.block_size == pytest.approx(307_328, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("model", "gpu", "gpus", "budget"),
+    [
+        ("LLAMA-3.1-70B", "h100", 4, 8192),
+        ("meta-llama/Llama-3.1-70B-Instruct", "H200", 2, 8192),
+        ("Qwen/Qwen3-32B", "b200", 1, 16384),
+        ("Qwen3-8B", "a100", 1, 2048),
+    ],
+)
+def test_defaults_follow_the_model_and_gpu(model, gpu, gpus, budget):
+    config = engine("--model", model, "--gpu", gpu)
+    assert (config.tensor_parallel_size, config.max_num_batched_tokens) == (gpus, budget)
+
+
+def test_tensor_parallelism_pays_for_its_all_reduces():
+    def prefill(gpu, gpus):
+        return EngineConfig(gpu=GPUS[gpu], tensor_parallel_size=gpus).costs.step(8192, 8192**2 / 2, 0)
+
+    assert prefill("H100", 1) / 2 < prefill("H100", 2) < prefill("H100", 1)
+    assert prefill("L40S", 8) > prefill("L40S", 1)  # over PCIe
+
+
+def test_a_small_budget_bounds_the_batch():
+    assert engine("--max-num-batched-tokens", 512).max_num_seqs == 512
+
+
+def test_a_config_file_equals_its_profile(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    assert engine("--model", tmp_path).model == replace(
+        LLAMA_3_1_8B, name=tmp_path.name, hub_id=str(tmp_path)
+    )
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"num_local_experts": 8}, "mixture of experts"),
+        ({"kv_lora_rank": 512}, "MLA"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantized"),
+        ({"full_attention_interval": 4}, "hybrid"),
+        ({"sliding_window": 4096}, "sliding"),
+    ],
+)
+def test_a_model_that_cannot_be_timed_points_at_calibrate(tmp_path, fields, cause):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | fields))
+    with pytest.raises(InputError, match=f"{cause}.*kvrouter calibrate"):
+        engine("--model", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--model Llama-3.1-405B", "no KV cache on 8 x H100.*calibrate"),
+        ("--model Llama-3.1-70B --tensor-parallel-size 1", "no KV cache on 1 x H100"),
+        ("--model llama-9", "neither a file nor a known model"),
+        ("--cache-tokens 10", "at least two blocks"),
+        ("--max-num-seqs 512 --max-num-batched-tokens 256", "over the step budget"),
+        ("--profile p.json --gpu H200", "takes the place of"),
+    ],
+)
+def test_a_worker_that_cannot_run_is_refused(flags, cause):
+    with pytest.raises(InputError, match=cause):
+        engine(*flags.split())

@@ -94,7 +94,7 @@ def _notes(
         windows = [layer.window for layer in layers if layer.window]
         notes.append(
             f"{len(windows)} of {len(layers)} layers keep only the last {windows[0]:,} tokens. An engine "
-            f"or connector that keeps them all, as vLLM does without its hybrid cache, needs {_size(unwindowed)}."
+            f"or connector that keeps them all needs {_size(unwindowed)}."
         )
     if others := config.number("num_hidden_layers") - len(layers):
         notes.append(

@@ -1,0 +1,1 @@
+"""Checks of the engine model against real engines. Run each with `python -m`."""

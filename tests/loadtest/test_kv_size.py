@@ -1,0 +1,114 @@
+"""`kvrouter kv-size`, on the fields of real models' configs."""
+
+import argparse
+import json
+
+import pytest
+
+from kvrouter.errors import InputError
+from kvrouter_loadtest.commands import kv_size
+
+GQA = {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}
+DEEPSEEK_V3 = {
+    "num_hidden_layers": 61,
+    "num_key_value_heads": 128,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+}
+LLAMA_FLAGS = ("--layers", 32, "--kv-heads", 8, "--head-dim", 128)
+
+
+@pytest.fixture
+def size(tmp_path, capsys):
+    def run(*flags, config=None, as_json=True):
+        if config is not None:
+            data = config if isinstance(config, bytes) else json.dumps(config).encode()
+            (tmp_path / "config.json").write_bytes(data)
+            flags = (tmp_path, *flags)
+        parser = argparse.ArgumentParser()
+        kv_size.configure(parser)
+        assert kv_size.run(parser.parse_args([*map(str, flags), *["--json"] * as_json])) == 0
+        text = capsys.readouterr().out
+        return json.loads(text) if as_json else text
+
+    return run
+
+
+@pytest.mark.parametrize(("gbps", "seconds"), [(100, 8.59), (400, 2.15), (800, 1.07)])
+def test_a_hundred_requests_share_the_link(size, gbps, seconds):
+    result = size(*LLAMA_FLAGS, "--dtype", "fp16", "--tokens", 8192, "--concurrency", 100, "--gbps", gbps)
+    assert result["bytes_per_request"] == 2**30
+    assert round(result["transfer_seconds"], 2) == seconds
+
+
+def test_a_known_model_as_a_table(size):
+    assert "3.94 GiB" in size("llama-3.1-405b", "--tokens", 8192, as_json=False)
+
+
+@pytest.mark.parametrize(("dtype", "width"), {"float16": 2, "BF16": 2, "float32": 4, "fp8_e4m3": 1}.items())
+def test_dtypes(size, dtype, width):
+    assert size("--dtype", dtype, config=GQA)["bytes_per_token"] == 65536 * width
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (GQA, 131072),
+        (GQA | {"head_dim": None, "sliding_window": None}, 131072),
+        (GQA | {"head_dim": 64}, 65536),
+        (GQA | {"num_key_value_heads": None}, 524288),
+        (GQA | {"sliding_window": 16, "use_sliding_window": False}, 131072),
+        ({"hidden_size": 1, "vision_config": {"num_hidden_layers": 2}, "text_config": GQA}, 131072),
+        ({"n_layer": 12, "n_head": 12, "n_embd": 768}, 36864),
+        ({"n_layer": 40, "n_head": 48, "n_embd": 6144, "multi_query": True}, 20480),
+        (DEEPSEEK_V3, 70272),
+        (GQA | {"quantization_config": {"kv_cache_scheme": {"num_bits": 8, "type": "float"}}}, 65536),
+        (json.dumps(GQA, indent=1).replace("\n", "\r\n").encode("utf-8-sig"), 131072),
+    ],
+)
+def test_configs(size, config, expected):
+    assert size("--tokens", 100, config=config)["bytes_per_request"] == 100 * expected
+
+
+def test_fp8_weights_do_not_make_the_kv_fp8(size):
+    result = size(config=GQA | {"quantization_config": {"quant_method": "fp8"}})
+    assert result["bytes_per_token"] == 131072
+    assert "--dtype fp8" in result["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("fields", "sliding"),
+    [
+        ({}, 32),
+        ({"layer_types": ["sliding_attention", "full_attention"] * 16}, 16),
+        ({"model_type": "gemma3_text", "head_dim": 128}, 27),
+    ],
+)
+def test_sliding_layers_keep_only_their_window(size, fields, sliding):
+    result = size("--tokens", 8192, config=GQA | {"sliding_window": 1024} | fields)
+    assert result["bytes_per_request"] == 4096 * (sliding * 1024 + (32 - sliding) * 8192)
+    assert "needs 1.00 GiB" in result["notes"][0]
+
+
+def test_recurrent_layers_keep_no_kv(size):
+    result = size(config=GQA | {"full_attention_interval": 4})
+    assert result["bytes_per_token"] == 131072 / 4
+    assert "24 layers keep no KV" in result["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "config", "cause"),
+    [
+        (("--layers", 32), None, "--kv-heads --head-dim"),
+        ((*LLAMA_FLAGS, "--tokens", "1e300"), None, "at most"),
+        ((), b"{", "not JSON"),
+        ((), [], "JSON object"),
+        ((), {}, "has no num_hidden_layers"),
+        ((), GQA | {"num_key_value_heads": 0}, "num_key_value_heads is 0"),
+        ((), GQA | {"compress_ratios": [4]}, "compress_ratios cannot be worked out"),
+        (("--kv-heads", 8), DEEPSEEK_V3, "either it or the shapes"),
+    ],
+)
+def test_bad_input(size, flags, config, cause):
+    with pytest.raises(InputError, match=cause):
+        size(*flags, config=config)
