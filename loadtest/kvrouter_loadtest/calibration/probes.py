@@ -4,6 +4,7 @@ import asyncio
 import math
 import random
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import pairwise
 from statistics import fmean, median
@@ -22,7 +23,7 @@ MIN_MODEL_LEN = 1024
 PREFILL_SECONDS = 20.0
 DECODE_SECONDS = 2.0
 _MIN_STEPS, _MAX_STEPS = 24, 256
-_REPEATS = 5
+_ROUNDS = 5
 
 
 class Prober:
@@ -58,24 +59,25 @@ class Prober:
         return int(self._tokens_per_second * self._prefill_seconds)
 
     async def _prefills(self) -> None:
-        length = SHORT_PROMPT
-        while True:
-            self._on_probe(f"Prefill of {length:,} tokens")
-            times: list[float] = []
-            while len(times) < _REPEATS and sum(times) < self._prefill_seconds / 3:
+        """In rounds, so that a slow spell does not fall on one length alone."""
+        times: defaultdict[tuple[int, int], list[float]] = defaultdict(list)
+        lengths, block_size = [SHORT_PROMPT], self._worker.block_size
+        for number in range(_ROUNDS):
+            for length in lengths:  # which the first round extends
+                self._on_probe(f"Prefill of {length:,} tokens, round {number + 1}")
                 prompt = _prompt(length)
-                times.append((await self._worker.ask(prompt)).ttft)
-            self.probes.append(Prefill(length, 0, median(times)))
-            self._tokens_per_second = length / median(times)
-            if 2 * length > min(self._room - 1, LONGEST_PROMPT, max(self._affordable_tokens, 512)):
+                times[length, 0].append((await self._worker.ask(prompt)).ttft)
+                self._tokens_per_second = length / median(times[length, 0])
+                longest = min(self._room - 1, LONGEST_PROMPT, max(self._affordable_tokens, 512))
+                if number == 0 and 2 * length <= longest:
+                    lengths.append(2 * length)
+            # A few tokens after a long hit tell attention's cost from the linear layers'.
+            new = min(length // 4, 512)
+            if self._worker.prefix_caching and (cached := (length - new) // block_size * block_size):
+                times[new, cached].append((await self._worker.ask(prompt[:cached] + _prompt(new))).ttft)
+            if sum(map(sum, times.values())) > 2 * self._prefill_seconds:
                 break
-            length *= 2
-        # A few tokens after a long hit tell what a prompt costs when it is not computed.
-        new = min(length // 4, 512)
-        cached = (length - new) // self._worker.block_size * self._worker.block_size
-        if self._worker.prefix_caching and cached:
-            times = [(await self._worker.ask(prompt[:cached] + _prompt(new))).ttft for _ in range(3)]
-            self.probes.append(Prefill(new, cached, median(times)))
+        self.probes += [Prefill(*shape, median(seconds)) for shape, seconds in times.items()]
 
     async def _decodes(self, context: int, batches: tuple[int, ...]) -> None:
         prompts: list[list[int]] = []

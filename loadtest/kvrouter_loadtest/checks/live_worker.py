@@ -94,8 +94,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url", metavar="URL")
     parser.add_argument("--profile", type=Path, required=True, metavar="FILE")
-    parser.add_argument("--requests", type=count, default=50)
-    parser.add_argument("--rate", type=positive, default=0.25, help="the default suits a worker on a CPU")
+    parser.add_argument("--requests", type=count, default=30)
+    parser.add_argument("--rate", type=positive, default=0.1, help="the default suits a worker on a CPU")
     parser.add_argument("--seed", type=int, default=0)
     add_output_options(parser, report=False)
     try:
