@@ -1,15 +1,17 @@
 """Made-up words for generated traffic, and a tokenizer in which each is one token."""
 
 import json
-from array import array
 from itertools import product
 from pathlib import Path
+
+import numpy as np
 
 from kvrouter_loadtest.workload import WORD_IDS
 
 _SYLLABLES = ["".join(letters) for letters in product("bdfghjklmnprstvz", "aeio")]
 WORDS = {id_: "".join(pair) for id_, pair in zip(WORD_IDS, product(_SYLLABLES, repeat=2), strict=True)}
 VOCAB_SIZE = WORD_IDS.stop
+_SPACED_WORDS = np.array([f" {word}".encode() for word in WORDS.values()])
 
 _SPECIAL = ["<|im_start|>", "<|im_end|>"]
 _CHAT_TEMPLATE = (
@@ -23,7 +25,7 @@ _CHAT_TEMPLATE = (
 
 def to_text(tokens: bytes) -> str:
     """Packed word ids as text."""
-    return " ".join(map(WORDS.__getitem__, array("I", tokens)))
+    return _SPACED_WORDS.take(np.frombuffer(tokens, np.uint32) - WORD_IDS.start).tobytes()[1:].decode()
 
 
 def write_tokenizer(folder: Path) -> None:
@@ -36,6 +38,14 @@ def write_tokenizer(folder: Path) -> None:
         "version": "1.0",
         "added_tokens": [{"id": id_, "content": token, **flags} for id_, token in enumerate(_SPECIAL)],
         "pre_tokenizer": {"type": "WhitespaceSplit"},
+        # Load tools make prompts by decoding ids. Spaces around the words keep the number of tokens.
+        "decoder": {
+            "type": "Sequence",
+            "decoders": [
+                {"type": "Replace", "pattern": {"Regex": "^(?=[a-z])|(?<=[a-z])$"}, "content": " "},
+                {"type": "ByteFallback"},
+            ],
+        },
         "model": {
             "type": "BPE",
             "byte_fallback": True,

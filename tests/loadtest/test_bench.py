@@ -165,7 +165,7 @@ async def test_a_sweep_as_json_and_a_page(fleet, tmp_path):
     async with command(f"{fleet.urls[0]}/v1", *flags.split(), "--report", tmp_path / "page.html") as process:
         result = json.loads((await process.communicate())[0])
     assert (process.returncode, result["model"], result["prompt_format"]) == (0, "emulated", "ids")
-    assert [(run["rate"], run["offered"], run["failed"]) for run in result["runs"]] == [
+    assert [(run["rate"], run["summary"]["offered"], run["summary"]["failed"]) for run in result["runs"]] == [
         (10, 5, 0),
         (20, 10, 0),
     ]

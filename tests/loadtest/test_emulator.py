@@ -8,6 +8,7 @@ import pytest
 import zmq
 import zmq.asyncio
 from prometheus_client.parser import text_string_to_metric_families
+from tokenizers import Tokenizer
 
 from kvrouter_loadtest.emulator import MODEL_NAME, emulated_fleet
 from kvrouter_loadtest.engine import EngineConfig
@@ -103,6 +104,26 @@ async def test_text_and_its_token_ids_are_one_prompt(fleet, http):
     salted = (await complete(http, url, prompt=ids, cache_salt="s")).json()
     assert (first["prompt_token_ids"], first["text"]) == (ids, second["choices"][0]["text"])
     assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in (second, salted)] == [32, 0]
+
+
+async def test_rendering_gives_the_ids_that_are_served(fleet, http):
+    url = fleet.urls[0]
+    chat = {"messages": [{"role": "user", "content": "baba"}], "return_token_ids": True}
+    served = (await http.post(f"{url}/v1/chat/completions", json=chat)).json()["prompt_token_ids"]
+    assert (await http.post(f"{url}/v1/chat/completions/render", json=chat)).json() == {"token_ids": served}
+    rendered = await http.post(f"{url}/v1/completions/render", json={"prompt": ["baba", "babe baba"]})
+    assert rendered.json() == [{"token_ids": [1000]}, {"token_ids": [1001, 1000]}]
+
+
+async def test_decoded_ids_encode_to_the_same_ids(fleet, http):
+    async def encode(text):
+        return (await http.post(f"{fleet.urls[0]}/tokenize", json={"prompt": text})).json()["tokens"]
+
+    ids = await encode("baba bebe Pourquoi babe ça")
+    tokenizer = Tokenizer.from_file(f"{fleet.tokenizer_folder}/tokenizer.json")
+    # From version 1.0, only a compiled one decodes.
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    assert await encode(tokenizer.decode(ids)) == ids
 
 
 async def test_errors_have_vllms_shape(fleet, http):

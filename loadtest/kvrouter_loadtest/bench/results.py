@@ -28,9 +28,7 @@ def show(args: argparse.Namespace, result: Sweep, slo: Slo) -> None:
     if causes := sorted({cause for run in result.runs for cause in run.errors}):
         rows = [[cause, *(f"{run.errors.get(cause, 0):,}" for run in runs.values())] for cause in causes]
         parts.append(Table(["Failed or refused", *runs], rows))
-    per_token = f" + {slo.ttft_per_token * 1000:g} ms a prompt token" if slo.ttft_per_token else ""
-    itl = f", p99 ITL {slo.itl * 1000:g} ms" if slo.itl < math.inf else ""
-    parts.append(f"SLO: TTFT {slo.ttft * 1000:g} ms{per_token}, TPOT {slo.tpot * 1000:g} ms{itl}.")
+    parts.append(f"SLO: {slo}.")
     # They have been on stderr, which a saved table or page would lack.
     parts += [f"Note: {message}" for message in result.warnings]
     parts += sweep_plots({endpoint.model: [(run.rate, run.summary) for run in result.runs]})
@@ -38,13 +36,13 @@ def show(args: argparse.Namespace, result: Sweep, slo: Slo) -> None:
 
 
 def _heading(run: Run) -> str:
-    return f"{run.rate:g} req/s" if run.rate < math.inf else "all at once"
+    return f"{run.rate:.4g} req/s" if run.rate < math.inf else "all at once"
 
 
 def _as_json(run: Run) -> dict[str, object]:
     return {
         "rate": run.rate,
-        **asdict(run.summary),
+        "summary": run.summary,
         "errors": run.errors,
         "unfinished": run.unfinished,
         "client": {"bottleneck": run.client_limited, "send_lag_p99": run.send_lag_p99, **asdict(run.strain)},

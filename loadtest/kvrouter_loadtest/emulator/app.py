@@ -3,15 +3,16 @@
 import time
 from array import array
 
+import msgspec
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from kvrouter_loadtest.emulator.metrics import CONTENT_TYPE
-from kvrouter_loadtest.emulator.protocol import ApiError, parse
+from kvrouter_loadtest.emulator.protocol import CHAT_PATH, COMPLETIONS_PATH, MODEL_NAME, ApiError, parse
 from kvrouter_loadtest.emulator.reply import Reply
-from kvrouter_loadtest.emulator.worker import CHAT_PATH, COMPLETIONS_PATH, MODEL_NAME, Worker
+from kvrouter_loadtest.emulator.worker import Worker
 
 VLLM_VERSION = "0.35.0+emulated"
 
@@ -35,8 +36,13 @@ def build_app(worker: Worker, tokenizer_folder: str) -> Starlette:
     async def tokenize(request: Request) -> Response:
         data = await request.body()
         params = parse(data)
-        tokens = array("I", worker.tokenize(params, data, chat=params.messages is not None)[0]).tolist()
-        return JSONResponse({"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens})
+        tokens = array("I", worker.renderer.tokenize(params, data, params.messages is not None)[0]).tolist()
+        reply = {"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens}
+        return Response(msgspec.json.encode(reply), media_type="application/json")
+
+    async def render(request: Request) -> Response:
+        chat = request.scope["path"].startswith(CHAT_PATH)
+        return Response(worker.renderer.render(await request.body(), chat), media_type="application/json")
 
     async def metrics(request: Request) -> Response:
         return Response(worker.metrics.render(), media_type=CONTENT_TYPE)
@@ -47,6 +53,8 @@ def build_app(worker: Worker, tokenizer_folder: str) -> Starlette:
     routes = [
         Route(CHAT_PATH, generate, methods=["POST"]),
         Route(COMPLETIONS_PATH, generate, methods=["POST"]),
+        Route(f"{CHAT_PATH}/render", render, methods=["POST"]),
+        Route(f"{COMPLETIONS_PATH}/render", render, methods=["POST"]),
         Route("/tokenize", tokenize, methods=["POST"]),
         Route("/metrics", metrics),
         _fixed("/health", Response()),

@@ -19,6 +19,7 @@ from kvrouter_loadtest.emulator.app import build_app
 from kvrouter_loadtest.emulator.nixl import SideChannel
 from kvrouter_loadtest.emulator.pacer import Pacer
 from kvrouter_loadtest.emulator.publisher import EventEncoding, Publisher
+from kvrouter_loadtest.emulator.renderer import Renderer
 from kvrouter_loadtest.emulator.worker import Worker
 from kvrouter_loadtest.engine import Engine, EngineConfig, Link
 from kvrouter_loadtest.vocabulary import write_tokenizer
@@ -105,7 +106,7 @@ async def emulated_fleet(
         listeners = [stack.enter_context(_listen(host, port and port + index)) for index in range(workers)]
         folder = stack.enter_context(TemporaryDirectory(prefix="kvrouter-tokenizer-"))
         write_tokenizer(Path(folder))
-        encoder = load_encoder(TokenizerSource(location=folder))
+        renderer = Renderer(load_encoder(TokenizerSource(location=folder)))
         pacer = Pacer(speed)
         stack.callback(pacer.stop)
         side_channel = SideChannel()
@@ -114,7 +115,7 @@ async def emulated_fleet(
         for listener in listeners:
             publisher = Publisher(_address(listener), config.block_size, events, replay) if events else None
             link = Link(pacer.clock, link_bytes_per_second)
-            worker = Worker(config, pacer, encoder, side_channel, link, publisher)
+            worker = Worker(config, pacer, renderer, side_channel, link, publisher)
             fleet.workers.append(ServedWorker(worker, listener, folder))
             await fleet.workers[-1].wait_started()
         yield fleet

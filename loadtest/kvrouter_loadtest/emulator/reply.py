@@ -10,8 +10,8 @@ import msgspec
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from kvrouter_loadtest.emulator.protocol import ApiError, StreamOptions
-from kvrouter_loadtest.emulator.worker import MODEL_NAME, Generation, Worker
+from kvrouter_loadtest.emulator.protocol import MODEL_NAME, ApiError, StreamOptions
+from kvrouter_loadtest.emulator.worker import Generation, Worker
 from kvrouter_loadtest.vocabulary import WORDS
 
 _PULL_FAILED = ApiError(500, "KV cache load failed")

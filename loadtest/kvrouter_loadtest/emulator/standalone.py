@@ -8,13 +8,13 @@ import signal
 import sys
 
 from kvrouter_loadtest.emulator.fleet import Fleet, emulated_fleet
-from kvrouter_loadtest.emulator.worker import MODEL_NAME
+from kvrouter_loadtest.emulator.protocol import MODEL_NAME
 from kvrouter_loadtest.engine import EngineConfig
 from kvrouter_loadtest.lag import LagWatch
 from kvrouter_loadtest.output import Table, emit, warn
+from kvrouter_loadtest.simulator.fleet import LINK_EFFICIENCY
 
 WATCH_SECONDS = 10
-LINK_EFFICIENCY = 0.8
 
 
 async def serve(args: argparse.Namespace, config: EngineConfig) -> None:
@@ -60,7 +60,7 @@ def _announce(args: argparse.Namespace, config: EngineConfig, fleet: Fleet) -> N
     }
     parts: list[str | Table] = [
         f"These workers are emulated: each is a model of vLLM serving {config.model.name} on "
-        f"{config.gpu.name}, and answers in made-up words.",
+        f"{config.tensor_parallel_size} x {config.gpu.name}, and answers in made-up words.",
         Table(["URL", "KV events", "Replay"], [list(worker.values()) for worker in workers]),
         f"Model name: {MODEL_NAME}\n"
         f"KV cache:   {cache_tokens:,} tokens a worker, in blocks of {config.block_size}\n"

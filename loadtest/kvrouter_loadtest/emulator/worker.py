@@ -4,23 +4,17 @@ import asyncio
 from dataclasses import dataclass, field
 from uuid import uuid4
 
-import msgspec
 from xxhash import xxh3_64_intdigest
 
-from kvrouter.prompt.body import Body
-from kvrouter.prompt.encoder import Encoder
-from kvrouter.prompt.keys import TOKEN_BYTES, pack
+from kvrouter.prompt.keys import TOKEN_BYTES
 from kvrouter_loadtest.emulator.metrics import WorkerMetrics
 from kvrouter_loadtest.emulator.nixl import SideChannel
 from kvrouter_loadtest.emulator.pacer import Pacer
-from kvrouter_loadtest.emulator.protocol import ApiError, Params, TransferParams, parse
+from kvrouter_loadtest.emulator.protocol import MODEL_NAME, ApiError, Params, TransferParams, parse
 from kvrouter_loadtest.emulator.publisher import Publisher
+from kvrouter_loadtest.emulator.renderer import Renderer
 from kvrouter_loadtest.engine import Engine, EngineConfig, Link, Sequence
 from kvrouter_loadtest.workload import filler
-
-MODEL_NAME = "emulated"
-CHAT_PATH = "/v1/chat/completions"
-COMPLETIONS_PATH = "/v1/completions"
 
 # An answer runs to its limit. With none, a completion gets vLLM's default, and a chat comes to a stop.
 _DEFAULT_COMPLETION_TOKENS = 16
@@ -51,7 +45,7 @@ class Worker:
         self,
         config: EngineConfig,
         pacer: Pacer,
-        encoder: Encoder,
+        renderer: Renderer,
         side_channel: SideChannel,
         link: Link,
         publisher: Publisher | None,
@@ -61,23 +55,11 @@ class Worker:
         self.metrics = WorkerMetrics(self.engine, MODEL_NAME, pacer.speed)
         self.publisher = publisher
         self._pacer = pacer
-        self._encoder = encoder
+        self.renderer = renderer
         self._side_channel = side_channel
         self._link = link
         self._engine_id = str(uuid4())
         self._streams: set[Generation] = set()
-
-    def tokenize(self, params: Params, data: bytes, chat: bool) -> list[bytes]:
-        """Packed token ids for each of the request's prompts."""
-        if params.model not in (None, MODEL_NAME):
-            raise ApiError(404, f"The model `{params.model}` does not exist.", "model")
-        if chat and not params.messages:
-            raise ApiError(400, "messages must not be empty", "messages")
-        if chat:
-            return [self._encoder.encode(CHAT_PATH, Body(data)).tokens]
-        return [
-            self._encode(prompt) if isinstance(prompt, str) else pack(prompt) for prompt in params.prompts()
-        ]
 
     def start(self, data: bytes, chat: bool) -> Generation:
         """The caller must `end` what this returns."""
@@ -85,7 +67,7 @@ class Worker:
         transfer = params.kv_transfer_params or TransferParams()
         generation = Generation(params, chat)
         try:
-            for prompt in self.tokenize(params, data, chat):
+            for prompt in self.renderer.tokenize(params, data, chat):
                 generation.sequences += [self._sequence(generation, prompt, i) for i in range(params.n or 1)]
         except ApiError:
             # A decoder that rejects a well-formed request lets the prefiller free its blocks.
@@ -112,9 +94,6 @@ class Worker:
         """The `kv_transfer_params` of a finished request. As in vLLM, only its first sequence gets any."""
         first = generation.sequences[0]
         return self._side_channel.offer(self._engine_id, first) if first.pin else None
-
-    def _encode(self, text: str) -> bytes:
-        return self._encoder.encode(COMPLETIONS_PATH, Body(msgspec.json.encode({"prompt": text}))).tokens
 
     def _sequence(self, generation: Generation, prompt: bytes, choice: int) -> Sequence:
         params, length, limit = (

@@ -1,0 +1,49 @@
+"""From a request to its token ids. A fleet's workers share one renderer."""
+
+from array import array
+from functools import lru_cache
+
+import msgspec
+
+from kvrouter.prompt.body import Body
+from kvrouter.prompt.encoder import Encoder
+from kvrouter.prompt.keys import pack
+from kvrouter_loadtest.emulator.protocol import (
+    CHAT_PATH,
+    COMPLETIONS_PATH,
+    MODEL_NAME,
+    ApiError,
+    Params,
+    parse,
+)
+
+# Some routers ask every worker to render each prompt. Real workers would do that on a CPU each.
+RECENT_RENDERS = 16
+
+
+class Renderer:
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+        self.render = lru_cache(RECENT_RENDERS)(self._render)
+
+    def tokenize(self, params: Params, data: bytes, chat: bool) -> list[bytes]:
+        """Packed token ids for each of the request's prompts."""
+        if params.model not in (None, MODEL_NAME):
+            raise ApiError(404, f"The model `{params.model}` does not exist.", "model")
+        if chat and not params.messages:
+            raise ApiError(400, "messages must not be empty", "messages")
+        if chat:
+            return [self._encoder.encode(CHAT_PATH, Body(data)).tokens]
+        return [
+            self._encode(prompt) if isinstance(prompt, str) else pack(prompt) for prompt in params.prompts()
+        ]
+
+    def _render(self, data: bytes, chat: bool) -> bytes:
+        """The body of a /render route's reply."""
+        prompts = [
+            {"token_ids": array("I", each).tolist()} for each in self.tokenize(parse(data), data, chat)
+        ]
+        return msgspec.json.encode(prompts[0] if chat else prompts)
+
+    def _encode(self, text: str) -> bytes:
+        return self._encoder.encode(COMPLETIONS_PATH, Body(msgspec.json.encode({"prompt": text}))).tokens
