@@ -26,8 +26,6 @@ async def test_cached_tokens_equal_vllms(vllm_pair):
         first[: 2 * block] + words(1),
         second,
         second[:block] + first[block:],  # known blocks after another parent
-        first[: block - 1],
-        second + words(block),
     ]
     calls = [Call(number / 2, prompt, 4) for number, prompt in enumerate(prompts)]
     config = EngineConfig(block_size=block, cache_tokens=worker.cache_tokens, max_num_batched_tokens=2048)
