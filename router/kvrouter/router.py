@@ -12,6 +12,7 @@ import httpx
 from kvrouter.api.calls import CallReader
 from kvrouter.api.proxy import Proxy
 from kvrouter.api.routes import operator_app, public_app
+from kvrouter.api.targets import Targets
 from kvrouter.config.settings import ModelSettings, Settings, WorkerSettings
 from kvrouter.dispatch.connectors import CONNECTORS
 from kvrouter.dispatch.dispatcher import Dispatcher
@@ -24,7 +25,7 @@ from kvrouter.fleet.worker import Worker
 from kvrouter.index.feed import Feed
 from kvrouter.index.store import RedisStore
 from kvrouter.prompt.reader import PromptReader, TokenizerSource
-from kvrouter.scheduling.contract import SLO, Policy
+from kvrouter.scheduling.contract import Policy
 from kvrouter.scheduling.queue import Scheduler
 from kvrouter.telemetry.metrics import Metrics
 from kvrouter.telemetry.recorder import Recorder
@@ -56,11 +57,9 @@ class Router:
         dispatcher = Dispatcher(scheduler, registry, self._legs)
         metrics = Metrics(registry, scheduler, dispatcher, self._store)
         status = Status(settings.policy, self._monitors, prompts, scheduler, self._store)
-        ttft, tpot = (ms and ms / 1000 for ms in (settings.slo_ttft_ms, settings.slo_tpot_ms))
-        slo = SLO(ttft=ttft, tpot=tpot)
         self._recorder = Recorder(settings.record) if settings.record else None
         proxy = Proxy(
-            CallReader(registry, prompts, slo),
+            CallReader(registry, prompts, Targets(settings)),
             dispatcher,
             metrics,
             self._discovered,

@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
         ]
     path = args.config or os.environ.get("KVROUTER_CONFIG")
     settings = load_settings(flags, os.environ, Path(path) if path else None)
-    policy = load_policy(settings.policy)
+    policy = load_policy(settings.policy, **settings.policy_options)
     logging.basicConfig(
         format="%(asctime)s %(levelname)s %(message)s", level=max(logging.WARNING, _level(settings))
     )

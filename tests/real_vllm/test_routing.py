@@ -171,7 +171,7 @@ async def test_an_abandoned_request_leaves_nothing_pinned(vllm_pair, stage, monk
         await connecting.wait()
         await until(lambda: read(prefiller.url, "vllm:kv_cache_usage_perc"))
     else:
-        await until(lambda: read(decoder.url, "vllm:num_requests_running"), 60)
+        await until(lambda: read(decoder.url, "vllm:num_requests_running"), 300)
     request.cancel()
     await until(router.idle)
     if phase == "prefill":

@@ -4,6 +4,7 @@ import argparse
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import partial
 
 from rich.progress import Progress
 
@@ -14,7 +15,7 @@ from kvrouter_loadtest.measures import Slo, Summary, summarize
 from kvrouter_loadtest.options import slo_from
 from kvrouter_loadtest.output import Part, Plot, Table, emit, progress, warn
 from kvrouter_loadtest.simulator.fleet import Fleet
-from kvrouter_loadtest.simulator.search import Goal, highest_rate, rough_rate, trial
+from kvrouter_loadtest.simulator.search import Goal, highest_rate, require_fit, rough_rate, trial
 from kvrouter_loadtest.simulator.simulation import TOO_LONG, Result, Simulation
 from kvrouter_loadtest.summaries import summary_table, sweep_plots
 from kvrouter_loadtest.workload_options import workload_from
@@ -75,7 +76,7 @@ def _run(
 ) -> _Run:
     workload = workload_from(args, rate)
     bar = bars.add_task(f"{name} at {workload.rate:.3g} req/s", total=workload.requests)
-    result = Simulation(workload, fleet, policy_named(name), slo).run(lambda _: bars.advance(bar), args.seed)
+    result = Simulation(workload, fleet, policy_named(name), slo, args.seed).run(lambda _: bars.advance(bar))
     bars.remove_task(bar)
     return _Run(name, rate or workload.rate, result, summarize(result.outcomes, slo))
 
@@ -85,9 +86,11 @@ def _search(args: argparse.Namespace, fleet: Fleet, name: str, goal: Goal, bars:
 
     def attempt(rate: float) -> Result | None:
         bars.update(bar, description=f"{name}: trying {rate:.3g} req/s")
-        return trial(workload_from(args, rate), fleet, policy_named(name), goal)
+        return trial(workload_from(args, rate), fleet, policy_named(name), goal, simulation=partial(Simulation, seed=args.seed))
 
-    rate, result = highest_rate(attempt, rough_rate(workload_from(args), fleet))
+    sample = workload_from(args)
+    require_fit(sample, fleet, goal)
+    rate, result = highest_rate(attempt, rough_rate(sample, fleet))
     bars.remove_task(bar)
     result = result or Result([], 0.0, 0, 0)
     return _Run(name, rate, result, summarize(result.outcomes, goal.slo))

@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from kvrouter import Policy
-from kvrouter_loadtest.engine import StepTimer
+from kvrouter.errors import InputError
 from kvrouter_loadtest.measures import Outcome, Slo
 from kvrouter_loadtest.simulator.fleet import Fleet
-from kvrouter_loadtest.simulator.simulation import Result, Simulation
+from kvrouter_loadtest.simulator.simulation import TOO_LONG, Result, Simulation
 from kvrouter_loadtest.workload import MAX_ID, Session, Workload
 
 GRID = 1.02
@@ -49,7 +49,12 @@ class _OutOfReach(Exception):
 
 
 def trial(
-    workload: Workload, fleet: Fleet, policy: Policy, goal: Goal, *, skip: float = 0.0, streamed: bool = True
+    workload: Workload,
+    fleet: Fleet,
+    policy: Policy,
+    goal: Goal,
+    skip: float = 0.0,
+    simulation: Callable[[Workload, Fleet, Policy, Slo], Simulation] = Simulation,
 ) -> Result | None:
     """The workload in steady state, past the share `skip` of its time. None if it misses the goal.
 
@@ -60,9 +65,10 @@ def trial(
     first, end = min(starts), max(starts)
     since = first + skip * (end - first)
     pauses = sorted(sum(turn.think_seconds for turn in session.turns) for session in workload.sessions)
-    warm_up = STRICT_SECONDS + pauses[len(pauses) * 3 // 4]
+    pad = padding(workload.rate)
+    warm_up = pad + pauses[len(pauses) * 3 // 4]
     period = (end - first) * (1 + 1 / len(starts))
-    sessions = _repeated(workload, period, since - warm_up, end + STRICT_SECONDS)
+    sessions = repeated(workload, period, since - warm_up, end + pad)
     shift = -sessions[0].start
     played = replace(workload, sessions=tuple(replace(each, start=each.start + shift) for each in sessions))
     # Which turns will fall in the window is not known yet, so this is an upper bound.
@@ -76,13 +82,20 @@ def trial(
                 raise _OutOfReach
 
     try:
-        result = Simulation(played, fleet, policy, goal.slo, streamed=streamed).run(take)
+        result = simulation(played, fleet, policy, goal.slo).run(take)
     except _OutOfReach:
         return None
-    return replace(result, outcomes=judged) if goal.met_by(judged) else None
+    share = len(judged) / len(result.outcomes)
+    part = Result(judged, result.link_use, round(result.splits * share), round(result.slices * share))
+    return part if judged and goal.met_by(judged) else None
 
 
-def _repeated(workload: Workload, period: float, since: float, until: float) -> list[Session]:
+def padding(rate: float) -> float:
+    """As long as a request may wait, unless that would take very many requests."""
+    return min(STRICT_SECONDS, max(10.0, 3000 / rate))
+
+
+def repeated(workload: Workload, period: float, since: float, until: float) -> list[Session]:
     sessions = []
     for copy in range(-MAX_COPIES, MAX_COPIES + 1) if period else (0,):
         mask = copy * (MAX_ID >> 6) % MAX_ID
@@ -94,17 +107,24 @@ def _repeated(workload: Workload, period: float, since: float, until: float) -> 
 
 
 def highest_rate(
-    attempt: Callable[[float], Result | None], guess: float, *, grid: float = GRID, stride: int = 8
+    attempt: Callable[[float], Result | None],
+    guess: float,
+    *,
+    grid: float = GRID,
+    stride: int = 8,
+    known: Result | None = None,
 ) -> tuple[float, Result | None]:
     """The highest rate on a geometric grid that passes while the next one fails, and its result.
 
     It walks from `guess` in doubling strides, then bisects. The rate is 0 if not even MIN_RATE passes.
+    `known` is the result at `guess`, if that has passed already.
     """
     lowest, highest = math.floor(math.log(MIN_RATE, grid)), math.ceil(math.log(MAX_RATE, grid))
     passed, failed, best = lowest - 1, highest + 1, None
     step = round(math.log(min(max(guess, MIN_RATE), MAX_RATE), grid))
     while failed - passed > 1:
-        if result := attempt(grid**step):
+        result, known = known or attempt(grid**step), None
+        if result:
             passed, best, step = step, result, step + stride
         else:
             failed, step = step, step - stride
@@ -115,14 +135,25 @@ def highest_rate(
     return (grid**passed if best else 0.0), best
 
 
+def require_fit(workload: Workload, fleet: Fleet, goal: Goal) -> None:
+    """Raises InputError if too many requests are longer than the context for any rate to meet the goal."""
+    limit = fleet.engine.max_model_len
+    over = sum(t.input_length + t.output_length > limit for s in workload.sessions for t in s.turns)
+    if over > workload.requests * (1 - max(goal.attainment, STRICT_SHARE * goal.strict)):
+        raise InputError(f"{over / workload.requests:.0%} of the requests are {TOO_LONG} ({limit:,} tokens)")
+
+
+def busy_seconds(workload: Workload, fleet: Fleet) -> tuple[float, float]:
+    """A mean request's prefill, if a quarter of it is cached, and its share of the decode steps."""
+    costs, prefill, decode = fleet.engine.costs, 0.0, 0.0
+    for session in workload.sessions:
+        for turn in session.turns:
+            prompt, output = turn.input_length, turn.output_length
+            prefill += 0.75 * costs.step(prompt, prompt**2 / 2, 0)
+            decode += output * (costs.linear_per_token + costs.other_per_token + costs.per_context_token * prompt)
+    return prefill / workload.requests, decode / workload.requests
+
+
 def rough_rate(workload: Workload, fleet: Fleet) -> float:
-    """Where to start a search: the rate at which the GPUs would be busy if half of each prompt were cached."""
-    timer = StepTimer(fleet.engine.model, fleet.engine.gpu)
-    turns = [turn for session in workload.sessions for turn in session.turns]
-    seconds = sum(
-        timer.step(
-            t.input_length // 2 + t.output_length, t.input_length**2 / 4, t.input_length * t.output_length
-        )
-        for t in turns
-    )
-    return len(fleet.roles) * len(turns) / seconds
+    """Where to start a search."""
+    return 0.8 * len(fleet.roles) / sum(busy_seconds(workload, fleet))

@@ -35,7 +35,7 @@ class Simulation:
     """The router is told `slo`, and never an answer's length."""
 
     def __init__(
-        self, workload: Workload, fleet: Fleet, policy: Policy, slo: Slo, *, streamed: bool = True
+        self, workload: Workload, fleet: Fleet, policy: Policy, slo: Slo, seed: int = 0, streamed: bool = True
     ) -> None:
         self.clock = clock = VirtualClock()
         self.workers = [SimulatedWorker(n, role, fleet.engine, clock) for n, role in enumerate(fleet.roles)]
@@ -45,16 +45,16 @@ class Simulation:
             registry.set_healthy(worker, True)
         self._scheduler = Scheduler(policy, registry, lambda: clock.now, always_split=fleet.always_split)
         self._network = Network(fleet, clock)
-        self._workload, self._slo, self._streamed = workload, slo, streamed
+        self._workload, self._slo, self._seed, self._streamed = workload, slo, seed, streamed
         self._max_tokens = fleet.engine.max_model_len
         self._outcomes: list[Outcome] = []
         self._on_outcome: Callable[[Outcome], object] | None = None
         self._open_requests = 0
         self._ticking = self._scraping = False
 
-    def run(self, on_outcome: Callable[[Outcome], object] | None = None, seed: int = 0) -> Result:
+    def run(self, on_outcome: Callable[[Outcome], object] | None = None) -> Result:
         """`on_outcome` may end the run early by raising."""
-        random.seed(seed)  # policies draw from the shared generator
+        random.seed(self._seed)  # policies draw from the shared generator
         self._on_outcome = on_outcome
         for number, session in enumerate(self._workload.sessions):
             self.clock.call_at(session.start, partial(self._arrive, number, session, 0))
@@ -73,7 +73,7 @@ class Simulation:
         ended = partial(self._end, name, session, number)
         self._open_requests += 1
         if turn.input_length + turn.output_length > self._max_tokens:
-            ended(Outcome(now, error=TOO_LONG))
+            ended(Outcome(now, prompt_tokens=turn.input_length, error=TOO_LONG))
             return
         prompt = Prompt(self._workload.prompt(turn), turn.input_length)
         slo = self._target(turn.input_length)
@@ -124,4 +124,4 @@ class Simulation:
 
 
 def simulate(workload: Workload, fleet: Fleet, policy: Policy, slo: Slo, seed: int = 0) -> Result:
-    return Simulation(workload, fleet, policy, slo).run(seed=seed)
+    return Simulation(workload, fleet, policy, slo, seed).run()

@@ -4,15 +4,19 @@ import asyncio
 import re
 
 from starlette.types import Scope
+from xxhash import xxh3_64_intdigest
 
 from kvrouter.api.errors import ApiError
 from kvrouter.api.forms import read_form
 from kvrouter.api.sanitize import without_transfer_params
+from kvrouter.api.targets import Targets
 from kvrouter.dispatch.connectors import is_plain_generation
 from kvrouter.dispatch.headers import find
 from kvrouter.dispatch.legs import Call
+from kvrouter.dispatch.upstream import Headers
 from kvrouter.fleet.registry import Model, Registry
 from kvrouter.prompt.body import REMOVE, Body, BodyError
+from kvrouter.prompt.encoder import RUNS_NO_MODEL
 from kvrouter.prompt.keys import Prompt
 from kvrouter.prompt.reader import PromptReader
 from kvrouter.scheduling.contract import SLO
@@ -23,11 +27,13 @@ FORM_ROUTES = ("/v1/audio/transcriptions", "/v1/audio/translations")
 _RESPONSE_ID = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,255}")
 # Room for the longest hub id; a name is echoed in its 404.
 _MAX_NAME = 200
+_NO_TARGETS = SLO()
+_SESSION_FIELDS = ("session_id", "prompt_cache_key", "user")
 
 
 class CallReader:
-    def __init__(self, registry: Registry, prompts: PromptReader, slo: SLO) -> None:
-        self._registry, self._prompts, self._slo = registry, prompts, slo
+    def __init__(self, registry: Registry, prompts: PromptReader, targets: Targets) -> None:
+        self._registry, self._prompts, self._targets = registry, prompts, targets
 
     async def read(self, scope: Scope, data: bytes, arrival: float) -> Call:
         """Raises ApiError."""
@@ -38,7 +44,7 @@ class CallReader:
             raise ApiError(404, "Not Found")
         # The path that was matched, not its spelling: the worker must not read it as another route.
         target = path.encode() + b"?" + query if query else path.encode()
-        ticket = Ticket("", Prompt(), arrival, self._slo)
+        ticket = Ticket("", Prompt(), arrival, _NO_TARGETS)
         call = Call(ticket, scope["method"].encode(), target, headers, data)
         try:
             if response_id is not None:
@@ -52,6 +58,10 @@ class CallReader:
             encoded = find(headers, b"content-encoding") not in (b"", b"identity")
             cause = "compressed requests are not supported" if encoded else error
             raise ApiError(400, f"The request body cannot be parsed: {cause}") from None
+        # What runs no model must not queue behind prefills.
+        if path not in RUNS_NO_MODEL and response_id is None:
+            ticket.slo = self._targets.slo(headers, ticket.prompt_tokens)
+        ticket.session = _session(headers, call.body)
         return call
 
     async def _read_json(self, call: Call, path: str, body: Body) -> None:
@@ -79,3 +89,11 @@ class CallReader:
         if not self._registry.models:
             raise ApiError(503, "No worker is up yet.")
         raise ApiError(404, f"The model `{name[:_MAX_NAME]}` does not exist.", "model")
+
+
+def _session(headers: Headers, body: Body | None) -> int | None:
+    name = find(headers, b"x-session-id")
+    for field in _SESSION_FIELDS if body and not name else ():
+        if body and field in body.fields and body.get(field):
+            return xxh3_64_intdigest(body.fields[field])
+    return xxh3_64_intdigest(name) if name else None

@@ -14,7 +14,7 @@ from kvrouter.errors import InputError
 from kvrouter.fleet.worker import Role
 
 _FLEET_KEYS = {"worker_urls": Role.COLOCATED, "prefill": Role.PREFILL, "decode": Role.DECODE}
-_FILE_ONLY = ("workers", "models")
+_FILE_ONLY = ("workers", "models", "slo_classes")
 _REDIS_URL = re.compile(r"rediss?://([^/?#]*@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\d*)?(\?.*)?|unix://.+")
 _CASELESS = ("log_level", "kv_connector")
 
@@ -113,6 +113,8 @@ def _check(settings: Settings) -> None:
     roles = {worker.role for worker in settings.workers}
     if not roles:
         raise InputError("no workers: give --worker-urls URL..., or --prefill URL and --decode URL")
+    if Role.ANY in roles and sum(worker.role is not Role.COLOCATED for worker in settings.workers) > 1:
+        roles |= {Role.PREFILL, Role.DECODE}
     if settings.vllm_pd_disaggregation and not roles >= {Role.PREFILL, Role.DECODE}:
         raise InputError("--vllm-pd-disaggregation needs at least one --prefill URL and one --decode URL")
     if Role.PREFILL in roles and Role.DECODE not in roles:

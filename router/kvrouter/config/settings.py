@@ -32,17 +32,32 @@ class ModelSettings(Struct, forbid_unknown_fields=True):
     chat_template_kwargs: dict[str, Any] = {}
 
 
+class SloClass(Struct, forbid_unknown_fields=True):
+    ttft_ms: _Positive | None = None
+    ttft_ms_per_token: _Positive | None = None
+    tpot_ms: _Positive | None = None
+    itl_ms: _Positive | None = None
+    priority: int = 0
+
+
 class Settings(Struct, forbid_unknown_fields=True):
     worker_urls: Annotated[list[str], _help("workers that both prefill and decode", "URL")] = []
     prefill: Annotated[list[str], _help("a prefill worker; repeatable", "URL")] = []
     decode: Annotated[list[str], _help("a decode worker; repeatable", "URL")] = []
     vllm_pd_disaggregation: Annotated[bool, _help("split every request that can be split")] = False
     kv_connector: Annotated[Literal["nixl"], _help("how KV moves between workers", "NAME")] = "nixl"
-    policy: Annotated[str, _help("goodput, round_robin, random, power_of_two or a plugin", "NAME")] = (
-        "goodput"
-    )
+    policy: Annotated[
+        str,
+        _help("goodput, cache_aware, consistent_hash, round_robin, random, power_of_two or a plugin", "NAME"),
+    ] = "goodput"
     slo_ttft_ms: Annotated[_Positive | None, _help("target for the time to the first token", "MS")] = None
+    slo_ttft_ms_per_token: Annotated[_Positive | None, _help("added to it for each prompt token", "MS")] = None
     slo_tpot_ms: Annotated[_Positive | None, _help("target for the mean time per output token", "MS")] = None
+    slo_itl_ms: Annotated[_Positive | None, _help("target for a request's p99 gap between tokens", "MS")] = None
+    queue_timeout_secs: Annotated[_Positive, _help("wait before a request that missed its SLO gets 429", "S")] = 30
+    cache_threshold: Annotated[float, _help("cache_aware: least share cached", "SHARE", ge=0, le=1)] = 0.3
+    balance_abs_threshold: Annotated[int, _help("cache_aware: most difference in load", "N", ge=0)] = 64
+    balance_rel_threshold: Annotated[float, _help("cache_aware: most ratio of loads", "RATIO", ge=0)] = 1.5
     redis_url: Annotated[str | None, _help("where to store the index, for warm restarts", "URL")] = None
     tokenizer: Annotated[
         str | None, _help("folder or hub id, if not the one that workers report", "NAME")
@@ -62,3 +77,9 @@ class Settings(Struct, forbid_unknown_fields=True):
     ] = "info"
     workers: list[WorkerSettings] = []
     models: dict[str, ModelSettings] = {}
+    slo_classes: dict[str, SloClass] = {}
+
+    @property
+    def policy_options(self) -> dict[str, float]:
+        names = ("cache_threshold", "balance_abs_threshold", "balance_rel_threshold")
+        return {name: getattr(self, name) for name in names} if self.policy == "cache_aware" else {}

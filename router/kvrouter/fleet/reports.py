@@ -24,6 +24,7 @@ class Report:
     capacity_tokens: int | None = None
     started: float | None = None
     deferred: int = 0  # of those waiting, for a KV transfer rather than for room
+    caches_prefixes: bool = True
 
 
 def read_metrics(page: bytes) -> Report:
@@ -42,6 +43,7 @@ def read_metrics(page: bytes) -> Report:
             report.waiting += int(value)
         elif name == b"cache_config_info":
             report.block_size = _number(labels, b"block_size")
+            report.caches_prefixes = b'enable_prefix_caching="false"' not in labels.lower()
             # The size in tokens is this rank's, and right for hybrid models. The blocks are all ranks'.
             if tokens := _number(labels, b"kv_cache_size_tokens"):
                 report.capacity_tokens = (report.capacity_tokens or 0) + tokens

@@ -41,6 +41,7 @@ class Worker:
         self.dispatches: Counter[Leg] = Counter()
         self.prompt_tokens = self.predicted_cached_tokens = 0
         self.readers: set[Flight] = set()  # the decode legs of its prefills, on other workers
+        self._caches_prefixes = True
         self._clock = clock
 
     def __repr__(self) -> str:
@@ -76,6 +77,7 @@ class Worker:
         ledger.reconcile(report.running, report.waiting, kv_tokens, own_requests, report.deferred)
         self.cache.expire(now)
         ledger.latency.fade(now)
+        self._caches_prefixes = report.caches_prefixes
         # A prefill that came in smaller pieces than it was sent in shows the step budget.
         largest = self.cache.largest_store
         chunked = MIN_STEP_BUDGET / 2 <= largest < ledger.largest_prefill / 2
@@ -143,7 +145,7 @@ class Worker:
     def prefix_within(self, request: HasPrompt, seconds: float) -> int:
         cached, size = self.cached_tokens(request), self.cache.state.block_size
         new = self.ledger.latency.tokens_within(max(seconds, 0), cached) if seconds < math.inf else math.inf
-        return int(min(cached + new, request.prompt.length)) // size * size
+        return int(min(cached + max(new, size), request.prompt.length)) // size * size * self._caches_prefixes
 
     def step_seconds(self, request: HasPrompt | None = None, *, mixed: bool = False) -> float:
         if request is None:

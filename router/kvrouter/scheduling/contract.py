@@ -137,7 +137,10 @@ class Worker(Protocol):
         """The most of that prefill that it would do in one step. Infinite while its step budget is unknown."""
 
     def prefix_within(self, request: Request, seconds: float, /) -> int:
-        """The longest prefix, in whole blocks, that it could have cached after so much prefill."""
+        """The longest prefix, in whole blocks, that it could have cached after so much prefill.
+
+        That is at least one block more than it has, or 0 if its prefix cache is turned off.
+        """
 
     def step_seconds(self, request: Request | None = None, /, *, mixed: bool = False) -> float:
         """One decode step at its present load, plus this request if one is given.

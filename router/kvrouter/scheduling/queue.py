@@ -34,6 +34,11 @@ class Plan:
     answer: Placement | None
     prefill: Placement | None = None
 
+    @property
+    def warmed(self) -> bool:
+        """Its request is about to wait again, and must not lose its turn before it does."""
+        return self.answer is None and self.prefill is not None and self.prefill.flight.generated_tokens > 0
+
 
 class Unavailable:
     """No worker is left that could serve the request."""
@@ -98,7 +103,8 @@ class Scheduler:
             for placement in (plan.prefill, plan.answer):
                 if placement is not None:
                     placement.worker.close(placement.flight, completed)
-            self.run()
+            if not plan.warmed:
+                self.run()
 
     def prefilled(self, plan: Plan) -> None:
         """The prefill leg has answered."""
@@ -107,7 +113,7 @@ class Scheduler:
         plan.prefill.worker.close(plan.prefill.flight, completed=True)
         if plan.answer:
             plan.answer.worker.ledger.sent(plan.answer.flight)
-        self.run()
+            self.run()
 
     def progress(self, placement: Placement, tokens: int) -> None:
         """The answer has grown."""

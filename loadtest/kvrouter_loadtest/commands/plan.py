@@ -1,0 +1,25 @@
+"""`kvrouter plan`: its flags."""
+
+import argparse
+
+from kvrouter_loadtest.fleet_options import add_fleet_options, worker_count
+from kvrouter_loadtest.options import add_output_options, add_slo_options, positive, share
+from kvrouter_loadtest.workload_options import add_workload_options
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rate", type=positive, metavar="R", help="req/s to find the fewest GPUs for")
+    text = "the share of requests that must meet the SLO (default: 90%%)"
+    parser.add_argument("--attainment", type=share, default=0.9, metavar="SHARE", help=text)
+    add_workload_options(parser)
+    add_slo_options(parser)
+    text = "GPUs in the fleets that are compared (default: 8)"
+    add_fleet_options(parser).add_argument("--gpus", type=worker_count, default=8, metavar="N", help=text)
+    add_output_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from kvrouter_loadtest.planner.advice import advise
+
+    advise(args)
+    return 0

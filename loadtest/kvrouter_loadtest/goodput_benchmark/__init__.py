@@ -1,0 +1,1 @@
+"""kvrouter's goodput beside other routers' formulas, in simulation."""

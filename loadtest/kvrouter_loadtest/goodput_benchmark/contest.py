@@ -1,0 +1,63 @@
+"""Finds one side's goodput."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from kvrouter import Policy
+from kvrouter.fleet.estimator import Estimator
+from kvrouter.fleet.latency import PRIOR
+from kvrouter_loadtest.goodput_benchmark.cases import SLOS, Case, Contender
+from kvrouter_loadtest.goodput_benchmark.workloads import TRACES, TUNING_SHARE, workload
+from kvrouter_loadtest.measures import Outcome, Slo, summarize
+from kvrouter_loadtest.simulator import Fleet, Result, Simulation
+from kvrouter_loadtest.simulator.search import GRID, Goal, highest_rate, trial
+from kvrouter_loadtest.workload import Workload
+
+SEEDS = (1, 2, 3)
+
+
+@dataclass(frozen=True)
+class Score:
+    """One seed's goodput, and what things were like at that rate."""
+
+    contender: str
+    rate: float
+    median_ttft: float | None
+    refused: float
+    longest_tenth_in_slo: float
+    slices_per_request: float
+
+
+def scores(traces: Path, case: Case, side_name: str) -> list[Score]:
+    side, found = case.sides[side_name], list[Score]()
+    contenders, guess, goal = list(side.contenders), side.guess, Goal(SLOS[case.slo], strict=side.strict)
+    for seed in SEEDS:
+        best, rate, result = contenders[0], 0.0, None
+        for contender in contenders:
+            attempt = partial(_attempt, traces, case.workload, contender, goal, seed)
+            if not result:
+                best, (rate, result) = contender, highest_rate(attempt, guess, stride=1 if found else 3)
+            # A challenger is searched only if it passes one step above the best so far.
+            elif passed := attempt(rate * GRID):
+                best, (rate, result) = contender, highest_rate(attempt, rate * GRID, stride=1, known=passed)
+        found.append(_score(best.name, rate, result or Result([], 0, 0, 0), goal.slo))
+        contenders, guess = [best, *(c for c in contenders if c is not best and not side.chosen_once)], rate
+    return found
+
+
+def _attempt(traces: Path, name: str, contender: Contender, goal: Goal, seed: int, rate: float) -> Result | None:
+    def simulation(played: Workload, fleet: Fleet, policy: Policy, slo: Slo) -> Simulation:
+        built = Simulation(played, fleet, policy, slo if contender.told_slo else Slo(), seed, contender.streamed)
+        built.workers[0].ledger.latency.model.compute = Estimator([x * contender.model_error for x in PRIOR])
+        return built
+
+    skip = TUNING_SHARE if name in TRACES else 0.0
+    return trial(workload(name, traces, rate, seed), contender.fleet, contender.policy(), goal, skip, simulation)
+
+
+def _score(name: str, rate: float, result: Result, slo: Slo) -> Score:
+    outcomes: list[Outcome] = sorted(result.outcomes, key=lambda outcome: outcome.prompt_tokens)
+    summary, longest = summarize(outcomes, slo), summarize(outcomes[len(outcomes) * 9 // 10 :], slo)
+    offered = max(summary.offered, 1)
+    return Score(name, rate, summary.ttft.p50, summary.failed / offered, longest.attainment, result.slices / offered)

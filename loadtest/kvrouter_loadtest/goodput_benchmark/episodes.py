@@ -1,0 +1,41 @@
+"""Runs at a set rate: an overload and its end, and low load."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kvrouter_loadtest.baselines import policy_named
+from kvrouter_loadtest.goodput_benchmark.cases import FLEET, SLOS
+from kvrouter_loadtest.goodput_benchmark.workloads import TUNING_SHARE, workload
+from kvrouter_loadtest.measures import summarize
+from kvrouter_loadtest.simulator import simulate
+from kvrouter_loadtest.simulator.search import Goal, repeated, trial
+
+OVERLOAD_MINUTES, CALM_MINUTES = 20, 3
+# Times the rate that the best rival can hold.
+OVERLOAD, CALM, LOW_LOAD = 2.0, 0.8, 0.25
+
+
+@dataclass(frozen=True)
+class Minute:
+    attainment: float
+    median_ttft: float | None
+
+
+def overload(traces: Path, policy: str, rival_rate: float, seed: int) -> list[Minute]:
+    """The conversation trace, over and over. Requests count in the minute of their arrival."""
+    trace, end = workload("conversation", traces, OVERLOAD * rival_rate, seed), 60 * OVERLOAD_MINUTES
+    slowing = OVERLOAD / CALM
+    sessions = repeated(trace, trace.requests / trace.rate, 0, end + 60 * CALM_MINUTES / slowing)
+    played = tuple(replace(s, start=min(s.start, end) + max(s.start - end, 0) * slowing) for s in sessions)
+    outcomes = simulate(replace(trace, sessions=played), FLEET, policy_named(policy), SLOS["A"], seed).outcomes
+    minutes = range(OVERLOAD_MINUTES + CALM_MINUTES)
+    summaries = (summarize([o for o in outcomes if o.arrival // 60 == minute], SLOS["A"]) for minute in minutes)
+    return [Minute(summary.attainment, summary.ttft.p50) for summary in summaries]
+
+
+def low_load_ttft(traces: Path, policy: str, rival_rate: float, seed: int) -> float:
+    """The mean, on the conversation trace."""
+    trace, goal = workload("conversation", traces, LOW_LOAD * rival_rate, seed), Goal(SLOS["A"], attainment=0)
+    result = trial(trace, FLEET, policy_named(policy), goal, TUNING_SHARE)
+    assert result
+    return summarize(result.outcomes, goal.slo).ttft.mean

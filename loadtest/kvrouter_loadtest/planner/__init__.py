@@ -1,0 +1,1 @@
+"""`kvrouter plan`: which shape of fleet serves a workload best, and how large it must be."""

@@ -1,0 +1,44 @@
+"""The commands that start a planned fleet."""
+
+import json
+import math
+import shlex
+
+from kvrouter_loadtest.measures import Slo
+from kvrouter_loadtest.simulator import Fleet
+
+_EVENTS = {
+    "enable_kv_cache_events": True,
+    "publisher": "zmq",
+    "endpoint": "tcp://*:5557",
+    "replay_endpoint": "tcp://*:5558",
+}
+
+
+def launch_commands(fleet: Fleet, slo: Slo, block_size: int | None) -> dict[str, str]:
+    """By where each runs. Host names are placeholders."""
+    engine = fleet.engine
+    vllm = ["vllm", "serve", engine.model.hub_id, "--tensor-parallel-size", str(engine.tensor_parallel_size)]
+    vllm += ["--max-num-batched-tokens", str(engine.max_num_batched_tokens)]
+    vllm += ["--max-num-seqs", str(engine.max_num_seqs), *(["--block-size", str(block_size)] * bool(block_size))]
+    vllm += ["--enable-prompt-tokens-details", "--kv-events-config", _json(_EVENTS)]
+    commands, router = {}, "kvrouter serve" + " --vllm-pd-disaggregation" * fleet.always_split
+    for name, flag, count, kv_role in (
+        ("worker", "--worker-urls", fleet.workers, None),
+        ("prefill", "--prefill", fleet.prefill, "kv_producer"),
+        ("decode", "--decode", fleet.decode, "kv_consumer"),
+    ):
+        if count:
+            hosts, command = f"{name}-{{1..{count}}}" if count > 1 else f"{name}-1", shlex.join(vllm)
+            if kv_role:
+                transfer = shlex.quote(_json({"kv_connector": "NixlConnector", "kv_role": kv_role}))
+                command = f"VLLM_NIXL_SIDE_CHANNEL_HOST=$(hostname) {command} --kv-transfer-config {transfer}"
+            commands[hosts] = command
+            router += f" {flag} http://{hosts}:8000"
+    targets = {"ttft-ms": slo.ttft, "ttft-ms-per-token": slo.ttft_per_token, "tpot-ms": slo.tpot, "itl-ms": slo.itl}
+    flags = [f"--slo-{name} {seconds * 1000:g}" for name, seconds in targets.items() if 0 < seconds < math.inf]
+    return {**commands, "router": " ".join([router, *flags])}
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))

@@ -1,0 +1,85 @@
+"""Searches the shapes and sizes of fleet."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from kvrouter.scheduling.plugins import load_policy
+from kvrouter_loadtest.measures import Summary, summarize
+from kvrouter_loadtest.parallel import in_parallel
+from kvrouter_loadtest.simulator import Fleet, Result
+from kvrouter_loadtest.simulator.search import Goal, busy_seconds, highest_rate, rough_rate, trial
+from kvrouter_loadtest.workload import Workload
+
+GRID = 1.05
+BUDGETS = (512, 2048)
+# A larger fleet takes too long to simulate, and is sized in proportion.
+MAX_CHECKED_WORKERS = 24
+MAX_SIZE_TRIALS = 4
+
+
+@dataclass(frozen=True)
+class Problem:
+    workload: Callable[[float], Workload]  # at a rate
+    goal: Goal
+
+    def attempt(self, fleet: Fleet, rate: float) -> Result | None:
+        return trial(self.workload(rate), fleet, load_policy("goodput"), self.goal)
+
+
+@dataclass(frozen=True)
+class Rated:
+    fleet: Fleet
+    rate: float  # the highest that meets the goal; 0 if none does
+    summary: Summary
+    link_use: float
+
+
+def rate_shapes(problem: Problem, base: Fleet, budgets: Sequence[int], done: Callable[[], object]) -> list[Rated]:
+    """Colocated fleets, then splits: from the one that the work suggests, for as long as they get better."""
+    workers, sample = base.workers, problem.workload(10.0)
+    prefill, decode = busy_seconds(sample, base)
+
+    def split(prefillers: int) -> Fleet:
+        return replace(base, workers=0, prefill=prefillers, decode=workers - prefillers, always_split=True)
+
+    # A decoder also spends its time on reading the weights, about as much again.
+    centre = min(max(round(workers * prefill / (prefill + 2 * decode)), 1), workers - 1)
+    rated: list[Rated] = []
+    wave, guess = [base.with_budget(tokens) for tokens in budgets], rough_rate(sample, base)
+    while True:
+        tried = {each.fleet.prefill for each in rated}
+        wave += [split(n) for n in (centre, centre - 1, centre + 1) if 0 < n < workers and n not in tried]
+        if not wave:
+            return rated
+        for each in in_parallel(partial(_rate, problem, guess), wave):
+            rated.append(each)
+            done()
+        best = max((each for each in rated if each.fleet.prefill), key=lambda each: each.rate, default=None)
+        wave, centre, guess = [], best.fleet.prefill if best else 0, best.rate if best else 0
+
+
+def _rate(problem: Problem, guess: float, fleet: Fleet) -> Rated:
+    rate, result = highest_rate(partial(problem.attempt, fleet), guess, grid=GRID, stride=4)
+    outcomes, link_use = (result.outcomes, result.link_use) if result else ([], 0.0)
+    return Rated(fleet, rate, summarize(outcomes, problem.goal.slo), link_use)
+
+
+def fewest_workers(problem: Problem, best: Rated, rate: float) -> tuple[Fleet, bool]:
+    """The smallest fleet of that shape for the rate, and whether it was simulated at that rate."""
+    least, tested = 2 if best.fleet.prefill else 1, len(best.fleet.roles)
+    size = max(math.ceil(tested * rate / best.rate), least)
+    holds: dict[int, bool] = {least - 1: False}
+    while size <= MAX_CHECKED_WORKERS and size not in holds and len(holds) <= MAX_SIZE_TRIALS:
+        holds[size] = problem.attempt(_resized(best.fleet, size), rate) is not None
+        size += -1 if holds[size] else 1
+    passed = [size for size, held in holds.items() if held]
+    return _resized(best.fleet, min(passed, default=size)), bool(passed)
+
+
+def _resized(fleet: Fleet, size: int) -> Fleet:
+    if not fleet.prefill:
+        return replace(fleet, workers=size)
+    prefill = min(max(round(size * fleet.prefill / len(fleet.roles)), 1), size - 1)
+    return replace(fleet, prefill=prefill, decode=size - prefill)

@@ -1,0 +1,23 @@
+"""The default policy: a deadline scheduler for requests that have an SLO, least cost for the others."""
+
+from collections.abc import Iterator, Sequence
+
+from kvrouter import Decision, Policy, Request
+from kvrouter_policies.goodput.deadlines import Deadlines
+from kvrouter_policies.goodput.greedy import Greedy
+
+
+class Goodput(Policy):
+    def __init__(self) -> None:
+        self._greedy, self._deadlines = Greedy(), Deadlines()
+
+    def schedule(self, waiting: Sequence[Request], now: float) -> Iterator[Decision]:
+        queued, new = self._deadlines.queued, []
+        for request in [request for request in waiting if request not in queued]:
+            slo = request.slo
+            if slo.ttft or slo.tpot or slo.itl or slo.priority:
+                new.append(request)
+            else:
+                yield self._greedy.place(request)
+        if new or queued:
+            yield from self._deadlines.schedule(new, set(waiting), now)

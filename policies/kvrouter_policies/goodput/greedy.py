@@ -1,0 +1,75 @@
+"""Without an SLO: at once, to the worker or the pair with the least predicted cost in seconds."""
+
+from itertools import count
+from weakref import WeakKeyDictionary
+
+from msgspec import Struct
+
+from kvrouter import Request, Send, Worker
+from kvrouter_policies.goodput.lane import admission_seconds
+
+# A second of prefill also delays the requests that will queue behind it, and evicts others' blocks.
+PREFILL_HARM = 3.0
+STALL_HARM = 1.0
+DECODE_WEIGHT = 1.0
+BACKLOG_WEIGHT = 1.0
+# Keeps a noisy model from calling everything a tie.
+MAX_TIE = 0.1
+
+
+class Option(Struct):
+    worker: Worker
+    prefiller: Worker | None
+    seconds: float  # until its first token, plus what other requests lose
+    tpot: float
+
+
+class Greedy:
+    def __init__(self) -> None:
+        self._turns = count()
+        self._last_turn: WeakKeyDictionary[Worker, int] = WeakKeyDictionary()
+
+    def place(self, request: Request) -> Send:
+        options = [_prefill(request, worker, worker.step_seconds(request)) for worker in request.workers]
+        if request.prefillers:
+            # A transfer costs the same from any prefiller, so the best one is best for every decoder.
+            prefill = self._best([_prefill(request, worker, 0.0) for worker in request.prefillers], request)
+            decoders = [each for each in request.decoders if each is not prefill.worker] or request.decoders
+            options += [_split(request, prefill, decoder) for decoder in decoders]
+        best = self._best(options, request)
+        for worker in filter(None, (best.worker, best.prefiller)):
+            self._last_turn[worker] = next(self._turns)
+        return Send(request, best.worker, best.prefiller)
+
+    def _best(self, options: list[Option], request: Request) -> Option:
+        if len(options) == 1:
+            return options[0]
+        worker = options[0].worker
+        # Only what differs counts. Decode time that every option has would drown a cache hit in the tie.
+        output, fastest = DECODE_WEIGHT * worker.mean_output_tokens, min([option.tpot for option in options])
+        costs = [option.seconds + output * (option.tpot - fastest) for option in options]
+        limit = min(costs) * (1 + min(worker.error, MAX_TIE))
+        tied = [option for option, cost in zip(options, costs, strict=True) if cost <= limit]
+        if len(tied) == 1:
+            return tied[0]
+        # Taking turns spreads new prefixes over all the caches of an idle fleet.
+        return min(
+            tied,
+            key=lambda option: (
+                option.worker.in_flight,
+                -option.worker.cached_tokens(request),
+                self._last_turn.get(option.worker, -1),
+            ),
+        )
+
+
+def _prefill(request: Request, worker: Worker, tpot: float) -> Option:
+    wait = BACKLOG_WEIGHT * max(worker.backlog_seconds(), admission_seconds(request, worker))
+    # Every stream that is running there stalls for as long.
+    weight = 1 + PREFILL_HARM + STALL_HARM * worker.decoding
+    return Option(worker, None, wait + worker.prefill_seconds(request) * weight, tpot)
+
+
+def _split(request: Request, prefill: Option, decoder: Worker) -> Option:
+    handover = decoder.transfer_seconds(request, prefill.worker) + admission_seconds(request, decoder)
+    return Option(decoder, prefill.worker, prefill.seconds + handover, decoder.step_seconds(request))

@@ -1,0 +1,54 @@
+"""A request's SLO: the flags' targets, then its class's, then its own headers'."""
+
+import math
+
+from msgspec import structs
+
+from kvrouter.api.errors import ApiError
+from kvrouter.config.settings import Settings, SloClass
+from kvrouter.dispatch.upstream import Headers
+from kvrouter.scheduling.contract import SLO
+
+_CLASS_HEADER = b"x-slo-class"
+_TARGETS = ("ttft_ms", "ttft_ms_per_token", "tpot_ms", "itl_ms")
+_HEADERS = {b"x-slo-" + name.replace("_", "-").encode(): name for name in _TARGETS}
+
+
+class Targets:
+    def __init__(self, settings: Settings) -> None:
+        self._max_wait = settings.queue_timeout_secs
+        self._default = SloClass(**{name: getattr(settings, f"slo_{name}") for name in _TARGETS})
+        self._classes = {
+            name.lower().encode(): structs.replace(
+                self._default, **{key: value for key, value in structs.asdict(own).items() if value}
+            )
+            for name, own in settings.slo_classes.items()
+        }
+        self._usual = self._slo(self._default, 0)
+
+    def slo(self, headers: Headers, prompt_tokens: int) -> SLO:
+        """Raises ApiError."""
+        asked = {name: value for name, value in headers if name.startswith(b"x-slo-")}
+        targets = self._default
+        if not (asked or targets.ttft_ms_per_token):
+            return self._usual
+        if (name := asked.get(_CLASS_HEADER)) is not None:
+            if name.lower() not in self._classes:
+                raise ApiError(400, "X-SLO-Class names no class of this router.")
+            targets = self._classes[name.lower()]
+        own = {_HEADERS[name]: _milliseconds(name, value) for name, value in asked.items() if name in _HEADERS}
+        return self._slo(structs.replace(targets, **own), prompt_tokens)
+
+    def _slo(self, targets: SloClass, prompt_tokens: int) -> SLO:
+        ttft_ms = (targets.ttft_ms or 0) + (targets.ttft_ms_per_token or 0) * prompt_tokens
+        ttft, tpot, itl = (ms / 1000 if ms else None for ms in (ttft_ms, targets.tpot_ms, targets.itl_ms))
+        return SLO(ttft=ttft, tpot=tpot, itl=itl, priority=targets.priority, max_wait=self._max_wait)
+
+
+def _milliseconds(name: bytes, value: bytes) -> float:
+    try:
+        if 0 < (number := float(value)) < math.inf:
+            return number
+    except ValueError:
+        pass
+    raise ApiError(400, f"The header {name.decode()} must be a number of milliseconds above 0.")
