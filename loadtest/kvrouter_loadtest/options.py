@@ -65,11 +65,11 @@ def add_output_options(parser: argparse.ArgumentParser, *, report: bool = True) 
     group.add_argument("--json", action="store_true", help="print JSON instead of tables")
     if report:
         group.add_argument(
-            "--report", type=_new_file, metavar="FILE.html", help="also write a page with plots"
+            "--report", type=new_file, metavar="FILE.html", help="also write a page with plots"
         )
 
 
-def _new_file(text: str) -> Path:
+def new_file(text: str) -> Path:
     """Checked before the work, whose result would otherwise be lost."""
     path = Path(text)
     if path.is_dir() or not path.parent.is_dir():

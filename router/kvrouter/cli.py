@@ -10,7 +10,10 @@ from kvrouter.errors import InputError
 # A command's module has configure(parser) and run(args). Only the one that is called for is imported.
 _COMMANDS = {
     "serve": ("kvrouter.serve", "route requests to vLLM workers"),
-    "demo": ("kvrouter_loadtest.commands.demo", "see the router at work on emulated workers, beside round robin"),
+    "demo": (
+        "kvrouter_loadtest.commands.demo",
+        "see the router at work on emulated workers, beside round robin",
+    ),
     "analyze": ("kvrouter_loadtest.commands.analyze", "describe a trace: lengths, bursts and prefix reuse"),
     "simulate": ("kvrouter_loadtest.commands.simulate", "run policies on a workload in virtual time"),
     "plan": ("kvrouter_loadtest.commands.plan", "size a fleet, and see whether disaggregation pays"),

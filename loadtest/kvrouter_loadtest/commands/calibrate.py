@@ -6,13 +6,13 @@ import re
 from pathlib import Path
 
 from kvrouter.errors import InputError
-from kvrouter_loadtest.options import _new_file, add_output_options, count
+from kvrouter_loadtest.options import new_file, add_output_options, count
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("url", metavar="URL", help="an idle vLLM worker; the probes flush its prefix cache")
     text = "where to write the profile (default: %(default)s)"
-    parser.add_argument("--output", type=_new_file, default=Path("profile.json"), metavar="FILE", help=text)
+    parser.add_argument("--output", type=new_file, default=Path("profile.json"), metavar="FILE", help=text)
     parser.add_argument("--api-key", metavar="KEY", help="default: OPENAI_API_KEY")
     group = parser.add_argument_group("what a worker does not report")
     for flag, default, text in (

@@ -28,7 +28,9 @@ def _run(task: _Task) -> tuple[str, object]:
     return task[0], msgspec.to_builtins(task[1]())
 
 
-def _complete(results: dict[str, Any], tasks: Mapping[str, Callable[[], object]], args: argparse.Namespace) -> None:
+def _complete(
+    results: dict[str, Any], tasks: Mapping[str, Callable[[], object]], args: argparse.Namespace
+) -> None:
     todo = [(key, task) for key, task in tasks.items() if key not in results and args.only in key]
     with progress() as bars:
         for key, result in bars.track(in_parallel(_run, todo), len(todo), description="Simulating"):
@@ -42,22 +44,29 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Goodput beside other routers' formulas, in simulation.")
     parser.add_argument("traces", type=Path, help=f"a folder with {', '.join(TRACES.values())}")
     parser.add_argument("--only", default="", metavar="TEXT", help="run the cases with this in their name")
-    parser.add_argument("--resume", type=Path, metavar="FILE", help="keep results here, and skip those it has")
+    parser.add_argument(
+        "--resume", type=Path, metavar="FILE", help="keep results here, and skip those it has"
+    )
     add_output_options(parser)
     args = parser.parse_args()
     for name in TRACES:
         workload(name, args.traces, 1, 0)  # a missing file must not wait for its turn
     lines = args.resume.read_bytes().splitlines() if args.resume and args.resume.exists() else []
     results = dict(map(msgspec.json.decode, filter(bytes.strip, lines)))
-    contests = {f"{c.name}: {side}": partial(scores, args.traces, c, side) for c in cases() for side in c.sides}
+    contests = {
+        f"{c.name}: {side}": partial(scores, args.traces, c, side) for c in cases() for side in c.sides
+    }
     _complete(results, contests, args)
     if rival := results.get("conversation, A: rival"):
-        rate, episodes = mean(score["rate"] for score in rival), {}
+        rate = mean(score["rate"] for score in rival)
+        episodes: dict[str, Callable[[], object]] = {}
         for seed in SEEDS:
             for policy in ("goodput", rival[0]["contender"]):
                 episodes[f"overload: {policy}, {seed}"] = partial(overload, args.traces, policy, rate, seed)
             for policy in ("goodput", *RIVALS):
-                episodes[f"low load: {policy}, {seed}"] = partial(low_load_ttft, args.traces, policy, rate, seed)
+                episodes[f"low load: {policy}, {seed}"] = partial(
+                    low_load_ttft, args.traces, policy, rate, seed
+                )
         _complete(results, episodes, args)
     emit(args, "kvrouter's goodput, simulated", results, parts(results))
 

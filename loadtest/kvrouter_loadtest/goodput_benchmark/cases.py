@@ -59,10 +59,8 @@ def _defaults(fleet: Fleet) -> list[Contender]:
 _KNOBS: dict[str, Callable[[], Policy]] = {
     "lmetric": LMetric,
     "lmetric, batch + 16": partial(LMetric, 16),
-    "llm_d": LlmD,
     "llm_d, prefix 6": partial(LlmD, 6),
     "dynamo, overlap 4": partial(Dynamo, 4),
-    "dynamo, overlap 16": partial(Dynamo, 16),
     "sglang, balance 8": partial(CacheAware, balance_abs_threshold=8),
 }
 
@@ -73,12 +71,12 @@ def _mooncake(workload: str, slo: str, guess: float, caps: Sequence[int]) -> Cas
     tuned += [
         Contender(f"{name}, budget {tokens}", _KNOBS[name], FLEET.with_budget(tokens))
         for tokens in (1024, 2048)
-        for name in ("lmetric", "dynamo, overlap 4")
+        for name in ["lmetric"]
     ]
     capped = [
         Contender(f"{name}, budget 512, cap {cap}", partial(_capped, _KNOBS[name], cap), small)
         for cap in caps
-        for name in ("lmetric", "dynamo, overlap 4")
+        for name in ["lmetric"]
     ]
     ours = [Contender("goodput", Goodput, FLEET)]
     sides = {
@@ -96,7 +94,9 @@ def _capped(policy: Callable[[], Policy], cap: int) -> Policy:
     return Capped(policy(), cap)
 
 
-def _duel(workload: str, slo: str, guesses: tuple[float, float], variant: str = "", fleet: Fleet = FLEET) -> Case:
+def _duel(
+    workload: str, slo: str, guesses: tuple[float, float], variant: str = "", fleet: Fleet = FLEET
+) -> Case:
     ours = Side([Contender("goodput", Goodput, fleet)], guesses[1])
     return Case(workload, slo, variant, {"rival": Side(_defaults(fleet), guesses[0]), "ours": ours})
 
@@ -110,27 +110,30 @@ def _shifting() -> Case:
     """Fixed splits run kvrouter's policy too, so that only the roles differ."""
     splits = [
         Contender(f"{n}:{8 - n}", Goodput, Fleet(ENGINE, prefill=n, decode=8 - n, always_split=True))
-        for n in (6, 5, 7, 4)
+        for n in (5, 6, 4)
     ]
-    ours = Side([Contender("goodput", Goodput, Fleet(ENGINE, any=8))], 20)
-    return Case("shifting", "C", sides={"rival": Side(splits, 17), "ours": ours})
+    ours = Side([Contender("goodput", Goodput, Fleet(ENGINE, any=8))], 24)
+    return Case("shifting", "C", sides={"rival": Side(splits, 18), "ours": ours})
 
 
 def cases() -> list[Case]:
     ours = Contender("goodput", Goodput, FLEET)
-    large = replace(FLEET, engine=replace(ENGINE, model=MODELS["Llama-3.1-70B"], tensor_parallel_size=4))
+    large = replace(FLEET, engine=replace(ENGINE, model=MODELS["Llama-3.1-70B"], tensor_parallel_size=8))
     return [
-        *(_mooncake("conversation", slo, rate, CAPS[0]) for slo, rate in zip("ABC", (9, 7.5, 3.5), strict=True)),
+        *(
+            _mooncake("conversation", slo, rate, CAPS[0])
+            for slo, rate in zip("ABC", (9, 7.5, 3.5), strict=True)
+        ),
         *(_mooncake("synthetic", slo, rate, CAPS[1]) for slo, rate in zip("ABC", (9, 8, 5), strict=True)),
         *(_duel("coding agents", slo, (2, 2.5)) for slo in SLOS),
-        *(_duel("generated agents", slo, (6, 8)) for slo in SLOS),
+        *(_duel("generated agents", slo, (17, 21)) for slo in SLOS),
         _shifting(),
         _handicap("no SLO set", 9, replace(ours, told_slo=False)),
         _handicap("not streamed", 18, replace(ours, streamed=False)),
         _handicap("model 100x slow", 20, replace(ours, model_error=100)),
         _handicap("model 100x fast", 20, replace(ours, model_error=0.01)),
-        _duel("short prompts", "A", (250, 250)),
-        _duel("conversation", "A", (1.5, 4), "2 workers", replace(FLEET, workers=2)),
+        _duel("short prompts", "A", (95, 100), "2 workers", replace(FLEET, workers=2)),
+        _duel("conversation", "A", (1.8, 4.4), "2 workers", replace(FLEET, workers=2)),
         _duel("conversation", "A", (100, 200), "64 workers", replace(FLEET, workers=64)),
-        _duel("conversation", "A", (3, 6), "70B", large),
+        _duel("conversation", "A", (7, 12), "70B", large),
     ]

@@ -46,18 +46,26 @@ def scores(traces: Path, case: Case, side_name: str) -> list[Score]:
     return found
 
 
-def _attempt(traces: Path, name: str, contender: Contender, goal: Goal, seed: int, rate: float) -> Result | None:
+def _attempt(
+    traces: Path, name: str, contender: Contender, goal: Goal, seed: int, rate: float
+) -> Result | None:
     def simulation(played: Workload, fleet: Fleet, policy: Policy, slo: Slo) -> Simulation:
-        built = Simulation(played, fleet, policy, slo if contender.told_slo else Slo(), seed, contender.streamed)
+        built = Simulation(
+            played, fleet, policy, slo if contender.told_slo else Slo(), seed, contender.streamed
+        )
         built.workers[0].ledger.latency.model.compute = Estimator([x * contender.model_error for x in PRIOR])
         return built
 
     skip = TUNING_SHARE if name in TRACES else 0.0
-    return trial(workload(name, traces, rate, seed), contender.fleet, contender.policy(), goal, skip, simulation)
+    return trial(
+        workload(name, traces, rate, seed), contender.fleet, contender.policy(), goal, skip, simulation
+    )
 
 
 def _score(name: str, rate: float, result: Result, slo: Slo) -> Score:
     outcomes: list[Outcome] = sorted(result.outcomes, key=lambda outcome: outcome.prompt_tokens)
     summary, longest = summarize(outcomes, slo), summarize(outcomes[len(outcomes) * 9 // 10 :], slo)
     offered = max(summary.offered, 1)
-    return Score(name, rate, summary.ttft.p50, summary.failed / offered, longest.attainment, result.slices / offered)
+    return Score(
+        name, rate, summary.ttft.p50, summary.failed / offered, longest.attainment, result.slices / offered
+    )

@@ -27,9 +27,13 @@ def overload(traces: Path, policy: str, rival_rate: float, seed: int) -> list[Mi
     slowing = OVERLOAD / CALM
     sessions = repeated(trace, trace.requests / trace.rate, 0, end + 60 * CALM_MINUTES / slowing)
     played = tuple(replace(s, start=min(s.start, end) + max(s.start - end, 0) * slowing) for s in sessions)
-    outcomes = simulate(replace(trace, sessions=played), FLEET, policy_named(policy), SLOS["A"], seed).outcomes
+    outcomes = simulate(
+        replace(trace, sessions=played), FLEET, policy_named(policy), SLOS["A"], seed
+    ).outcomes
     minutes = range(OVERLOAD_MINUTES + CALM_MINUTES)
-    summaries = (summarize([o for o in outcomes if o.arrival // 60 == minute], SLOS["A"]) for minute in minutes)
+    summaries = (
+        summarize([o for o in outcomes if o.arrival // 60 == minute], SLOS["A"]) for minute in minutes
+    )
     return [Minute(summary.attainment, summary.ttft.p50) for summary in summaries]
 
 

@@ -20,7 +20,9 @@ _CONTESTS = {
 
 
 def parts(results: Results) -> list[Part]:
-    found: list[Part] = ["All GPUs are simulated. " + "; ".join(f"SLO {k}: {v}" for k, v in SLOS.items()) + "."]
+    found: list[Part] = [
+        "All GPUs are simulated. " + "; ".join(f"SLO {k}: {v}" for k, v in SLOS.items()) + "."
+    ]
     for title, (ours, theirs) in _CONTESTS.items():
         if rows := [row for case in cases() for row in _contest(results, case, ours, theirs)]:
             found.append(Table(["Case", "Rival", "req/s", "kvrouter", "Ratio", "By seed"], rows, title))
@@ -41,7 +43,11 @@ def _contest(results: Results, case: Case, ours: str, theirs: str) -> Iterator[l
     if own and rival:
         names = " / ".join(dict.fromkeys(score["contender"] for score in rival))
         ratios = [a["rate"] / b["rate"] for a, b in zip(own, rival, strict=True) if b["rate"]]
-        ratio = [f"{_mean(own) / _mean(rival):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"] if ratios else ["-"] * 2
+        ratio = (
+            [f"{_mean(own) / _mean(rival):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"]
+            if ratios
+            else ["-"] * 2
+        )
         yield [case.name, names, f"{_mean(rival):.3g}", f"{_mean(own):.3g}", *ratio]
 
 

@@ -19,7 +19,7 @@ TRACES = {
 }
 # The policy was tuned on this first share of each trace, and on other seeds. Only the rest is judged.
 TUNING_SHARE = 0.4
-AGENT_REQUESTS = 2500
+AGENT_REQUESTS = 2000
 PHASE_SECONDS = 45
 
 

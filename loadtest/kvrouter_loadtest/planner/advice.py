@@ -32,11 +32,13 @@ def advise(args: argparse.Namespace) -> None:
         rated = rate_shapes(problem, base, budgets, lambda: bars.advance(bar))
         best, pays, verdict = _verdict(rated)
         bars.update(bar, description="Sizing the best", total=None)
-        fleet, checked = fewest_workers(problem, best, args.rate) if args.rate and best.rate else (best.fleet, True)
+        fleet, checked = (
+            fewest_workers(problem, best, args.rate) if args.rate and best.rate else (best.fleet, True)
+        )
     commands = launch_commands(fleet, slo, args.block_size) if best.rate else {}
     parts: list[Part] = [
-        f"Simulated: {base.engine.model.name} on {base.gpus} x {base.engine.gpu.name}. SLO: {slo}.\nGoodput is the "
-        f"highest rate with {args.attainment:.0%} in the SLO, and 99% started within 30 s.",
+        f"Simulated: {base.engine.model.name} on {base.gpus} x {base.engine.gpu.name}. SLO: {slo}.",
+        f"Goodput is the highest rate with {args.attainment:.0%} in the SLO, and 99% started within 30 s.",
         _table(rated, best),
         *_plots(rated),
         verdict,
@@ -45,7 +47,9 @@ def advise(args: argparse.Namespace) -> None:
     if args.rate and best.rate:
         target = {"rate": args.rate, **_shape(fleet), "simulated_at_rate": checked}
         how = "" if checked else " That is in proportion; it was not simulated at this size."
-        parts.append(f"{args.rate:g} req/s needs {fleet.gpus} GPU{'s' * (fleet.gpus > 1)}: {_name(fleet)}.{how}")
+        parts.append(
+            f"{args.rate:g} req/s needs {fleet.gpus} GPU{'s' * (fleet.gpus > 1)}: {_name(fleet)}.{how}"
+        )
     parts += [f"\nOn {hosts}:\n  {command}" for hosts, command in commands.items()]
     data = {
         "simulated": True,
@@ -62,7 +66,13 @@ def _base_fleet(args: argparse.Namespace) -> Fleet:
     fleet = fleet_from(args)
     engine, size = fleet.engine, fleet.engine.tensor_parallel_size
     if args.gpus < size or args.gpus % size:
-        raise InputError(f"--gpus must be a multiple of {size}, the GPUs in one worker of {engine.model.name}")
+        raise InputError(
+            f"--gpus must be a multiple of {size}, the GPUs in one worker of {engine.model.name}"
+        )
+    if not engine.model.kv_bytes_per_token:
+        raise InputError(
+            "without the size of the KV, splits cannot be judged: calibrate with --kv-bytes-per-token"
+        )
     if not (args.block_size or args.profile or args.cache_tokens):
         engine = replace(engine, block_size=BLOCK_SIZE)
     return replace(fleet, engine=engine, workers=args.gpus // size)
@@ -72,7 +82,9 @@ def _workloads(args: argparse.Namespace) -> Callable[[float], Workload]:
     if not args.trace:
         return partial(_generated, args)
     trace = workload_from(args)
-    return (trace if args.duration else replace(trace, sessions=first_requests(trace.sessions, TRACE_REQUESTS))).at_rate
+    return (
+        trace if args.duration else replace(trace, sessions=first_requests(trace.sessions, TRACE_REQUESTS))
+    ).at_rate
 
 
 def _generated(args: argparse.Namespace, rate: float) -> Workload:
@@ -85,7 +97,11 @@ def _verdict(rated: list[Rated]) -> tuple[Rated, bool, str]:
     colocated = max((each for each in rated if not each.fleet.prefill), key=lambda each: each.rate)
     split = max((each for each in rated if each.fleet.prefill), key=lambda each: each.rate, default=None)
     if not colocated.rate and not (split and split.rate):
-        return colocated, False, "No fleet meets this SLO at any rate. Loosen it, or give a worker more or faster GPUs."
+        return (
+            colocated,
+            False,
+            "No fleet meets this SLO at any rate. Loosen it, or give a worker more or faster GPUs.",
+        )
     if split is None:
         return colocated, False, "Disaggregation needs at least two workers; compare with more --gpus."
     if not colocated.rate:
@@ -93,8 +109,14 @@ def _verdict(rated: list[Rated]) -> tuple[Rated, bool, str]:
     ratio = split.rate / colocated.rate
     # One step of the search's grid is within its noise.
     pays = ratio > GRID**1.5
-    verdict = f"the best split, {_name(split.fleet)}, has {ratio:.2f} x the goodput of the best colocated fleet."
-    return split if pays else colocated, pays, f"Disaggregation {'pays' if pays else 'does not pay'}: {verdict}"
+    verdict = (
+        f"the best split, {_name(split.fleet)}, has {ratio:.2f} x the goodput of the best colocated fleet."
+    )
+    return (
+        split if pays else colocated,
+        pays,
+        f"Disaggregation {'pays' if pays else 'does not pay'}: {verdict}",
+    )
 
 
 def _name(fleet: Fleet) -> str:
@@ -109,7 +131,11 @@ def _shape(fleet: Fleet) -> dict[str, object]:
 
 
 def _data(each: Rated) -> dict[str, object]:
-    figures = {"goodput": each.rate, "goodput_per_gpu": each.rate / each.fleet.gpus, "link_use": each.link_use}
+    figures = {
+        "goodput": each.rate,
+        "goodput_per_gpu": each.rate / each.fleet.gpus,
+        "link_use": each.link_use,
+    }
     return {**_shape(each.fleet), **figures, "summary": each.summary}
 
 

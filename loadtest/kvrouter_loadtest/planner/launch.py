@@ -20,7 +20,11 @@ def launch_commands(fleet: Fleet, slo: Slo, block_size: int | None) -> dict[str,
     engine = fleet.engine
     vllm = ["vllm", "serve", engine.model.hub_id, "--tensor-parallel-size", str(engine.tensor_parallel_size)]
     vllm += ["--max-num-batched-tokens", str(engine.max_num_batched_tokens)]
-    vllm += ["--max-num-seqs", str(engine.max_num_seqs), *(["--block-size", str(block_size)] * bool(block_size))]
+    vllm += [
+        "--max-num-seqs",
+        str(engine.max_num_seqs),
+        *(["--block-size", str(block_size)] * bool(block_size)),
+    ]
     vllm += ["--enable-prompt-tokens-details", "--kv-events-config", _json(_EVENTS)]
     commands, router = {}, "kvrouter serve" + " --vllm-pd-disaggregation" * fleet.always_split
     for name, flag, count, kv_role in (
@@ -35,8 +39,15 @@ def launch_commands(fleet: Fleet, slo: Slo, block_size: int | None) -> dict[str,
                 command = f"VLLM_NIXL_SIDE_CHANNEL_HOST=$(hostname) {command} --kv-transfer-config {transfer}"
             commands[hosts] = command
             router += f" {flag} http://{hosts}:8000"
-    targets = {"ttft-ms": slo.ttft, "ttft-ms-per-token": slo.ttft_per_token, "tpot-ms": slo.tpot, "itl-ms": slo.itl}
-    flags = [f"--slo-{name} {seconds * 1000:g}" for name, seconds in targets.items() if 0 < seconds < math.inf]
+    targets = {
+        "ttft-ms": slo.ttft,
+        "ttft-ms-per-token": slo.ttft_per_token,
+        "tpot-ms": slo.tpot,
+        "itl-ms": slo.itl,
+    }
+    flags = [
+        f"--slo-{name} {seconds * 1000:g}" for name, seconds in targets.items() if 0 < seconds < math.inf
+    ]
     return {**commands, "router": " ".join([router, *flags])}
 
 

@@ -36,7 +36,9 @@ class Rated:
     link_use: float
 
 
-def rate_shapes(problem: Problem, base: Fleet, budgets: Sequence[int], done: Callable[[], object]) -> list[Rated]:
+def rate_shapes(
+    problem: Problem, base: Fleet, budgets: Sequence[int], done: Callable[[], object]
+) -> list[Rated]:
     """Colocated fleets, then splits: from the one that the work suggests, for as long as they get better."""
     workers, sample = base.workers, problem.workload(10.0)
     prefill, decode = busy_seconds(sample, base)

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from rich.progress import Progress
 
@@ -48,9 +49,7 @@ def compare(args: argparse.Namespace) -> None:
                 _run(args, fleet, name, slo, rate, bars) for rate in args.rate or [None] for name in policies
             ]
     if too_long := Counter(outcome.error for outcome in runs[0].result.outcomes)[TOO_LONG]:
-        warn(
-            f"{too_long} requests are {TOO_LONG} ({fleet.engine.max_model_len:,} tokens), and count as failed."
-        )
+        warn(f"{too_long} requests failed: they are {TOO_LONG}, {fleet.engine.max_model_len:,} tokens.")
     data = {"simulated": True, "runs": [_data(run) for run in runs]}
     emit(
         args, "kvrouter simulate", data, [f"Simulated: {fleet.describe()}. SLO: {slo}.", *_parts(args, runs)]
@@ -58,7 +57,9 @@ def compare(args: argparse.Namespace) -> None:
 
 
 def _fleet(args: argparse.Namespace) -> Fleet:
-    counts = {name: getattr(args, name) or 0 for name in ("workers", "prefill", "decode", "any")}
+    counts: dict[str, Any] = {
+        name: getattr(args, name) or 0 for name in ("workers", "prefill", "decode", "any")
+    }
     if args.workers is None and not any(counts.values()):
         counts["workers"] = DEFAULT_WORKERS
     fleet = replace(fleet_from(args), always_split=args.vllm_pd_disaggregation, **counts)
@@ -86,7 +87,13 @@ def _search(args: argparse.Namespace, fleet: Fleet, name: str, goal: Goal, bars:
 
     def attempt(rate: float) -> Result | None:
         bars.update(bar, description=f"{name}: trying {rate:.3g} req/s")
-        return trial(workload_from(args, rate), fleet, policy_named(name), goal, simulation=partial(Simulation, seed=args.seed))
+        return trial(
+            workload_from(args, rate),
+            fleet,
+            policy_named(name),
+            goal,
+            simulation=partial(Simulation, seed=args.seed),
+        )
 
     sample = workload_from(args)
     require_fit(sample, fleet, goal)

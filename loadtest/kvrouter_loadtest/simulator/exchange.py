@@ -34,7 +34,9 @@ class Exchange:
 
     def _decided(self, plan: queue.Outcome) -> None:
         if not isinstance(plan, Plan):
-            self._on_end(Outcome(self._ticket.arrival, prompt_tokens=self._ticket.prompt_tokens, error="HTTP 429"))
+            self._on_end(
+                Outcome(self._ticket.arrival, prompt_tokens=self._ticket.prompt_tokens, error="HTTP 429")
+            )
         elif plan.prefill:
             length = plan.prefill.flight.prompt_tokens
             tokens = self._ticket.prompt.tokens[: length * TOKEN_BYTES] + self._answer[:TOKEN_BYTES]

@@ -41,7 +41,9 @@ class Fleet:
 
     def with_budget(self, tokens: int) -> "Fleet":
         sequences = min(self.engine.max_num_seqs, tokens)  # each takes a token of the budget
-        return replace(self, engine=replace(self.engine, max_num_batched_tokens=tokens, max_num_seqs=sequences))
+        return replace(
+            self, engine=replace(self.engine, max_num_batched_tokens=tokens, max_num_seqs=sequences)
+        )
 
 
 class Network:

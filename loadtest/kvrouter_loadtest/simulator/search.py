@@ -150,7 +150,9 @@ def busy_seconds(workload: Workload, fleet: Fleet) -> tuple[float, float]:
         for turn in session.turns:
             prompt, output = turn.input_length, turn.output_length
             prefill += 0.75 * costs.step(prompt, prompt**2 / 2, 0)
-            decode += output * (costs.linear_per_token + costs.other_per_token + costs.per_context_token * prompt)
+            decode += output * (
+                costs.linear_per_token + costs.other_per_token + costs.per_context_token * prompt
+            )
     return prefill / workload.requests, decode / workload.requests
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from kvrouter import SLO, Policy
+from kvrouter.errors import InputError
 from kvrouter.fleet.ledger import Leg
 from kvrouter.fleet.monitor import SCRAPE_SECONDS
 from kvrouter.fleet.registry import Registry
@@ -65,6 +66,8 @@ class Simulation:
             self.clock.run()
         finally:
             gc.enable()
+        if self._scheduler.policy_failed:
+            raise InputError("the policy failed, as logged above, so the figures would not be its own")
         prefills, splits = (sum(w.dispatches[leg] for w in self.workers) for leg in (Leg.PREFILL, Leg.DECODE))
         return Result(self._outcomes, self._network.busiest(self.clock.now), splits, prefills - splits)
 

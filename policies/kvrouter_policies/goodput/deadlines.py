@@ -1,39 +1,47 @@
-"""Holds requests, and binds each to a worker only when that worker can take it."""
+"""Holds requests in a lane for each worker, and binds one only when its worker can take it.
 
+The lanes are laid out afresh several times a second. In between, an arrival joins the best of them.
+"""
+
+from collections import Counter
 from collections.abc import Container, Iterator
 from math import inf
 from operator import attrgetter
 
-from kvrouter import Decision, Refuse, Request, Warm, Worker
+from kvrouter import Decision, Refuse, Request, Worker
 from kvrouter_policies.goodput import handover
-from kvrouter_policies.goodput.lane import Job, Lane, has_room
-from kvrouter_policies.goodput.streams import Streams
+from kvrouter_policies.goodput.greedy import PREFILL_HARM
+from kvrouter_policies.goodput.lane import Job, Lane
 
-PREFILL_HARM = 3.0
-SAFETY = 1.1
 REPLAN_SECONDS = 0.15
 RECOST_SECONDS = 1.0
-MIN_SLICE = 3.0
-LATE_SLICE_SECONDS = 0.3
-LATE_PENALTY = 5.0
-DECODE_WEIGHT = 0.1
-OPEN_SECONDS = 0.03
-LATE_ROOM = 0.0
-LATE_QUIET = 0.0
-LATE_LOOKAHEAD = 1
+# Jobs laid out for each worker: in all, and of the late ones.
+MAX_PLANNED, MAX_PLANNED_LATE = 64, 1
+# On predicted times.
+SAFETY = 1.1
+# A job stays with its cache and misses its deadline, if meeting it elsewhere would cost this many seconds.
+MISS_SECONDS = 5.0
+# Of an answer's decode time. While long prefills are late, the others are packed on the busiest workers,
+# which leaves some light enough to prefill fast.
+SPREAD_WEIGHT, PACK_WEIGHT = 0.1, -0.3
+LONG_SECONDS, PACK_SECONDS = 0.5, 1.0
+# A job that got a slice this recently is being served, and is not refused.
+SERVED_SECONDS = 2.0
 
 
 class Deadlines:
     def __init__(self) -> None:
         self.queued: dict[Request, Job] = {}
         self._lanes: dict[Worker, Lane] = {}
-        self._planned_at = -inf
+        self._planned_at = self._pack_until = -inf
         self._typical_prefill = 0.0
 
     def schedule(self, new: list[Request], waiting: Container[Request], now: float) -> Iterator[Decision]:
-        arrivals = [job for request in new if (job := self._admit(request))]
+        """`new` are the waiting requests that are not yet `queued`."""
+        arrivals = [job for request in new if (job := self._admit(request, now))]
         if now - self._planned_at > REPLAN_SECONDS:
-            yield from self._replan(waiting, now)
+            yield from self._prune(waiting, now)
+            self._replan(now)
         elif arrivals:
             for lane in self._lanes.values():
                 lane.measure()
@@ -49,64 +57,76 @@ class Deadlines:
                     yield decision
                 del lane.jobs[0], self.queued[job.request]
 
-    def _admit(self, request: Request) -> Job | None:
+    def _admit(self, request: Request, now: float) -> Job | None:
+        """One that is back from a slice returns to its lane."""
         for lane in self._lanes.values():
             if (job := lane.slicing) and job.request is request:
-                self.queued[request], lane.slicing, lane.asleep_until = job, None, 0.0
+                self.queued[request], job.sliced_at = job, now
+                lane.slicing, lane.asleep_until = None, 0.0
                 lane.add(job)
                 return None
-        deadline = request.arrival + (request.slo.ttft or request.slo.max_wait)
-        job = self.queued[request] = Job(request, deadline, request.prompt_tokens)
-        return job
+        self.queued[request] = Job(request)
+        return self.queued[request]
 
-    def _replan(self, waiting: Container[Request], now: float) -> Iterator[Decision]:
-        self._planned_at = now
-        for lane in self._lanes.values():
-            lane.jobs, lane.asleep_until = [], 0.0
-            lane.measure()
-            if not lane.backlog:
-                lane.slicing = None  # its client left
+    def _prune(self, waiting: Container[Request], now: float) -> Iterator[Decision]:
         for request, job in list(self.queued.items()):
+            patience = max(
+                job.deadline, request.arrival + request.slo.max_wait, job.sliced_at + SERVED_SECONDS
+            )
             if request not in waiting:
                 del self.queued[request]
-            elif now >= max(job.deadline, request.arrival + request.slo.max_wait, job.sliced_at + 1):
+            elif now >= patience:
                 del self.queued[request]
                 yield Refuse(request)
-            else:
-                if now - job.costed_at > RECOST_SECONDS * (3 if now > job.deadline else 1) or job.workers != _prefillers(request):
-                    self._cost(job, now)
-                job.set_rank(now + SAFETY * job.cost > job.deadline)
-        late = 0
+
+    def _replan(self, now: float) -> None:
+        self._planned_at, old, self._lanes = now, self._lanes, {}
+        for worker, lane in old.items():
+            # With no backlog, the slice's client has left.
+            if lane.slicing and worker.backlog_seconds():
+                self._lane(worker).slicing = lane.slicing
+        for job in self.queued.values():
+            if now - job.costed_at > RECOST_SECONDS * (3 if now > job.deadline else 1) or job.outdated:
+                self._cost(job, now)
+            job.set_rank(now + SAFETY * job.cost > job.deadline)
+        planned: Counter[tuple[str, bool]] = Counter()
         for job in sorted(self.queued.values(), key=attrgetter("rank")):
-            late += job.late
-            if late > LATE_LOOKAHEAD * len(self._lanes):
-                break
-            self._assign(job, now)
+            kind = job.request.model, job.late
+            if planned[kind] < (MAX_PLANNED_LATE if job.late else MAX_PLANNED) * len(job.costs):
+                planned[kind] += 1
+                if job.late and job.cost > LONG_SECONDS and job.request.arrival < now - REPLAN_SECONDS:
+                    self._pack_until = now + PACK_SECONDS
+                self._assign(job, now)
+
+    def _lane(self, worker: Worker) -> Lane:
+        return self._lanes.get(worker) or self._lanes.setdefault(worker, Lane(worker))
 
     def _cost(self, job: Job, now: float) -> None:
-        request = job.request
-        first, job.workers = not job.workers, _prefillers(request)
+        request, first = job.request, not job.workers
+        job.workers = (*request.workers, *request.prefillers)
         job.costs = {worker: worker.prefill_seconds(request) for worker in dict.fromkeys(job.workers)}
         job.cost, job.costed_at = min(job.costs.values()), now
+        job.set_rank(now + SAFETY * job.cost > job.deadline)
         if first:
             self._typical_prefill += 0.05 * (job.cost - self._typical_prefill)
-        job.set_rank(now + SAFETY * job.cost > job.deadline)
-        for worker in job.costs.keys() - self._lanes.keys():
-            self._lanes[worker] = Lane(worker)
-            self._lanes[worker].measure()
 
     def _assign(self, job: Job, now: float) -> None:
-        best, least, in_time = None, inf, False
+        lanes = [self._lane(worker) for worker in job.costs]
+        packing = now < self._pack_until and not (job.late or job.request.prefillers)
+        # A worker that has nothing to do is never passed over for the sake of packing.
+        weight = (
+            PACK_WEIGHT if packing and all(lane.in_flight or lane.jobs for lane in lanes) else SPREAD_WEIGHT
+        )
         left = inf if job.late else (job.deadline - now) / SAFETY
-        for worker, cost in job.costs.items():
-            lane = self._lanes[worker]
+        best, least, in_time = lanes[0], inf, True
+        for lane in lanes:
+            cost = job.costs[lane.worker]
             finish = lane.seconds_to_finish(job, cost)
-            score = finish + PREFILL_HARM * cost + DECODE_WEIGHT * lane.output * lane.step
-            if finish > left:
-                score += LATE_PENALTY
+            score = (
+                finish + PREFILL_HARM * cost + weight * lane.answer_seconds + MISS_SECONDS * (finish > left)
+            )
             if score < least:
                 best, least, in_time = lane, score, finish <= left
-        assert best
         if in_time:
             best.add(job)
         else:
@@ -114,40 +134,10 @@ class Deadlines:
             self._assign(job, now)
 
     def _decide(self, job: Job, lane: Lane, now: float) -> Decision | None:
-        request, worker = job.request, lane.worker
-        backlog = worker.backlog_seconds()
-        if backlog > (0 if lane.slicing else OPEN_SECONDS):
-            lane.asleep_until = now + (backlog - OPEN_SECONDS) / 2
-            return None
-        if not has_room(worker, job.tokens + int(LATE_ROOM * job.late * worker.kv_tokens)):
-            return None
-        if job.workers != _prefillers(request):
+        if job.outdated:
             self._planned_at = -inf
             return None
-        cost, chunk = worker.prefill_seconds(request), worker.chunk_seconds(request)
-        streams = Streams(worker, backlog, now)
-        affordable, longest = streams.allowance(chunk), streams.longest_gap(chunk)
-        # What is late must give way soon to what is not.
-        if job.late and (worker.in_flight or now > job.deadline):
-            longest = min(longest, LATE_SLICE_SECONDS)
-        most = min(affordable, longest - backlog)
-        if cost > most:
-            tokens = worker.prefix_within(request, most)
-            sliceable = 0 < tokens <= request.warmable_tokens and tokens < job.tokens
-            enough = min(cost, longest, MIN_SLICE * streams.tpot) if sliceable else cost
-            # One that cannot be sliced might never find the slack, and a stall is better than a refusal.
-            if affordable < enough and (sliceable or now < request.arrival + request.slo.max_wait / 2):
-                lane.asleep_until = now + max(backlog, streams.seconds_to_earn(enough - affordable - backlog))
-                return None
-            if sliceable:
-                if backlog:
-                    return None
-                job.sliced_at, lane.slicing = now, job
-                job.costs[worker] = job.cost = cost - most
-                job.set_rank(job.late)
-                return Warm(request, worker, tokens)
-        return handover.send(request, worker, self._typical_prefill)
-
-
-def _prefillers(request: Request) -> tuple[Worker, ...]:
-    return (*request.workers, *request.prefillers)
+        taken = lane.takes(job, now)
+        if isinstance(taken, bool):
+            return handover.send(job.request, lane.worker, self._typical_prefill) if taken else None
+        return taken

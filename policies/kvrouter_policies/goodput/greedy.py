@@ -6,13 +6,11 @@ from weakref import WeakKeyDictionary
 from msgspec import Struct
 
 from kvrouter import Request, Send, Worker
-from kvrouter_policies.goodput.lane import admission_seconds
 
 # A second of prefill also delays the requests that will queue behind it, and evicts others' blocks.
 PREFILL_HARM = 3.0
-STALL_HARM = 1.0
-DECODE_WEIGHT = 1.0
-BACKLOG_WEIGHT = 1.0
+# It stalls each running stream too, which matters less than a wait for the first token.
+STALL_HARM = 0.3
 # Keeps a noisy model from calling everything a tie.
 MAX_TIE = 0.1
 
@@ -46,7 +44,7 @@ class Greedy:
             return options[0]
         worker = options[0].worker
         # Only what differs counts. Decode time that every option has would drown a cache hit in the tie.
-        output, fastest = DECODE_WEIGHT * worker.mean_output_tokens, min([option.tpot for option in options])
+        output, fastest = worker.mean_output_tokens, min([option.tpot for option in options])
         costs = [option.seconds + output * (option.tpot - fastest) for option in options]
         limit = min(costs) * (1 + min(worker.error, MAX_TIE))
         tied = [option for option, cost in zip(options, costs, strict=True) if cost <= limit]
@@ -63,13 +61,21 @@ class Greedy:
         )
 
 
+def _admission_seconds(request: Request, worker: Worker) -> float:
+    """The wait for a running slot or for KV memory, which both free up as answers end."""
+    wait, lacking = worker.slot_wait_seconds(), request.prompt_tokens - worker.free_kv_tokens
+    if lacking > 0 and worker.in_flight:
+        endings = lacking / max(request.prompt_tokens, 1)
+        wait = max(wait, endings / worker.in_flight * worker.mean_output_tokens * worker.step_seconds())
+    return wait
+
+
 def _prefill(request: Request, worker: Worker, tpot: float) -> Option:
-    wait = BACKLOG_WEIGHT * max(worker.backlog_seconds(), admission_seconds(request, worker))
-    # Every stream that is running there stalls for as long.
+    wait = max(worker.backlog_seconds(), _admission_seconds(request, worker))
     weight = 1 + PREFILL_HARM + STALL_HARM * worker.decoding
     return Option(worker, None, wait + worker.prefill_seconds(request) * weight, tpot)
 
 
 def _split(request: Request, prefill: Option, decoder: Worker) -> Option:
-    handover = decoder.transfer_seconds(request, prefill.worker) + admission_seconds(request, decoder)
+    handover = decoder.transfer_seconds(request, prefill.worker) + _admission_seconds(request, decoder)
     return Option(decoder, prefill.worker, prefill.seconds + handover, decoder.step_seconds(request))

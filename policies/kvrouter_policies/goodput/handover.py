@@ -5,9 +5,9 @@ from math import inf
 from kvrouter import Request, Send, Worker
 from kvrouter_policies.goodput.lane import has_room
 
-# A decoder is filled until its steps take this share of the request's target, and then the next is opened.
-PACKED_SHARE = 0.6
+# Of the time that the request allows for a token: the longest step of a decoder that is given more.
 FULL_SHARE = 0.9
+GATHERED_SHARE = 0.4
 
 
 def send(request: Request, worker: Worker, typical_prefill: float) -> Send | None:
@@ -21,21 +21,34 @@ def send(request: Request, worker: Worker, typical_prefill: float) -> Send | Non
         if decoder is not worker and has_room(decoder, request.prompt_tokens) and not decoder.pinned_tokens
     }
     if worker not in request.decoders:
-        fit = [decoder for decoder, step in steps.items() if step <= FULL_SHARE * gap or not decoder.in_flight]
+        fit = [
+            decoder for decoder, step in steps.items() if step <= FULL_SHARE * gap or not decoder.in_flight
+        ]
         output = worker.mean_output_tokens
-        best = min(fit, key=lambda each: output * steps[each] + each.transfer_seconds(request, worker), default=None)
+        best = min(
+            fit, key=lambda each: output * steps[each] + each.transfer_seconds(request, worker), default=None
+        )
         return Send(request, best, worker) if best else None
-    # It can do either. While prefills are too long to hide between two tokens, answers are gathered on the
-    # workers that have the most. The others run out of streams, and then prefill at full speed.
-    stall = typical_prefill if request.workers else inf
+    if not request.workers:
+        return Send(
+            request,
+            _gatherer(steps, worker, gap) or min(steps, key=steps.__getitem__, default=worker),
+            worker,
+        )
+    # Slices protect a mean TPOT as well as a split does, and leave one copy of the KV instead of two.
+    if request.slo.itl or request.warmable_tokens < request.prompt_tokens:
+        decoder = _gatherer(steps, worker, gap)
+        # A stream that stayed would suffer the stalls of the prefills to come.
+        if decoder and decoder.transfer_seconds(request, worker) < typical_prefill - gap:
+            return Send(request, decoder, worker)
+    return Send(request, worker)
+
+
+def _gatherer(steps: dict[Worker, float], worker: Worker, gap: float) -> Worker | None:
+    """Answers go to the workers that have the most. The others run dry, and prefill at full speed."""
     busier = [
-        decoder
-        for decoder, step in steps.items()
-        if step <= PACKED_SHARE * gap
-        and decoder.decoding > worker.decoding
-        and gap + decoder.transfer_seconds(request, worker) <= stall
+        each
+        for each, step in steps.items()
+        if step <= GATHERED_SHARE * gap and each.decoding > worker.decoding
     ]
-    if busier:
-        return Send(request, max(busier, key=lambda decoder: decoder.decoding), worker)
-    forced = min(steps, key=steps.__getitem__, default=worker)
-    return Send(request, worker if request.workers else forced, worker)
+    return max(busier, key=lambda each: each.decoding, default=None)

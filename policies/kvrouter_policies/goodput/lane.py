@@ -1,54 +1,52 @@
-"""The requests that are meant for one worker, in the order in which it should get them."""
+"""The requests that are meant for one worker, and what that worker should be sent next."""
 
 from bisect import insort
-from dataclasses import dataclass, field
 from math import inf
 from operator import attrgetter
 
-from kvrouter import Request, Worker
+from kvrouter import Request, Warm, Worker
+from kvrouter_policies.goodput.streams import Streams
 
+# With no more prefill queued than this, a worker could run dry before the policy is asked again.
+LOW_BACKLOG_SECONDS = 0.03
+# In TPOT targets. Shorter slices gain little, and each is a call with the whole prefix.
+MIN_SLICE = 2.0
+# What is late must soon give way to what is not.
+LATE_SLICE_SECONDS = 0.3
+# Of a mean answer: memory left for each running one to grow into.
 HEADROOM = 0.25
-COST_RANK = 10.0
-SIZE_RANK = 0.0
-ROOM_WAIT = 2.0
 
 
-@dataclass(slots=True, eq=False)
 class Job:
-    request: Request
-    deadline: float
-    tokens: int
-    workers: tuple[Worker, ...] = ()  # that may prefill it
-    # Seconds of prefill left, by worker, and the least of them.
-    costs: dict[Worker, float] = field(default_factory=dict)
-    cost: float = 0.0
-    costed_at: float = -inf
-    sliced_at: float = -inf
-    late: bool = False
-    rank: tuple[bool, int, float] = (False, 0, 0.0)
+    """A waiting request."""
+
+    def __init__(self, request: Request) -> None:
+        self.request, self.tokens = request, request.prompt_tokens
+        self.deadline = request.arrival + (request.slo.ttft or request.slo.max_wait)
+        self.workers: tuple[Worker, ...] = ()  # that could prefill it when it was costed
+        # Seconds of prefill left, by worker, and the least of them.
+        self.costs: dict[Worker, float] = {}
+        self.cost = 0.0
+        self.costed_at = self.sliced_at = -inf
+        self.late = False
+        self.rank = (False, 0, 0.0)
+
+    @property
+    def outdated(self) -> bool:
+        return self.workers != (*self.request.workers, *self.request.prefillers)
 
     def set_rank(self, late: bool) -> None:
-        weight = self.cost + SIZE_RANK * self.tokens
+        """By deadline, with long prefills a little behind. The late come last, cheapest first."""
         self.late = late
-        self.rank = late, -self.request.slo.priority, weight if late else self.deadline + COST_RANK * weight
+        self.rank = late, -self.request.slo.priority, self.cost + (0 if late else self.deadline)
 
 
-def admission_seconds(request: Request, worker: Worker) -> float:
-    """The wait for a running slot or for KV memory, which both free up as answers end."""
-    wait, lacking = worker.slot_wait_seconds(), request.prompt_tokens - worker.free_kv_tokens
-    if lacking > 0 and worker.in_flight:
-        endings = lacking / max(request.prompt_tokens, 1)
-        wait = max(wait, endings / worker.in_flight * worker.mean_output_tokens * worker.step_seconds())
-    return wait
-
-
-def room(worker: Worker) -> float:
-    """KV memory that is free, less some for its answers to grow into."""
+def _room(worker: Worker) -> float:
     return worker.free_kv_tokens - HEADROOM * worker.mean_output_tokens * worker.decoding
 
 
 def has_room(worker: Worker, tokens: int) -> bool:
-    return not worker.in_flight or (tokens <= room(worker) and not worker.slot_wait_seconds())
+    return not worker.in_flight or (tokens <= _room(worker) and not worker.slot_wait_seconds())
 
 
 class Lane:
@@ -56,14 +54,15 @@ class Lane:
         self.worker = worker
         self.jobs: list[Job] = []
         self.slicing: Job | None = None  # its slice is on the worker now
-        self.asleep_until = 0.0
+        self.asleep_until = 0.0  # nothing can be sent before then
+        self.measure()
 
     def measure(self) -> None:
         worker = self.worker
         self.backlog, self.in_flight = worker.backlog_seconds(), worker.in_flight
         self.step, self._decoding = worker.step_seconds(), worker.decoding
-        self.output, self._room = worker.mean_output_tokens, room(worker)
-        self._slot_wait, self._size = worker.slot_wait_seconds(), worker.kv_tokens
+        self.answer_seconds = worker.mean_output_tokens * self.step
+        self._room, self._slot_wait = _room(worker), worker.slot_wait_seconds()
 
     def add(self, job: Job) -> None:
         insort(self.jobs, job, key=attrgetter("rank"))
@@ -73,8 +72,8 @@ class Lane:
     def seconds_to_finish(self, job: Job, cost: float) -> float:
         """Until its first token, if it joined this lane."""
         ahead, lacking, worker = self.backlog, job.tokens - self._room, self.worker
-        if (other := self.slicing) and other.rank <= job.rank:
-            ahead += other.costs[worker]
+        if (slicing := self.slicing) and slicing.rank <= job.rank:
+            ahead += slicing.costs[worker]
         for other in self.jobs:
             if other.rank > job.rank:
                 break
@@ -85,5 +84,37 @@ class Lane:
         share = max(1 - self.step / tpot, 0.1) if tpot and self._decoding else 1.0
         wait = max(ahead / share, self._slot_wait)
         if lacking > 0 and self.in_flight:
-            wait = max(wait, lacking / self._size * self.output * ROOM_WAIT * self.step)
+            # Memory turns over once an answer, which takes about twice its plain steps.
+            wait = max(wait, lacking / worker.kv_tokens * 2 * self.answer_seconds)
         return wait + cost / share + 2 * self.step
+
+    def takes(self, job: Job, now: float) -> Warm | bool:
+        """Whether the worker can take all that is left of the job now; or else a slice that it can."""
+        request, worker = job.request, self.worker
+        backlog = worker.backlog_seconds()
+        if backlog > (0 if self.slicing else LOW_BACKLOG_SECONDS):
+            self.asleep_until = now + (backlog - LOW_BACKLOG_SECONDS) / 2
+            return False
+        if not has_room(worker, job.tokens):
+            return False
+        cost, chunk = worker.prefill_seconds(request), worker.chunk_seconds(request)
+        streams = Streams(worker, backlog, now)
+        affordable, longest = streams.allowance(chunk), streams.longest_gap(chunk)
+        if job.late and (worker.in_flight or now > job.deadline):
+            longest = min(longest, LATE_SLICE_SECONDS)
+        most = min(affordable, longest - backlog)
+        if cost <= most:
+            return True
+        tokens = worker.prefix_within(request, most)
+        sliceable = 0 < tokens <= request.warmable_tokens and tokens < job.tokens
+        enough = min(cost, longest, MIN_SLICE * streams.tpot) if sliceable else cost
+        # One that cannot be sliced might never find the slack, and a stall is better than a refusal.
+        if affordable < enough and (sliceable or now < request.arrival + request.slo.max_wait / 2):
+            self.asleep_until = now + max(backlog, streams.seconds_to_earn(enough - affordable - backlog))
+            return False
+        if not sliceable or backlog:
+            return not sliceable
+        self.slicing = job
+        job.costs[worker] = job.cost = cost - most
+        job.set_rank(job.late)
+        return Warm(request, worker, tokens)

@@ -4,31 +4,40 @@ from math import inf
 
 from kvrouter import Worker
 
-# Streams are held to this share of their targets.
-TPOT_MARGIN = 0.97
+# Streams are held to these shares of their targets. The progress of an unstreamed answer is only estimated.
+TPOT_MARGIN = 0.99
+UNSEEN_MARGIN = 0.9
 ITL_MARGIN = 0.85
-# A target is given up on if plain decode steps take this much of it, or a stream is this far behind.
+# A young stream may borrow this share of the slack that it will earn before it is likely to end.
+BORROWED_SHARE = 0.25
+# A target is given up on if plain steps take this share of it, or its stream is this far behind.
 HOPELESS_SHARE = 0.9
 HOPELESS_SECONDS = 1.0
-STALL_ERROR = 1.0
 
 
 class Streams:
     """A stream's slack is how far it is ahead of its TPOT target. Plain steps earn it; prefill spends it."""
 
     def __init__(self, worker: Worker, backlog: float, now: float) -> None:
-        self.step, self.mixed = worker.step_seconds(), worker.step_seconds(mixed=True)
-        self._backlog, self._doubt = backlog, 1 + STALL_ERROR * min(worker.error, 0.5)
+        step = self._step = worker.step_seconds()
+        self._mixed, self._backlog = worker.step_seconds(mixed=True), backlog
+        self._doubt = 1 + min(worker.error, 0.5) / 2
         least = tightest = gap = inf
-        floor = self.step / HOPELESS_SHARE
+        floor, short = step / HOPELESS_SHARE, worker.short_output_tokens
         for flight in worker.flights:
             request, first = flight.request, flight.first_token_at
             slo = request.slo
             if flight.leg == "prefill" if first is None else first - request.arrival > (slo.ttft or inf):
-                continue
+                continue  # it will not stream here, or it has missed its SLO already
             if (tpot := slo.tpot) and tpot > floor:
+                tokens, pace = (
+                    flight.generated_tokens,
+                    tpot * (TPOT_MARGIN if request.streamed else UNSEEN_MARGIN),
+                )
                 # One that has not begun will have none when the backlog ends.
-                slack = backlog if first is None else (flight.generated_tokens - 1) * tpot * TPOT_MARGIN - now + first
+                slack = backlog if first is None else (tokens - 1) * pace - (now - first)
+                if tokens < short:
+                    slack += BORROWED_SHARE * (short - tokens) * (pace - step)
                 if -HOPELESS_SECONDS < slack < least:
                     least = slack
                 if tpot < tightest:
@@ -39,16 +48,19 @@ class Streams:
 
     def allowance(self, chunk: float) -> float:
         """The most prefill that their slack pays for, if the worker does `chunk` seconds of it in a step."""
-        most, earned = inf, self.tpot - self.mixed
-        if chunk > earned:
-            # The step in progress ends first, and gives each stream a token too.
-            spare = self._slack - self._backlog + self.tpot - self.step
-            most = max(spare + earned, chunk * (spare // (chunk - earned))) if chunk < spare else spare + earned
+        earned = self.tpot - self._mixed  # by a step, before its chunk is paid for
+        if chunk <= earned or self._slack == inf:
+            return inf
+        # The step in progress ends first, and gives each stream a token too.
+        spare = self._slack - self._backlog + self.tpot - self._step
+        most = spare + earned
+        if chunk < spare:
+            most = max(most, chunk * (spare // (chunk - earned)))
         return most / self._doubt
 
     def longest_gap(self, chunk: float) -> float:
-        """The most prefill that their ITL target allows at once."""
-        return (self._itl - self.mixed) / self._doubt if chunk + self.mixed > self._itl else inf
+        """The most prefill at once that their ITL target allows."""
+        return (self._itl - self._mixed) / self._doubt if chunk + self._mixed > self._itl else inf
 
-    def seconds_to_earn(self, slack: float) -> float:
-        return slack * self._doubt / max(self.tpot / self.step - 1, 0.01)
+    def seconds_to_earn(self, allowance: float) -> float:
+        return allowance * self._doubt / max(self.tpot / self._step - 1, 0.01)

@@ -36,7 +36,9 @@ class Targets:
             if name.lower() not in self._classes:
                 raise ApiError(400, "X-SLO-Class names no class of this router.")
             targets = self._classes[name.lower()]
-        own = {_HEADERS[name]: _milliseconds(name, value) for name, value in asked.items() if name in _HEADERS}
+        own = {
+            _HEADERS[name]: _milliseconds(name, value) for name, value in asked.items() if name in _HEADERS
+        }
         return self._slo(structs.replace(targets, **own), prompt_tokens)
 
     def _slo(self, targets: SloClass, prompt_tokens: int) -> SLO:

@@ -51,10 +51,16 @@ class Settings(Struct, forbid_unknown_fields=True):
         _help("goodput, cache_aware, consistent_hash, round_robin, random, power_of_two or a plugin", "NAME"),
     ] = "goodput"
     slo_ttft_ms: Annotated[_Positive | None, _help("target for the time to the first token", "MS")] = None
-    slo_ttft_ms_per_token: Annotated[_Positive | None, _help("added to it for each prompt token", "MS")] = None
+    slo_ttft_ms_per_token: Annotated[_Positive | None, _help("added to it for each prompt token", "MS")] = (
+        None
+    )
     slo_tpot_ms: Annotated[_Positive | None, _help("target for the mean time per output token", "MS")] = None
-    slo_itl_ms: Annotated[_Positive | None, _help("target for a request's p99 gap between tokens", "MS")] = None
-    queue_timeout_secs: Annotated[_Positive, _help("wait before a request that missed its SLO gets 429", "S")] = 30
+    slo_itl_ms: Annotated[_Positive | None, _help("target for a request's p99 gap between tokens", "MS")] = (
+        None
+    )
+    queue_timeout_secs: Annotated[
+        _Positive, _help("wait before a request that missed its SLO gets 429", "S")
+    ] = 30
     cache_threshold: Annotated[float, _help("cache_aware: least share cached", "SHARE", ge=0, le=1)] = 0.3
     balance_abs_threshold: Annotated[int, _help("cache_aware: most difference in load", "N", ge=0)] = 64
     balance_rel_threshold: Annotated[float, _help("cache_aware: most ratio of loads", "RATIO", ge=0)] = 1.5

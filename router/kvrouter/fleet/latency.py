@@ -23,6 +23,7 @@ TRANSFER_PRIOR = (1e-2, 5e-6)  # per transfer, per token
 # A step that prefills this many tokens hides this share of a step's fixed time: the reading of the weights.
 HIDING_TOKENS = 256
 HIDDEN_SHARE = 0.75
+SHORT_SHARE = 0.02
 # Above this rate more timings teach nothing new, and each costs CPU.
 MAX_TIMINGS_PER_SECOND = 30
 # A worker found slow gets little traffic to prove otherwise, so the finding fades.
@@ -37,6 +38,7 @@ class ModelLatency:
         self.transfer = Estimator(TRANSFER_PRIOR)
         self.mean_prefill_tokens = 1000.0
         self.mean_output_tokens = 256.0
+        self.short_output_tokens = 1.0
         self._paid_until = 0.0
 
     def wants_timing(self, now: float) -> bool:
@@ -48,6 +50,8 @@ class ModelLatency:
     def count_request(self, prefill_tokens: float, output_tokens: int) -> None:
         self.mean_prefill_tokens += 0.02 * (prefill_tokens - self.mean_prefill_tokens)
         self.mean_output_tokens += 0.02 * (output_tokens - self.mean_output_tokens)
+        # A running quantile: its small steps up and large steps down cancel at SHORT_SHARE.
+        self.short_output_tokens *= exp(0.7 * (SHORT_SHARE - (output_tokens < self.short_output_tokens)))
 
 
 class Latency:

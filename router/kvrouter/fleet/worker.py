@@ -124,6 +124,10 @@ class Worker:
         return self.ledger.latency.model.mean_output_tokens
 
     @property
+    def short_output_tokens(self) -> float:
+        return self.ledger.latency.model.short_output_tokens
+
+    @property
     def error(self) -> float:
         return self.ledger.latency.model.compute.error
 

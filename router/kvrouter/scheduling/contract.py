@@ -118,6 +118,10 @@ class Worker(Protocol):
         """Of recent answers of its model."""
 
     @property
+    def short_output_tokens(self) -> float:
+        """A length that all but about 2% of those reach."""
+
+    @property
     def error(self) -> float:
         """The typical relative error of the predictions below."""
 
@@ -134,7 +138,7 @@ class Worker(Protocol):
         """To compute what it has not cached. Offloaded blocks save part of their time."""
 
     def chunk_seconds(self, request: Request, /) -> float:
-        """The most of that prefill that it would do in one step. Infinite while its step budget is unknown."""
+        """The most of that prefill that it does in one step. Infinite while its step budget is unknown."""
 
     def prefix_within(self, request: Request, seconds: float, /) -> int:
         """The longest prefix, in whole blocks, that it could have cached after so much prefill.

@@ -81,7 +81,7 @@ class Scheduler:
         self._policy, self._registry, self._clock = policy, registry, clock
         self._always_split = always_split
         self._fleet_version = registry.version
-        self._policy_failed = False
+        self.policy_failed = False
 
     def submit(self, ticket: Ticket, decided: Callable[[Outcome], None]) -> None:
         """`decided` is called once, now or from a later `run`. It must not call back in."""
@@ -135,9 +135,9 @@ class Scheduler:
             self._carry_out(self._policy)
         except Exception:
             # Requests must not be stranded by a plugin's bug.
-            if not self._policy_failed:
+            if not self.policy_failed:
                 log.exception("The policy failed; whenever it does, the least loaded worker is used")
-            self._policy_failed = True
+            self.policy_failed = True
             self._carry_out(_LeastLoaded())
 
     def find_candidates(self, ticket: Ticket) -> bool:
