@@ -24,20 +24,25 @@ class Core:
     def clock(self):
         return self.now
 
-    def submit(self, tokens, *, only=None, slo=None, streamed=True):
-        ticket = Ticket("m", prompt_of(tokens), self.now, slo or SLO(), streamed=streamed, plain=True)
+    def submit(self, tokens, *, only=None, slo=None, **fields):
+        fields = {"streamed": True, "plain": True, **fields}
+        ticket = Ticket("m", prompt_of(tokens), self.now, slo or SLO(), **fields)
         ticket.excluded = tuple(w for n, w in enumerate(self.workers) if only not in (None, n))
         self.scheduler.submit(ticket, self.outcomes.append)
         return ticket
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.scheduler.run()
 
     def place(self, tokens, **options):
         """The numbers of the chosen workers, prefiller first."""
         plan = self.submit(tokens, **options).plan
         return [self.workers.index(leg.worker) for leg in (plan.prefill, plan.answer) if leg]
 
-    def decoding(self, tokens, only):
+    def decoding(self, tokens, only, **options):
         """A stream past its first token, from which nothing is learned."""
-        ticket = self.submit(tokens, only=only)
+        ticket = self.submit(tokens, only=only, **options)
         ticket.plan.answer.flight.timed = False
         self.scheduler.progress(ticket.plan.answer, 1)
         return ticket

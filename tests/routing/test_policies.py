@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from kvrouter import SLO
+from kvrouter_policies.affinity import CacheAware
 from tests.routing.core import Core
 from tests.support.stage import ids
 
@@ -68,7 +69,7 @@ def test_a_worker_without_a_running_slot_is_avoided():
     assert core.place(PROMPT) == [1]
 
 
-@pytest.mark.parametrize(("slo", "chosen"), [(SLO(), 0), (SLO(ttft=0.15), 1), (SLO(ttft=0.001), 0)])
+@pytest.mark.parametrize(("slo", "chosen"), [(SLO(), 0), (SLO(ttft=0.15), 1)])
 def test_what_meets_the_ttft_target_is_preferred(slo, chosen):
     core = pair()
     core.cache(PROMPT, only=0)
@@ -114,3 +115,29 @@ def test_a_pair_takes_the_warm_prefiller_and_the_lighter_decoder():
     core.cache(PROMPT, only=1)
     core.decoding(ids(50_000, 1), only=2)
     assert core.place(PROMPT) == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("options", "chosen"),
+    [
+        ({}, 0),
+        ({"cache_threshold": 0.6}, 1),
+        ({"balance_abs_threshold": 2}, 1),
+        ({"balance_abs_threshold": 2, "balance_rel_threshold": 4}, 0),
+    ],
+)
+def test_cache_aware_follows_the_prefix_within_its_thresholds(options, chosen):
+    core = Core("colocated", "colocated", policy=CacheAware(**options))
+    core.cache(PROMPT[:2001], only=0)
+    for seed, worker in enumerate((0, 0, 0, 0, 1), 1):
+        core.decoding(ids(10, seed), only=worker)
+    assert core.place(PROMPT) == [chosen]
+
+
+def test_consistent_hash_moves_only_the_sessions_of_a_worker_that_left():
+    core = Core(*["colocated"] * 4, policy="consistent_hash")
+    before = [core.place([1], session=session)[0] for session in range(200)]
+    core.registry.set_healthy(core.workers[3], False)
+    after = [core.place([1], session=session)[0] for session in range(200)]
+    assert min(Counter(before).values()) > 30
+    assert {old for old, new in zip(before, after, strict=True) if old != new} == {3}

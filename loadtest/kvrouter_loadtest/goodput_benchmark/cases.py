@@ -78,14 +78,16 @@ def _mooncake(workload: str, slo: str, guess: float, caps: Sequence[int]) -> Cas
         for cap in caps
         for name in ["lmetric"]
     ]
-    ours = [Contender("goodput", Goodput, FLEET)]
+    ours, usual = [Contender("goodput", Goodput, FLEET)], 10 if workload == "conversation" else 13
     sides = {
         "rival": Side(_defaults(FLEET), guess),
-        "ours": Side(ours, 20),
-        "ours strict": Side(ours, 12, strict=True),
-        "tuned rival strict": Side(tuned, 11, strict=True, chosen_once=True),
-        "ours tuned strict": Side([Contender("goodput, budget 512", Goodput, small)], 13, strict=True),
-        "capped rival": Side(capped, 20, chosen_once=True),
+        "ours": Side(ours, 2.2 * usual),
+        "ours strict": Side(ours, 1.3 * usual, strict=True),
+        "tuned rival strict": Side(tuned, 1.2 * usual, strict=True, chosen_once=True),
+        "ours tuned strict": Side(
+            [Contender("goodput, budget 512", Goodput, small)], 1.4 * usual, strict=True
+        ),
+        "capped rival": Side(capped, 2.2 * usual, chosen_once=True),
     }
     return Case(workload, slo, sides=sides)
 
@@ -122,9 +124,9 @@ def cases() -> list[Case]:
     return [
         *(
             _mooncake("conversation", slo, rate, CAPS[0])
-            for slo, rate in zip("ABC", (9, 7.5, 3.5), strict=True)
+            for slo, rate in zip("ABC", (10, 8.5, 3.5), strict=True)
         ),
-        *(_mooncake("synthetic", slo, rate, CAPS[1]) for slo, rate in zip("ABC", (9, 8, 5), strict=True)),
+        *(_mooncake("synthetic", slo, rate, CAPS[1]) for slo, rate in zip("ABC", (13, 11, 5), strict=True)),
         *(_duel("coding agents", slo, (2, 2.5)) for slo in SLOS),
         *(_duel("generated agents", slo, (17, 21)) for slo in SLOS),
         _shifting(),

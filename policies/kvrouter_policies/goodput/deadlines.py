@@ -122,9 +122,9 @@ class Deadlines:
         for lane in lanes:
             cost = job.costs[lane.worker]
             finish = lane.seconds_to_finish(job, cost)
-            score = (
-                finish + PREFILL_HARM * cost + weight * lane.answer_seconds + MISS_SECONDS * (finish > left)
-            )
+            score = finish + PREFILL_HARM * cost + weight * lane.answer_seconds
+            if finish > left or lane.too_slow_for(job):
+                score += MISS_SECONDS
             if score < least:
                 best, least, in_time = lane, score, finish <= left
         if in_time:

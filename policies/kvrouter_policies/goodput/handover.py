@@ -3,10 +3,9 @@
 from math import inf
 
 from kvrouter import Request, Send, Worker
-from kvrouter_policies.goodput.lane import has_room
+from kvrouter_policies.goodput.lane import FULL_SHARE, has_room
 
-# Of the time that the request allows for a token: the longest step of a decoder that is given more.
-FULL_SHARE = 0.9
+# Of the time that the request allows for a token: the longest step of a worker that gathers answers.
 GATHERED_SHARE = 0.4
 
 

@@ -15,6 +15,8 @@ MIN_SLICE = 2.0
 LATE_SLICE_SECONDS = 0.3
 # Of a mean answer: memory left for each running one to grow into.
 HEADROOM = 0.25
+# A worker is full when one more request would make its plain steps take this share of a TPOT target.
+FULL_SHARE = 0.87
 
 
 class Job:
@@ -88,6 +90,15 @@ class Lane:
             wait = max(wait, lacking / worker.kv_tokens * 2 * self.answer_seconds)
         return wait + cost / share + 2 * self.step
 
+    def too_slow_for(self, job: Job) -> bool:
+        tpot = job.request.slo.tpot or inf
+        # The first test only saves time.
+        return (
+            2 * self.step > tpot
+            and self.in_flight > 0
+            and self.worker.step_seconds(job.request) > FULL_SHARE * tpot
+        )
+
     def takes(self, job: Job, now: float) -> Warm | bool:
         """Whether the worker can take all that is left of the job now; or else a slice that it can."""
         request, worker = job.request, self.worker
@@ -99,6 +110,8 @@ class Lane:
             return False
         cost, chunk = worker.prefill_seconds(request), worker.chunk_seconds(request)
         streams = Streams(worker, backlog, now)
+        if worker.in_flight and worker.step_seconds(request) > FULL_SHARE * streams.tpot:
+            return False
         affordable, longest = streams.allowance(chunk), streams.longest_gap(chunk)
         if job.late and (worker.in_flight or now > job.deadline):
             longest = min(longest, LATE_SLICE_SECONDS)

@@ -10,8 +10,8 @@ UNSEEN_MARGIN = 0.9
 ITL_MARGIN = 0.85
 # A young stream may borrow this share of the slack that it will earn before it is likely to end.
 BORROWED_SHARE = 0.25
-# A target is given up on if plain steps take this share of it, or its stream is this far behind.
-HOPELESS_SHARE = 0.9
+# A target is given up on if reading the weights takes this share of it, or its stream is this far behind.
+HOPELESS_SHARE = 0.6
 HOPELESS_SECONDS = 1.0
 
 
@@ -23,7 +23,7 @@ class Streams:
         self._mixed, self._backlog = worker.step_seconds(mixed=True), backlog
         self._doubt = 1 + min(worker.error, 0.5) / 2
         least = tightest = gap = inf
-        floor, short = step / HOPELESS_SHARE, worker.short_output_tokens
+        floor, short = (step - self._mixed) / HOPELESS_SHARE, worker.short_output_tokens
         for flight in worker.flights:
             request, first = flight.request, flight.first_token_at
             slo = request.slo
@@ -38,11 +38,13 @@ class Streams:
                 slack = backlog if first is None else (tokens - 1) * pace - (now - first)
                 if tokens < short:
                     slack += BORROWED_SHARE * (short - tokens) * (pace - step)
-                if -HOPELESS_SECONDS < slack < least:
+                if slack < -HOPELESS_SECONDS:
+                    continue
+                if slack < least:
                     least = slack
                 if tpot < tightest:
                     tightest = tpot
-            if slo.itl and floor < slo.itl < gap:
+            if slo.itl and step < ITL_MARGIN * slo.itl and slo.itl < gap:
                 gap = slo.itl
         self._slack, self.tpot, self._itl = least, tightest * TPOT_MARGIN, gap * ITL_MARGIN
 

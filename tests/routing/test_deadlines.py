@@ -1,0 +1,144 @@
+"""The default policy's decisions for requests with an SLO, one at a time."""
+
+import pytest
+
+from kvrouter import SLO, Refuse
+from kvrouter.fleet.reports import read_metrics
+from tests.routing.core import Core
+from tests.support.stage import ids
+
+TTFT = SLO(ttft=3)
+STREAM = SLO(ttft=3, tpot=0.05)
+
+
+@pytest.fixture(autouse=True)
+def the_policy_never_fails(caplog):
+    yield
+    assert not caplog.get_records("call")
+
+
+def busy(workers=1):
+    """Each worker has half a second of prefill to do."""
+    core = Core(*["colocated"] * workers)
+    return core, [core.submit(ids(15_000, 100 + number), only=number) for number in range(workers)]
+
+
+def slice_of(ticket):
+    return ticket.plan.prefill.flight.prompt_tokens if ticket.plan and not ticket.plan.answer else None
+
+
+def order_of_service(core, blocker, tickets):
+    served = [blocker]
+    while waiting := [ticket for ticket in tickets if ticket not in served]:
+        core.scheduler.release(served[-1])
+        core.wait(0.2)
+        (sent,) = [ticket for ticket in waiting if ticket.plan]
+        served.append(sent)
+    return served[1:]
+
+
+@pytest.mark.parametrize("tokens", [10, 120_000])
+def test_an_idle_worker_gets_a_request_whole_and_at_once(tokens):
+    assert Core("colocated").place(ids(tokens), slo=SLO(ttft=0.5, tpot=0.03, itl=0.05)) == [0]
+
+
+def test_without_an_slo_nothing_is_held():
+    core, _ = busy()
+    assert all(core.submit(ids(100_000, seed)).plan.answer for seed in range(20))
+
+
+@pytest.mark.parametrize("freed", [0, 1])
+def test_a_request_is_bound_to_whichever_worker_comes_free(freed):
+    core, blockers = busy(2)
+    ticket = core.submit(ids(3000), slo=TTFT)
+    assert ticket.plan is None
+    core.scheduler.release(blockers[freed])
+    core.wait(0.2)
+    assert ticket.plan.answer.worker is core.workers[freed]
+
+
+def test_priority_goes_first_then_the_deadline_and_what_is_late_goes_last():
+    core, (blocker,) = busy()
+    slos = SLO(ttft=0.01, priority=9), SLO(ttft=20), SLO(ttft=10), SLO(ttft=25, priority=1)
+    late, patient, urgent, important = (core.submit(ids(3000, n), slo=slo) for n, slo in enumerate(slos))
+    tickets = [important, urgent, patient, late]
+    assert order_of_service(core, blocker, tickets) == tickets
+
+
+@pytest.mark.parametrize(("slo", "seconds"), [(TTFT, 30), (SLO(ttft=3, max_wait=5), 5), (SLO(ttft=60), 60)])
+def test_a_refusal_comes_only_after_the_bounded_wait(slo, seconds):
+    core = Core("colocated")
+    core.decoding(ids(500_000, 1), only=0)
+    core.submit(ids(100_000), slo=slo)
+    core.wait(seconds - 0.2)
+    assert len(core.scheduler.waiting) == 1
+    core.wait(0.2)
+    assert (type(core.outcomes[-1]), core.scheduler.waiting) == (Refuse, {})
+
+
+def test_a_prefill_is_sliced_only_if_a_stream_could_not_bear_it():
+    for generated, sliced in ((5, True), (100, False)):
+        core = Core("colocated")
+        stream = core.decoding(ids(100, 1), only=0, slo=STREAM)
+        core.scheduler.progress(stream.plan.answer, generated)
+        ticket = core.submit(ids(20_000), slo=STREAM)
+        assert bool(slice_of(ticket)) == sliced and bool(ticket.plan.answer) != sliced
+
+
+def test_a_slice_fits_the_itl_target():
+    core = Core("colocated")
+    core.decoding(ids(100, 1), only=0, slo=SLO(itl=0.1))
+    tokens = slice_of(core.submit(ids(20_000), slo=TTFT))
+    assert 0.05 < core.workers[0].ledger.latency.prefill(tokens, tokens**2 / 2) < 0.1
+
+
+def test_a_stream_that_has_missed_its_slo_is_not_protected():
+    core = Core("colocated")
+    stream = core.submit(ids(100, 1), slo=STREAM)
+    core.wait(4)
+    stream.plan.answer.flight.timed = False
+    core.scheduler.progress(stream.plan.answer, 1)
+    assert core.submit(ids(20_000), slo=STREAM).plan.answer
+
+
+@pytest.mark.parametrize("why", ["several sequences", "no prefix cache"])
+def test_what_cannot_be_sliced_waits_for_slack_and_goes_whole(why):
+    core = Core("colocated")
+    if why == "no prefix cache":
+        core.workers[0].take_report(
+            read_metrics(b'vllm:cache_config_info{enable_prefix_caching="False"} 1'), 0
+        )
+    stream = core.decoding(ids(100, 1), only=0, slo=STREAM)
+    ticket = core.submit(ids(20_000), slo=STREAM, plain=why != "several sequences")
+    assert ticket.plan is None
+    core.scheduler.progress(stream.plan.answer, 40)
+    core.wait(0.3)
+    assert ticket.plan.answer
+
+
+def test_a_held_request_outlives_the_worker_that_it_was_meant_for():
+    core, blockers = busy(2)
+    core.cache(ids(9000), only=0)
+    ticket = core.submit(ids(9000), slo=TTFT)
+    core.registry.set_healthy(core.workers[0], False)
+    for blocker in blockers:
+        core.scheduler.release(blocker)
+    core.wait(0.2)
+    assert ticket.plan.answer.worker is core.workers[1]
+
+
+def test_a_client_that_leaves_in_mid_slice_does_not_block_the_worker():
+    core = Core("colocated")
+    core.decoding(ids(100, 1), only=0, slo=SLO(itl=0.1))
+    leaver, stayer = core.submit(ids(20_000, 2), slo=TTFT), core.submit(ids(100, 3), slo=TTFT)
+    assert slice_of(leaver) and stayer.plan is None
+    core.scheduler.release(leaver)
+    core.wait(0.2)
+    assert stayer.plan.answer
+
+
+def test_a_long_prefill_goes_to_the_prefiller_and_a_cached_one_stays():
+    core = Core("prefill", "decode")
+    core.cache(ids(20_000), only=1)
+    core.decoding(ids(100, 1), only=1, slo=STREAM)
+    assert [core.place(ids(20_000, seed), slo=STREAM) for seed in (0, 2)] == [[1], [0, 1]]
