@@ -2,7 +2,7 @@
 workers:
   - url: http://127.0.0.1:8001
   - url: http://127.0.0.1:8002
-    role: colocated  # or prefill, or decode
+    role: colocated  # or prefill, decode or any
     # vLLM before 0.32 does not say where it publishes its events.
     kv_events:
       endpoint: tcp://127.0.0.1:5557

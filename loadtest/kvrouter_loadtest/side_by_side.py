@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import math
 import signal
 import time
 from collections import Counter
@@ -19,6 +18,8 @@ from kvrouter_loadtest.chat_sessions import ChatShape, chat_sessions
 from kvrouter_loadtest.emulator import MODEL_NAME, emulated_fleet
 from kvrouter_loadtest.engine import EngineConfig
 from kvrouter_loadtest.measures import Outcome, Slo, Summary, summarize
+from kvrouter_loadtest.options import slo_flags
+from kvrouter_loadtest.output import milliseconds
 from kvrouter_loadtest.replay import replay
 from kvrouter_loadtest.router_process import RouterError, router_process
 
@@ -34,10 +35,10 @@ _ROWS: dict[str, Callable[[Summary], str]] = {
     "Requests sent": lambda run: str(run.offered),
     "Failed or refused": lambda run: str(run.failed),
     "Cache hit rate": lambda run: f"{run.hit_rate:.0%}",
-    "TTFT, median": lambda run: _milliseconds(run.ttft.p50),
-    "TTFT, p90": lambda run: _milliseconds(run.ttft.p90),
-    "TPOT, median": lambda run: _milliseconds(run.tpot.p50),
-    "TPOT, p90": lambda run: _milliseconds(run.tpot.p90),
+    "TTFT, median": lambda run: milliseconds(run.ttft.p50),
+    "TTFT, p90": lambda run: milliseconds(run.ttft.p90),
+    "TPOT, median": lambda run: milliseconds(run.tpot.p50),
+    "TPOT, p90": lambda run: milliseconds(run.tpot.p90),
     "Within the SLO": lambda run: f"{run.attainment:.0%}",
     "Goodput": lambda run: f"{run.goodput:.1f} req/s",
 }
@@ -84,7 +85,7 @@ async def _compare(console: Console, duration: float) -> dict[str, list[Outcome]
 async def _start(stack: AsyncExitStack, policy: str) -> str:
     fleet = await stack.enter_async_context(emulated_fleet(WORKERS, ENGINE))
     flags = ["--worker-urls", *fleet.urls, "--policy", policy, "--log-level", "warning"]
-    flags += ["--slo-ttft-ms", f"{SLO.ttft * 1000:g}", "--slo-tpot-ms", f"{SLO.tpot * 1000:g}"]
+    flags += slo_flags(SLO)
     return (await stack.enter_async_context(router_process(flags))).url
 
 
@@ -124,7 +125,3 @@ def _report(console: Console, outcomes: dict[str, list[Outcome]], duration: floa
         "fleet is sent more requests.",
         style="dim",
     )
-
-
-def _milliseconds(seconds: float) -> str:
-    return "-" if math.isnan(seconds) else f"{seconds * 1000:,.0f} ms"

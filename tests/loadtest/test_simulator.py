@@ -46,10 +46,9 @@ def test_the_index_predicts_the_engines_hits():
 
 @pytest.mark.parametrize("rival", RIVALS)
 def test_every_rival_finds_more_cache_than_round_robin(rival):
-    hit_rate = lambda name: (
-        summarize(run(chats(4, 100), replace(PAIR, workers=4), name).outcomes, SLO).hit_rate
-    )  # noqa: E731
-    assert hit_rate(rival) > hit_rate("round_robin") + 0.1
+    runs = (run(chats(4, 100), replace(PAIR, workers=4), name) for name in (rival, "round_robin"))
+    aware, blind = (summarize(result.outcomes, SLO).hit_rate for result in runs)
+    assert aware > blind + 0.1
 
 
 def test_a_cap_refuses_only_what_is_over_it():

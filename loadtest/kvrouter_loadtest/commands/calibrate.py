@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from kvrouter.errors import InputError
-from kvrouter_loadtest.options import new_file, add_output_options, count
+from kvrouter_loadtest.options import add_output_options, count, new_file
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

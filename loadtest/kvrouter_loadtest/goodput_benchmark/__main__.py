@@ -1,6 +1,7 @@
 """python -m kvrouter_loadtest.goodput_benchmark"""
 
 import argparse
+import re
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -13,11 +14,11 @@ import msgspec
 from kvrouter.errors import InputError
 from kvrouter_loadtest.baselines import RIVALS
 from kvrouter_loadtest.goodput_benchmark.cases import cases
-from kvrouter_loadtest.goodput_benchmark.contest import SEEDS, scores
+from kvrouter_loadtest.goodput_benchmark.contest import Score, scores
 from kvrouter_loadtest.goodput_benchmark.episodes import low_load_ttft, overload
 from kvrouter_loadtest.goodput_benchmark.tables import parts
 from kvrouter_loadtest.goodput_benchmark.workloads import TRACES, workload
-from kvrouter_loadtest.options import add_output_options
+from kvrouter_loadtest.options import add_output_options, count
 from kvrouter_loadtest.output import emit, progress
 from kvrouter_loadtest.parallel import in_parallel
 
@@ -31,7 +32,7 @@ def _run(task: _Task) -> tuple[str, object]:
 def _complete(
     results: dict[str, Any], tasks: Mapping[str, Callable[[], object]], args: argparse.Namespace
 ) -> None:
-    todo = [(key, task) for key, task in tasks.items() if key not in results and args.only in key]
+    todo = [(key, task) for key, task in tasks.items() if re.search(args.only, key)]
     with progress() as bars:
         for key, result in bars.track(in_parallel(_run, todo), len(todo), description="Simulating"):
             results[key] = result
@@ -43,7 +44,8 @@ def _complete(
 def main() -> None:
     parser = argparse.ArgumentParser(description="Goodput beside other routers' formulas, in simulation.")
     parser.add_argument("traces", type=Path, help=f"a folder with {', '.join(TRACES.values())}")
-    parser.add_argument("--only", default="", metavar="TEXT", help="run the cases with this in their name")
+    parser.add_argument("--only", default="", metavar="REGEX", help="run only the cases whose names match")
+    parser.add_argument("--seeds", type=count, default=3, metavar="N", help="(default: 3)")
     parser.add_argument(
         "--resume", type=Path, metavar="FILE", help="keep results here, and skip those it has"
     )
@@ -53,21 +55,24 @@ def main() -> None:
         workload(name, args.traces, 1, 0)  # a missing file must not wait for its turn
     lines = args.resume.read_bytes().splitlines() if args.resume and args.resume.exists() else []
     results = dict(map(msgspec.json.decode, filter(bytes.strip, lines)))
-    contests = {
-        f"{c.name}: {side}": partial(scores, args.traces, c, side) for c in cases() for side in c.sides
-    }
+    contests = {}
+    for case in cases():
+        for side in case.sides:
+            known = msgspec.convert(results.get(key := f"{case.name}: {side}", []), list[Score])
+            if len(known) < args.seeds:
+                contests[key] = partial(scores, args.traces, case, side, args.seeds, known)
     _complete(results, contests, args)
     if rival := results.get("conversation, A: rival"):
         rate = mean(score["rate"] for score in rival)
         episodes: dict[str, Callable[[], object]] = {}
-        for seed in SEEDS:
+        for seed in range(1, args.seeds + 1):
             for policy in ("goodput", rival[0]["contender"]):
                 episodes[f"overload: {policy}, {seed}"] = partial(overload, args.traces, policy, rate, seed)
             for policy in ("goodput", *RIVALS):
                 episodes[f"low load: {policy}, {seed}"] = partial(
                     low_load_ttft, args.traces, policy, rate, seed
                 )
-        _complete(results, episodes, args)
+        _complete(results, {key: task for key, task in episodes.items() if key not in results}, args)
     emit(args, "kvrouter's goodput, simulated", results, parts(results))
 
 

@@ -14,8 +14,6 @@ from kvrouter_loadtest.simulator import Fleet, Result, Simulation
 from kvrouter_loadtest.simulator.search import GRID, Goal, highest_rate, trial
 from kvrouter_loadtest.workload import Workload
 
-SEEDS = (1, 2, 3)
-
 
 @dataclass(frozen=True)
 class Score:
@@ -29,20 +27,25 @@ class Score:
     slices_per_request: float
 
 
-def scores(traces: Path, case: Case, side_name: str) -> list[Score]:
-    side, found = case.sides[side_name], list[Score]()
-    contenders, guess, goal = list(side.contenders), side.guess, Goal(SLOS[case.slo], strict=side.strict)
-    for seed in SEEDS:
+def scores(traces: Path, case: Case, side_name: str, seeds: int, known: list[Score]) -> list[Score]:
+    """One for each seed from 1, of which the first are `known`."""
+    side, found = case.sides[side_name], list(known)
+    goal = Goal(SLOS[case.slo], strict=side.strict)
+    for seed in range(len(found) + 1, seeds + 1):
+        # The last seed's winner goes first, from its last rate.
+        contenders = sorted(
+            side.contenders, key=lambda each: bool(found) and each.name != found[-1].contender
+        )
+        guess, stride = (found[-1].rate, 1) if found else (side.guess, 3)
         best, rate, result = contenders[0], 0.0, None
-        for contender in contenders:
+        for contender in contenders[:1] if found and side.chosen_once else contenders:
             attempt = partial(_attempt, traces, case.workload, contender, goal, seed)
             if not result:
-                best, (rate, result) = contender, highest_rate(attempt, guess, stride=1 if found else 3)
+                best, (rate, result) = contender, highest_rate(attempt, guess, stride=stride)
             # A challenger is searched only if it passes one step above the best so far.
             elif passed := attempt(rate * GRID):
                 best, (rate, result) = contender, highest_rate(attempt, rate * GRID, stride=1, known=passed)
         found.append(_score(best.name, rate, result or Result([], 0, 0, 0), goal.slo))
-        contenders, guess = [best, *(c for c in contenders if c is not best and not side.chosen_once)], rate
     return found
 
 

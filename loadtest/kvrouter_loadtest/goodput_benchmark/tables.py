@@ -31,7 +31,8 @@ def parts(results: Results) -> list[Part]:
 
 def _sides(results: Results, case: Case, ours: str, theirs: str) -> tuple[Any, Any]:
     rivals_case = case.name if "rival" in case.sides or theirs != "rival" else f"{case.workload}, {case.slo}"
-    return results.get(f"{case.name}: {ours}"), results.get(f"{rivals_case}: {theirs}")
+    own, rival = results.get(f"{case.name}: {ours}", []), results.get(f"{rivals_case}: {theirs}", [])
+    return own[: len(rival)], rival[: len(own)]
 
 
 def _mean(scores: Any, key: str = "rate") -> float:
@@ -42,13 +43,13 @@ def _contest(results: Results, case: Case, ours: str, theirs: str) -> Iterator[l
     own, rival = _sides(results, case, ours, theirs)
     if own and rival:
         names = " / ".join(dict.fromkeys(score["contender"] for score in rival))
-        ratios = [a["rate"] / b["rate"] for a, b in zip(own, rival, strict=True) if b["rate"]]
-        ratio = (
-            [f"{_mean(own) / _mean(rival):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"]
-            if ratios
-            else ["-"] * 2
-        )
-        yield [case.name, names, f"{_mean(rival):.3g}", f"{_mean(own):.3g}", *ratio]
+        ratios = ", ".join(_ratio(a["rate"], b["rate"]) for a, b in zip(own, rival, strict=True))
+        rates = _mean(rival), _mean(own)
+        yield [case.name, names, *(f"{rate:.3g}" for rate in rates), _ratio(rates[1], rates[0]), ratios]
+
+
+def _ratio(ours: float, theirs: float) -> str:
+    return f"{ours / theirs:.2f}" if theirs else "-"
 
 
 def _costs(results: Results) -> Iterator[Table]:

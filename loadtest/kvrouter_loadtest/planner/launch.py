@@ -1,10 +1,10 @@
 """The commands that start a planned fleet."""
 
 import json
-import math
 import shlex
 
 from kvrouter_loadtest.measures import Slo
+from kvrouter_loadtest.options import slo_flags
 from kvrouter_loadtest.simulator import Fleet
 
 _EVENTS = {
@@ -39,16 +39,7 @@ def launch_commands(fleet: Fleet, slo: Slo, block_size: int | None) -> dict[str,
                 command = f"VLLM_NIXL_SIDE_CHANNEL_HOST=$(hostname) {command} --kv-transfer-config {transfer}"
             commands[hosts] = command
             router += f" {flag} http://{hosts}:8000"
-    targets = {
-        "ttft-ms": slo.ttft,
-        "ttft-ms-per-token": slo.ttft_per_token,
-        "tpot-ms": slo.tpot,
-        "itl-ms": slo.itl,
-    }
-    flags = [
-        f"--slo-{name} {seconds * 1000:g}" for name, seconds in targets.items() if 0 < seconds < math.inf
-    ]
-    return {**commands, "router": " ".join([router, *flags])}
+    return {**commands, "router": " ".join([router, *slo_flags(slo)])}
 
 
 def _json(value: object) -> str:
