@@ -17,12 +17,12 @@ USEFUL_CACHE_TOKENS = 131_072
 _SETTINGS = {
     "max_num_batched_tokens": "the step budget (default: vLLM's for the GPU)",
     "max_num_seqs": "the most requests in a step (default: vLLM's for the GPU)",
-    "block_size": f"tokens in a KV block (default: {EngineConfig().block_size})",
+    "block_size": "tokens in a KV block (default: {})",
     "cache_tokens": "a worker's KV cache (default: the memory that the weights leave)",
 }
 
 
-def add_engine_options(parser: argparse.ArgumentParser) -> None:
+def add_engine_options(parser: argparse.ArgumentParser, block_size: int = EngineConfig().block_size) -> None:
     group = parser.add_argument_group("workers")
     text = f"{', '.join(MODELS)}, or a config.json (default: {LLAMA_3_1_8B.name})"
     group.add_argument("--model", metavar="NAME", help=text)
@@ -34,7 +34,9 @@ def add_engine_options(parser: argparse.ArgumentParser) -> None:
     text = "a worker as `kvrouter calibrate` measured it, in place of those three and of the defaults below"
     group.add_argument("--profile", type=Path, metavar="FILE", help=text)
     for name, text in _SETTINGS.items():
-        group.add_argument("--" + name.replace("_", "-"), type=count, metavar="N", help=text)
+        group.add_argument(
+            "--" + name.replace("_", "-"), type=count, metavar="N", help=text.format(block_size)
+        )
 
 
 def gpu(text: str) -> GpuProfile:

@@ -1,6 +1,7 @@
 """The flags that describe simulated nodes and their links."""
 
 import argparse
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from kvrouter_loadtest.engine_options import add_engine_options, engine_from
@@ -10,11 +11,13 @@ if TYPE_CHECKING:
     from kvrouter_loadtest.simulator import Fleet
 
 MAX_WORKERS = 1024
+# Most of a simulation's time goes to blocks, and coarse ones lose few hits.
+BLOCK_SIZE = 256
 
 
 def add_fleet_options(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
     """Returns the group, for the flags that say how many workers there are."""
-    add_engine_options(parser)
+    add_engine_options(parser, BLOCK_SIZE)
     group = parser.add_argument_group("fleet")
     group.add_argument("--gpus-per-node", type=count, default=8, metavar="N", help="(default: 8)")
     for flag, default, text in (("--gbps", 400, "between nodes"), ("--node-gbps", 3600, "within a node")):
@@ -33,6 +36,7 @@ def fleet_from(args: argparse.Namespace) -> "Fleet":
     """With no workers yet. Raises InputError."""
     from kvrouter_loadtest.simulator import Fleet
 
-    return Fleet(
-        engine_from(args), gpus_per_node=args.gpus_per_node, node_gbps=args.node_gbps, gbps=args.gbps
-    )
+    engine = engine_from(args)
+    if not (args.block_size or args.profile or args.cache_tokens):
+        engine = replace(engine, block_size=BLOCK_SIZE)
+    return Fleet(engine, gpus_per_node=args.gpus_per_node, node_gbps=args.node_gbps, gbps=args.gbps)

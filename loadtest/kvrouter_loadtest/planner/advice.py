@@ -16,9 +16,8 @@ from kvrouter_loadtest.simulator.search import Goal, padding, require_fit
 from kvrouter_loadtest.workload import Workload, first_requests
 from kvrouter_loadtest.workload_options import workload_from
 
-# These two keep a plan to a few minutes.
+# Keeps a plan to a few minutes.
 TRACE_REQUESTS = 1200
-BLOCK_SIZE = 256
 
 
 def advise(args: argparse.Namespace) -> None:
@@ -73,9 +72,7 @@ def _base_fleet(args: argparse.Namespace) -> Fleet:
         raise InputError(
             "without the size of the KV, splits cannot be judged: calibrate with --kv-bytes-per-token"
         )
-    if not (args.block_size or args.profile or args.cache_tokens):
-        engine = replace(engine, block_size=BLOCK_SIZE)
-    return replace(fleet, engine=engine, workers=args.gpus // size)
+    return replace(fleet, workers=args.gpus // size)
 
 
 def _workloads(args: argparse.Namespace) -> Callable[[float], Workload]:

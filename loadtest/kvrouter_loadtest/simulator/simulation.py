@@ -10,8 +10,8 @@ from functools import partial
 from kvrouter import SLO, Policy
 from kvrouter.errors import InputError
 from kvrouter.fleet.ledger import Leg
-from kvrouter.fleet.monitor import SCRAPE_SECONDS
 from kvrouter.fleet.registry import Registry
+from kvrouter.fleet.reports import SCRAPE_SECONDS
 from kvrouter.prompt.keys import TOKEN_BYTES, Prompt
 from kvrouter.scheduling.queue import TICK_SECONDS, Scheduler, Ticket
 from kvrouter_loadtest.engine import VirtualClock

@@ -8,14 +8,13 @@ from contextlib import suppress
 import httpx
 
 from kvrouter.fleet.registry import Registry, base_entry
-from kvrouter.fleet.reports import read_event_sources, read_metrics, read_models
+from kvrouter.fleet.reports import SCRAPE_SECONDS, read_event_sources, read_metrics, read_models
 from kvrouter.fleet.worker import Worker
 from kvrouter.index.events import EventSource
 from kvrouter.index.feed import Feed
 
 log = logging.getLogger("kvrouter.fleet")
 
-SCRAPE_SECONDS = 0.25
 SCRAPES_PER_PROBE = 8
 RETRY_SECONDS = 0.5
 # A busy worker can be slow to answer; a refusal or an error status counts at once.

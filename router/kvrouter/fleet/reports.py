@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from kvrouter.index.events import EventSource
 
+SCRAPE_SECONDS = 0.25
 # A page of several hundred series is read several times a second, so only these lines are parsed.
 _SERIES = re.compile(
     rb"\n(?:vllm:(num_requests_(?:running|waiting|waiting_by_reason)|(?:kv|gpu)_cache_usage_perc"
