@@ -121,6 +121,12 @@ def test_a_short_trial_does_not_hide_an_overload():
     assert len(trial(workload.at_rate(5), PAIR, policy_named("lmetric"), goal).outcomes) == workload.requests
 
 
+@pytest.mark.parametrize(("requests", "cause"), [(1, "one session"), (3, "too few")])
+def test_a_tiny_workload_proves_no_rate(requests, cause):
+    with pytest.raises(InputError, match=cause):
+        trial(generate(RandomShape(10, 2), 100, requests / 100), PAIR, policy_named("lmetric"), Goal(SLO))
+
+
 def test_strict_allows_one_in_a_hundred_to_starve():
     good, refused, slow = Outcome(0, [1]), Outcome(0, error="HTTP 429"), Outcome(0, [31])
     assert Goal(SLO).met_by([good] * 90 + [refused] * 10) and not Goal(SLO).met_by([good] * 89 + [slow] * 11)

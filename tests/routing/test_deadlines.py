@@ -4,8 +4,9 @@ import pytest
 
 from kvrouter import SLO, Refuse
 from kvrouter.fleet.reports import read_metrics
+from kvrouter.scheduling.queue import Ticket
 from tests.routing.core import Core
-from tests.support.stage import ids
+from tests.support.stage import ids, prompt_of
 
 TTFT = SLO(ttft=3)
 STREAM = SLO(ttft=3, tpot=0.05)
@@ -142,3 +143,79 @@ def test_a_long_prefill_goes_to_the_prefiller_and_a_cached_one_stays():
     core.cache(ids(20_000), only=1)
     core.decoding(ids(100, 1), only=1, slo=STREAM)
     assert [core.place(ids(20_000, seed), slo=STREAM) for seed in (0, 2)] == [[1], [0, 1]]
+
+
+def fill_memory(core, number, leaving=0):
+    core.decoding(ids(100, 50 + number), only=number)
+    worker = core.workers[number]
+    worker.ledger.kv_correction += worker.free_kv_tokens - leaving
+
+
+def placed_within(core, ticket, seconds):
+    for _ in range(int(seconds / 0.2)):
+        if not ticket.plan:
+            core.wait(0.2)
+    return ticket.plan and core.workers.index((ticket.plan.prefill or ticket.plan.answer).worker)
+
+
+@pytest.mark.parametrize("age", [4, 40])
+def test_a_retry_or_a_slow_upload_still_goes_whole_to_an_idle_worker(age):
+    core = Core("colocated")
+    ticket = core.submit(ids(40_000), slo=TTFT)
+    core.now += age
+    core.scheduler.release(ticket)
+    core.scheduler.submit(ticket, core.outcomes.append)
+    assert ticket.plan.answer
+
+
+@pytest.mark.parametrize("cause", ["memory", "a tight stream"])
+def test_a_request_gives_up_its_cache_on_a_worker_that_stays_full(cause):
+    core = Core("colocated", "colocated")
+    core.cache(ids(30_000), only=0)
+    if cause == "memory":
+        fill_memory(core, 0, leaving=29_000)
+    else:
+        stream = core.decoding(ids(20_000, 1), only=0, slo=SLO(tpot=0.01))
+        core.scheduler.progress(stream.plan.answer, 2000)
+    assert placed_within(core, core.submit(ids(30_000), slo=STREAM), 15) == 1
+
+
+def test_a_prefiller_is_passed_over_while_no_decoder_has_room():
+    core = Core("colocated", "prefill", "decode")
+    core.decoding(ids(100, 1), only=0)
+    fill_memory(core, 2)
+    assert placed_within(core, core.submit(ids(2000), slo=STREAM), 1) == 0
+
+
+def test_a_tpot_that_no_decoder_can_reach_does_not_limit_it_to_one_request():
+    core = Core("prefill", "decode", always_split=True)
+    core.decoding(ids(100, 1), only=1)
+    assert core.place(ids(100), slo=SLO(tpot=0.005)) == [0, 1]
+
+
+def test_late_requests_stuck_on_one_worker_do_not_keep_another_idle():
+    core = Core("colocated", "colocated")
+    fill_memory(core, 0)
+    blocker, late = core.submit(ids(15_000, 9), only=1), SLO(ttft=0.001)
+    for seed in (1, 2):
+        core.submit(ids(1000, seed), only=0, slo=late)
+    ticket = core.submit(ids(9000), only=1, slo=late)
+    core.wait(0.2)
+    core.scheduler.release(blocker)
+    assert placed_within(core, ticket, 0.4) == 1
+
+
+def test_a_batch_need_not_fit_in_memory_at_once():
+    core = Core("colocated")
+    core.decoding(ids(100, 1), only=0)
+    ticket = Ticket("m", prompt_of(ids(100), batched_tokens=10**6), 0, SLO(ttft=600))
+    core.scheduler.submit(ticket, core.outcomes.append)
+    assert ticket.plan.answer
+
+
+def test_a_priority_without_a_target_is_never_refused():
+    core = Core("colocated")
+    fill_memory(core, 0)
+    high, low = (core.submit(ids(1000), slo=SLO(priority=priority)) for priority in (1, -1))
+    core.wait(100)
+    assert high.plan and list(core.scheduler.waiting) == [low]

@@ -68,6 +68,8 @@ def trial(
     pad = padding(workload.rate)
     warm_up = pad + pauses[len(pauses) * 3 // 4]
     period = (end - first) * (1 + 1 / len(starts))
+    if not period:
+        raise InputError("a workload of one session has no rate to search")
     sessions = repeated(workload, period, since - warm_up, end + pad)
     shift = -sessions[0].start
     played = replace(workload, sessions=tuple(replace(each, start=each.start + shift) for each in sessions))
@@ -87,7 +89,11 @@ def trial(
         return None
     share = len(judged) / len(result.outcomes)
     part = Result(judged, result.link_use, round(result.splits * share), round(result.slices * share))
-    return part if judged and goal.met_by(judged) else None
+    if not (judged and goal.met_by(judged)):
+        return None
+    if MAX_COPIES * period < pad:
+        raise InputError(f"{workload.requests} requests are too few to judge {workload.rate:.3g} req/s")
+    return part
 
 
 def padding(rate: float) -> float:
@@ -97,7 +103,7 @@ def padding(rate: float) -> float:
 
 def repeated(workload: Workload, period: float, since: float, until: float) -> list[Session]:
     sessions = []
-    for copy in range(-MAX_COPIES, MAX_COPIES + 1) if period else (0,):
+    for copy in range(-MAX_COPIES, MAX_COPIES + 1):
         mask = copy * (MAX_ID >> 6) % MAX_ID
         for session in workload.sessions:
             if since <= (start := session.start + copy * period) <= until:

@@ -15,7 +15,7 @@ class Goodput(Policy):
         queued, new = self._deadlines.queued, []
         for request in [request for request in waiting if request not in queued]:
             slo = request.slo
-            if slo.ttft or slo.tpot or slo.itl or slo.priority:
+            if slo.ttft or slo.tpot or slo.itl or slo.priority < 0:
                 new.append(request)
             else:
                 yield self._greedy.place(request)

@@ -25,6 +25,8 @@ MISS_SECONDS = 5.0
 # which leaves some light enough to prefill fast.
 SPREAD_WEIGHT, PACK_WEIGHT = 0.1, -0.3
 LONG_SECONDS, PACK_SECONDS = 0.5, 1.0
+# A worker that has had no room for this long counts as worse by each further second.
+BLOCKED_SECONDS = 3.0
 # A job that got a slice this recently is being served, and is not refused.
 SERVED_SECONDS = 2.0
 
@@ -61,21 +63,18 @@ class Deadlines:
         """One that is back from a slice returns to its lane."""
         for lane in self._lanes.values():
             if (job := lane.slicing) and job.request is request:
-                self.queued[request], job.sliced_at = job, now
+                self.queued[request], job.served_at = job, now
                 lane.slicing, lane.asleep_until = None, 0.0
                 lane.add(job)
                 return None
-        self.queued[request] = Job(request)
+        self.queued[request] = Job(request, now)
         return self.queued[request]
 
     def _prune(self, waiting: Container[Request], now: float) -> Iterator[Decision]:
         for request, job in list(self.queued.items()):
-            patience = max(
-                job.deadline, request.arrival + request.slo.max_wait, job.sliced_at + SERVED_SECONDS
-            )
             if request not in waiting:
                 del self.queued[request]
-            elif now >= patience:
+            elif now >= max(job.refusable_at, job.served_at + SERVED_SECONDS):
                 del self.queued[request]
                 yield Refuse(request)
 
@@ -92,7 +91,8 @@ class Deadlines:
         planned: Counter[tuple[str, bool]] = Counter()
         for job in sorted(self.queued.values(), key=attrgetter("rank")):
             kind = job.request.model, job.late
-            if planned[kind] < (MAX_PLANNED_LATE if job.late else MAX_PLANNED) * len(job.costs):
+            within = planned[kind] < (MAX_PLANNED_LATE if job.late else MAX_PLANNED) * len(job.costs)
+            if within or any(not (worker.in_flight or self._lane(worker).jobs) for worker in job.costs):
                 planned[kind] += 1
                 if job.late and job.cost > LONG_SECONDS and job.request.arrival < now - REPLAN_SECONDS:
                     self._pack_until = now + PACK_SECONDS
@@ -125,6 +125,8 @@ class Deadlines:
             score = finish + PREFILL_HARM * cost + weight * lane.answer_seconds
             if finish > left or lane.too_slow_for(job):
                 score += MISS_SECONDS
+            if lane.worker in job.blocked_since:
+                score += max(now - job.blocked_since[lane.worker] - BLOCKED_SECONDS, 0)
             if score < least:
                 best, least, in_time = lane, score, finish <= left
         if in_time:
@@ -138,6 +140,9 @@ class Deadlines:
             self._planned_at = -inf
             return None
         taken = lane.takes(job, now)
-        if isinstance(taken, bool):
-            return handover.send(job.request, lane.worker, self._typical_prefill) if taken else None
-        return taken
+        if taken is not True:
+            return taken or None
+        send = handover.send(job.request, lane.worker, self._typical_prefill)
+        if send is None and job.request.workers:
+            job.blocked_since.setdefault(lane.worker, now - BLOCKED_SECONDS)
+        return send

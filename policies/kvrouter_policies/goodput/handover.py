@@ -4,6 +4,7 @@ from math import inf
 
 from kvrouter import Request, Send, Worker
 from kvrouter_policies.goodput.lane import FULL_SHARE, has_room
+from kvrouter_policies.goodput.streams import hopeless_below
 
 # Of the time that the request allows for a token: the longest step of a worker that gathers answers.
 GATHERED_SHARE = 0.4
@@ -13,11 +14,14 @@ def send(request: Request, worker: Worker, typical_prefill: float) -> Send | Non
     """None while it needs a decoder and none has room."""
     if worker not in request.prefillers:
         return Send(request, worker)
-    gap = min(request.slo.tpot or inf, request.slo.itl or inf)
+    floor = hopeless_below(worker.step_seconds(), worker.step_seconds(mixed=True))
+    gap = min(
+        (target for target in (request.slo.tpot, request.slo.itl) if target and target > floor), default=inf
+    )
     steps = {
         decoder: decoder.step_seconds(request)
         for decoder in request.decoders
-        if decoder is not worker and has_room(decoder, request.prompt_tokens) and not decoder.pinned_tokens
+        if decoder is not worker and has_room(decoder, request) and not decoder.pinned_tokens
     }
     if worker not in request.decoders:
         fit = [

@@ -22,14 +22,19 @@ FULL_SHARE = 0.87
 class Job:
     """A waiting request."""
 
-    def __init__(self, request: Request) -> None:
-        self.request, self.tokens = request, request.prompt_tokens
-        self.deadline = request.arrival + (request.slo.ttft or request.slo.max_wait)
+    def __init__(self, request: Request, now: float) -> None:
+        self.request, self.tokens, slo = request, request.prompt_tokens, request.slo
+        self.deadline = request.arrival + (slo.ttft or slo.max_wait)
+        has_target = slo.ttft or slo.tpot or slo.itl
+        self.refusable_at = max(self.deadline, request.arrival + slo.max_wait) if has_target else inf
+        # A retry may come long after its arrival.
+        self.queued_at = self.served_at = now
+        self.blocked_since: dict[Worker, float] = {}  # by the workers that had no room for it
         self.workers: tuple[Worker, ...] = ()  # that could prefill it when it was costed
         # Seconds of prefill left, by worker, and the least of them.
         self.costs: dict[Worker, float] = {}
         self.cost = 0.0
-        self.costed_at = self.sliced_at = -inf
+        self.costed_at = -inf
         self.late = False
         self.rank = (False, 0, 0.0)
 
@@ -47,7 +52,10 @@ def _room(worker: Worker) -> float:
     return worker.free_kv_tokens - HEADROOM * worker.mean_output_tokens * worker.decoding
 
 
-def has_room(worker: Worker, tokens: int) -> bool:
+def has_room(worker: Worker, request: Request) -> bool:
+    tokens = request.prompt_tokens
+    if not request.warmable_tokens:
+        tokens = min(tokens, worker.kv_tokens // 4)  # it may be a batch, whose prompts take turns
     return not worker.in_flight or (tokens <= _room(worker) and not worker.slot_wait_seconds())
 
 
@@ -106,14 +114,16 @@ class Lane:
         if backlog > (0 if self.slicing else LOW_BACKLOG_SECONDS):
             self.asleep_until = now + (backlog - LOW_BACKLOG_SECONDS) / 2
             return False
-        if not has_room(worker, job.tokens):
+        if not has_room(worker, request):
+            job.blocked_since.setdefault(worker, now)
             return False
         cost, chunk = worker.prefill_seconds(request), worker.chunk_seconds(request)
         streams = Streams(worker, backlog, now)
         if worker.in_flight and worker.step_seconds(request) > FULL_SHARE * streams.tpot:
+            job.blocked_since.setdefault(worker, now)
             return False
         affordable, longest = streams.allowance(chunk), streams.longest_gap(chunk)
-        if job.late and (worker.in_flight or now > job.deadline):
+        if job.late and (worker.in_flight or now > max(job.deadline, job.queued_at)):
             longest = min(longest, LATE_SLICE_SECONDS)
         most = min(affordable, longest - backlog)
         if cost <= most:
@@ -128,6 +138,7 @@ class Lane:
         if not sliceable or backlog:
             return not sliceable
         self.slicing = job
+        job.blocked_since.clear()
         job.costs[worker] = job.cost = cost - most
         job.set_rank(job.late)
         return Warm(request, worker, tokens)

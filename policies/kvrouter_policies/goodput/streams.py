@@ -15,6 +15,11 @@ HOPELESS_SHARE = 0.6
 HOPELESS_SECONDS = 1.0
 
 
+def hopeless_below(step: float, mixed_step: float) -> float:
+    """No load is light enough for a time per token under this."""
+    return (step - mixed_step) / HOPELESS_SHARE
+
+
 class Streams:
     """A stream's slack is how far it is ahead of its TPOT target. Plain steps earn it; prefill spends it."""
 
@@ -23,7 +28,7 @@ class Streams:
         self._mixed, self._backlog = worker.step_seconds(mixed=True), backlog
         self._doubt = 1 + min(worker.error, 0.5) / 2
         least = tightest = gap = inf
-        floor, short = (step - self._mixed) / HOPELESS_SHARE, worker.short_output_tokens
+        floor, short = hopeless_below(step, self._mixed), worker.short_output_tokens
         for flight in worker.flights:
             request, first = flight.request, flight.first_token_at
             slo = request.slo

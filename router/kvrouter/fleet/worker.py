@@ -154,7 +154,7 @@ class Worker:
     def step_seconds(self, request: HasPrompt | None = None, *, mixed: bool = False) -> float:
         if request is None:
             return self.ledger.step_seconds(0, 0, mixed)
-        return self.ledger.step_seconds(_tokens(request.prompt), 1, mixed)
+        return self.ledger.step_seconds(request.prompt.length, 1, mixed)
 
     def backlog_seconds(self) -> float:
         return self.ledger.backlog()
