@@ -97,7 +97,12 @@ def test_a_bad_variable_is_named(load):
 
 def test_the_examples_load():
     sizes = {path.name: len(load_settings({}, {}, path).workers) for path in EXAMPLES.glob("*.yaml")}
-    assert sizes == {"colocated.yaml": 2, "disaggregated.yaml": 3, "many-models.yaml": 2}
+    assert sizes == {
+        "colocated.yaml": 2,
+        "disaggregated.yaml": 3,
+        "many-models.yaml": 2,
+        "slo-classes.yaml": 3,
+    }
 
 
 async def test_a_models_own_tokenizer_template_and_kwargs_are_used(stage, tmp_path):

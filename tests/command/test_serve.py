@@ -60,7 +60,10 @@ async def test_sigterm_lets_a_stream_finish_and_logs_hold_no_secrets(stage):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--policy", "fastest"], "unknown policy 'fastest'; choose from goodput, power_of_two, random"),
+        (
+            ["--policy", "fastest"],
+            "unknown policy 'fastest'; choose from cache_aware, consistent_hash, goodput",
+        ),
         (["--config", "/no/such.yaml"], "cannot read /no/such.yaml"),
         (["--slo-ttft-ms", "soon"], "--slo-ttft-ms: Expected `float"),
         (["--port", "BUSY"], "the port is in use (choose another with --port)"),
