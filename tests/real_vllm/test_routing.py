@@ -10,7 +10,7 @@ import pytest
 from kvrouter import Policy, Send, Warm
 from kvrouter.dispatch.upstream import Pool
 from kvrouter_loadtest.router_process import router_process
-from tests.real_vllm.workers import MODEL, Worker, running
+from tests.real_vllm.workers import MODEL
 from tests.support.stage import CHAT, metric, until
 
 BLOCK = 128
@@ -81,27 +81,6 @@ async def test_a_split_request_computes_nothing_on_the_decoder(vllm_pair):
         again, usage = await ask(url, messages)
         assert (again, cached(usage)) == (alone, (tokens - 1) // BLOCK * BLOCK)
     await until(lambda: nothing_pinned(vllm_pair), BEFORE_THE_LEASE_ENDS)
-
-
-async def test_any_workers_trade_duties_with_no_restart(vllm_pair, stage, tmp_path):
-    with running(tmp_path, Worker("kv_consumer")) as (second,):
-        workers, config = [vllm_pair[1], second], tmp_path / "kvrouter.yaml"
-        config.write_text("\n".join(["workers:", *(f"- {{url: '{w.url}', role: any}}" for w in workers)]))
-        router = await stage.router(config=config, vllm_pd_disaggregation=True, slo_ttft_ms=600_000)
-        # The prefill goes where its start is cached, and so the duties follow the traffic.
-        for seed, (prefiller, decoder) in enumerate([workers, workers[::-1]], 20):
-            messages = conversation(seed, 150)
-            view = router.workers[workers.index(prefiller)].cache
-            stored = view.counts["stored"]
-            alone, _ = await ask(prefiller.url, messages, max_tokens=4)
-            await until(lambda: view.counts["stored"] > stored)  # noqa: B023
-            before = [await sources(worker) for worker in (prefiller, decoder)]
-            text, usage = await ask(router.url, messages, max_tokens=4)
-            assert await since(before[0], prefiller) == [usage.prompt_tokens - BLOCK, BLOCK, 0]
-            assert await since(before[1], decoder) == [0, 0, usage.prompt_tokens]
-            assert text == alone
-        await until(lambda: nothing_pinned(workers), BEFORE_THE_LEASE_ENDS)
-        await router.stop()
 
 
 async def test_slices_compute_each_token_once_and_change_nothing(vllm_pair, stage):

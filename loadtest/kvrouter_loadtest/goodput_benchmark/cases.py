@@ -112,7 +112,7 @@ def _shifting() -> Case:
     """Fixed splits run kvrouter's policy too, so that only the roles differ."""
     splits = [
         Contender(f"{n}:{8 - n}", Goodput, Fleet(ENGINE, prefill=n, decode=8 - n, always_split=True))
-        for n in (5, 6, 4)
+        for n in (4, 5, 3, 6)
     ]
     ours = Side([Contender("goodput", Goodput, Fleet(ENGINE, any=8))], 24)
     return Case("shifting", "C", sides={"rival": Side(splits, 18), "ours": ours})
