@@ -5,10 +5,9 @@ import signal
 import socket
 import ssl
 import subprocess
-import sys
 import time
-from asyncio.subprocess import PIPE
 from contextlib import asynccontextmanager
+from functools import partial
 
 import pytest
 
@@ -21,6 +20,7 @@ from kvrouter_loadtest.engine import EngineConfig
 from kvrouter_loadtest.measures import Slo
 from kvrouter_loadtest.replay import Dialect
 from kvrouter_loadtest.workload import Session, Turn, Workload
+from tests.support.command import kvrouter
 
 # The second prompt extends the first: 128 of 384 tokens can be hits.
 WORKLOAD = Workload((Session(0, (Turn(128, 8, (1, 2)), Turn(256, 8, (1, 2, 3, 4)))),), block_size=64)
@@ -64,17 +64,7 @@ async def hosted_api(refuse=lambda body: None, tls=None):
         yield f"{'https' if tls else 'http'}://127.0.0.1:{server.sockets[0].getsockname()[1]}", served
 
 
-@asynccontextmanager
-async def command(*flags, **options):
-    words = sys.executable, "-m", "kvrouter", "bench", *map(str, flags)
-    process = await asyncio.create_subprocess_exec(*words, stdout=PIPE, stderr=PIPE, **options)
-    try:
-        async with asyncio.timeout(60):
-            yield process
-    finally:
-        if process.returncode is None:
-            process.kill()
-        await process.communicate()
+command = partial(kvrouter, "bench")
 
 
 @pytest.mark.parametrize(("form", "hit_rate"), [("ids", 128 / 384), ("text", 128 / 384), ("chat", 128 / 394)])

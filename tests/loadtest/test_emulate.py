@@ -3,9 +3,7 @@ import json
 import shlex
 import signal
 import socket
-import sys
-from asyncio.subprocess import PIPE
-from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -14,19 +12,9 @@ import pytest
 from kvrouter.errors import InputError
 from kvrouter_loadtest.emulator import emulated_fleet
 from kvrouter_loadtest.router_process import router_process
+from tests.support.command import kvrouter
 
-
-@asynccontextmanager
-async def emulate(*flags):
-    command = sys.executable, "-m", "kvrouter", "emulate", *flags
-    process = await asyncio.create_subprocess_exec(*command, stdout=PIPE, stderr=PIPE)
-    try:
-        async with asyncio.timeout(60):
-            yield process
-    finally:
-        if process.returncode is None:
-            process.kill()
-        await process.communicate()
+emulate = partial(kvrouter, "emulate")
 
 
 async def test_the_printed_command_routes_to_the_fleet():
