@@ -219,3 +219,27 @@ def test_a_priority_without_a_target_is_never_refused():
     high, low = (core.submit(ids(1000), slo=SLO(priority=priority)) for priority in (1, -1))
     core.wait(100)
     assert high.plan and list(core.scheduler.waiting) == [low]
+
+
+@pytest.mark.parametrize(("waited", "older_first"), [(0.2, False), (10, True), (29.2, False)])
+def test_a_costly_late_request_gains_by_waiting_while_it_can_still_end_in_time(waited, older_first):
+    core, (blocker,) = busy()
+    late = SLO(ttft=0.001)
+    older = core.submit(ids(30_000, 1), slo=late)
+    core.wait(waited)
+    newer = core.submit(ids(1000, 2), slo=late)
+    core.wait(0.2)
+    core.scheduler.release(blocker)
+    core.wait(0.2)
+    assert (bool(older.plan), bool(newer.plan)) == (older_first, not older_first)
+
+
+@pytest.mark.parametrize(("refused", "served"), [(2, True), (30, False)])
+def test_under_overload_late_requests_leave_half_of_the_memory_to_timely_ones(refused, served):
+    core = Core("colocated")
+    fill_memory(core, 0, leaving=100_000)
+    for seed in range(refused):
+        core.submit(ids(100_000, seed), slo=SLO(ttft=1, max_wait=1))
+    core.wait(3)
+    assert sum(isinstance(outcome, Refuse) for outcome in core.outcomes) == refused
+    assert bool(core.submit(ids(1000), slo=SLO(ttft=0.001)).plan) == served

@@ -59,6 +59,7 @@ def _defaults(fleet: Fleet) -> list[Contender]:
 _KNOBS: dict[str, Callable[[], Policy]] = {
     "lmetric": LMetric,
     "lmetric, batch + 16": partial(LMetric, 16),
+    "llm_d": LlmD,
     "llm_d, prefix 6": partial(LlmD, 6),
     "dynamo, overlap 4": partial(Dynamo, 4),
     "sglang, balance 8": partial(CacheAware, balance_abs_threshold=8),
@@ -66,17 +67,16 @@ _KNOBS: dict[str, Callable[[], Policy]] = {
 
 
 def _mooncake(workload: str, slo: str, guess: float, caps: Sequence[int]) -> Case:
-    small = FLEET.with_budget(512)
-    tuned = [Contender(f"{name}, budget 512", policy, small) for name, policy in _KNOBS.items()]
-    tuned += [
-        Contender(f"{name}, budget {tokens}", _KNOBS[name], FLEET.with_budget(tokens))
-        for tokens in (1024, 2048)
-        for name in ["lmetric"]
-    ]
+    def budgets(name: str, policy: Callable[[], Policy], *tokens: int) -> list[Contender]:
+        return [Contender(f"{name}, budget {each}", policy, FLEET.with_budget(each)) for each in tokens]
+
+    tuned = [each for name, policy in _KNOBS.items() for each in budgets(name, policy, 1024, 512)]
+    tuned += budgets("lmetric", LMetric, 2048) + budgets("llm_d", LlmD, 2048)
     capped = [
-        Contender(f"{name}, budget 512, cap {cap}", partial(_capped, _KNOBS[name], cap), small)
+        each
         for cap in caps
-        for name in ["lmetric"]
+        for name in ("lmetric", "llm_d")
+        for each in budgets(f"{name}, cap {cap}", partial(_capped, _KNOBS[name], cap), 1024, 512)
     ]
     ours, usual = [Contender("goodput", Goodput, FLEET)], 10 if workload == "conversation" else 13
     sides = {
@@ -85,7 +85,7 @@ def _mooncake(workload: str, slo: str, guess: float, caps: Sequence[int]) -> Cas
         "ours strict": Side(ours, 1.3 * usual, strict=True),
         "tuned rival strict": Side(tuned, 1.2 * usual, strict=True, chosen_once=True),
         "ours tuned strict": Side(
-            [Contender("goodput, budget 512", Goodput, small)], 1.4 * usual, strict=True
+            budgets("goodput", Goodput, 1024, 512, 2048), 1.35 * usual, strict=True, chosen_once=True
         ),
         "capped rival": Side(capped, 2.2 * usual, chosen_once=True),
     }

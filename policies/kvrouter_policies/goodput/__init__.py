@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from kvrouter import Decision, Policy, Request
 from kvrouter_policies.goodput.deadlines import Deadlines
 from kvrouter_policies.goodput.greedy import Greedy
+from kvrouter_policies.goodput.lane import has_target
 
 
 class Goodput(Policy):
@@ -14,8 +15,7 @@ class Goodput(Policy):
     def schedule(self, waiting: Sequence[Request], now: float) -> Iterator[Decision]:
         queued, new = self._deadlines.queued, []
         for request in [request for request in waiting if request not in queued]:
-            slo = request.slo
-            if slo.ttft or slo.tpot or slo.itl or slo.priority < 0:
+            if has_target(request.slo) or request.slo.priority < 0:
                 new.append(request)
             else:
                 yield self._greedy.place(request)

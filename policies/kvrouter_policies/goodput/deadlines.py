@@ -11,14 +11,12 @@ from operator import attrgetter
 from kvrouter import Decision, Refuse, Request, Worker
 from kvrouter_policies.goodput import handover
 from kvrouter_policies.goodput.greedy import PREFILL_HARM
-from kvrouter_policies.goodput.lane import Job, Lane
+from kvrouter_policies.goodput.lane import SAFETY, Job, Lane
 
 REPLAN_SECONDS = 0.15
 RECOST_SECONDS = 1.0
 # Jobs laid out for each worker: in all, and of the late ones.
 MAX_PLANNED, MAX_PLANNED_LATE = 64, 1
-# On predicted times.
-SAFETY = 1.1
 # A job stays with its cache and misses its deadline, if meeting it elsewhere would cost this many seconds.
 MISS_SECONDS = 5.0
 # Of an answer's decode time. While long prefills are late, the others are packed on the busiest workers,
@@ -29,6 +27,9 @@ LONG_SECONDS, PACK_SECONDS = 0.5, 1.0
 BLOCKED_SECONDS = 3.0
 # A job that got a slice this recently is being served, and is not refused.
 SERVED_SECONDS = 2.0
+# With more of the last few hundred requests refused, the fleet is overloaded. A late prompt then takes the
+# memory that timely ones are about to need, so it goes only where this share of it stays free.
+OVERLOAD_REFUSED, REFUSAL_WEIGHT, OVERLOAD_FREE_SHARE = 0.05, 0.005, 0.5
 
 
 class Deadlines:
@@ -36,7 +37,7 @@ class Deadlines:
         self.queued: dict[Request, Job] = {}
         self._lanes: dict[Worker, Lane] = {}
         self._planned_at = self._pack_until = -inf
-        self._typical_prefill = 0.0
+        self._typical_prefill = self._refused_share = 0.0
 
     def schedule(self, new: list[Request], waiting: Container[Request], now: float) -> Iterator[Decision]:
         """`new` are the waiting requests that are not yet `queued`."""
@@ -67,6 +68,7 @@ class Deadlines:
                 lane.slicing, lane.asleep_until = None, 0.0
                 lane.add(job)
                 return None
+        self._refused_share *= 1 - REFUSAL_WEIGHT
         self.queued[request] = Job(request, now)
         return self.queued[request]
 
@@ -76,6 +78,7 @@ class Deadlines:
                 del self.queued[request]
             elif now >= max(job.refusable_at, job.served_at + SERVED_SECONDS):
                 del self.queued[request]
+                self._refused_share += REFUSAL_WEIGHT
                 yield Refuse(request)
 
     def _replan(self, now: float) -> None:
@@ -87,7 +90,7 @@ class Deadlines:
         for job in self.queued.values():
             if now - job.costed_at > RECOST_SECONDS * (3 if now > job.deadline else 1) or job.outdated:
                 self._cost(job, now)
-            job.set_rank(now + SAFETY * job.cost > job.deadline)
+            job.set_rank(now)
         planned: Counter[tuple[str, bool]] = Counter()
         for job in sorted(self.queued.values(), key=attrgetter("rank")):
             kind = job.request.model, job.late
@@ -106,7 +109,7 @@ class Deadlines:
         job.workers = (*request.workers, *request.prefillers)
         job.costs = {worker: worker.prefill_seconds(request) for worker in dict.fromkeys(job.workers)}
         job.cost, job.costed_at = min(job.costs.values()), now
-        job.set_rank(now + SAFETY * job.cost > job.deadline)
+        job.set_rank(now)
         if first:
             self._typical_prefill += 0.05 * (job.cost - self._typical_prefill)
 
@@ -132,17 +135,25 @@ class Deadlines:
         if in_time:
             best.add(job)
         else:
-            job.set_rank(late=True)
+            job.set_rank(now, late=True)
             self._assign(job, now)
 
     def _decide(self, job: Job, lane: Lane, now: float) -> Decision | None:
         if job.outdated:
             self._planned_at = -inf
             return None
+        worker = lane.worker
+        overloaded = self._refused_share > OVERLOAD_REFUSED and worker.in_flight
+        if (
+            job.late
+            and overloaded
+            and worker.free_kv_tokens - job.tokens < OVERLOAD_FREE_SHARE * worker.kv_tokens
+        ):
+            return None
         taken = lane.takes(job, now)
         if taken is not True:
             return taken or None
-        send = handover.send(job.request, lane.worker, self._typical_prefill)
+        send = handover.send(job.request, worker, self._typical_prefill)
         if send is None and job.request.workers:
-            job.blocked_since.setdefault(lane.worker, now - BLOCKED_SECONDS)
+            job.blocked_since.setdefault(worker, now - BLOCKED_SECONDS)
         return send

@@ -4,7 +4,7 @@ from bisect import insort
 from math import inf
 from operator import attrgetter
 
-from kvrouter import Request, Warm, Worker
+from kvrouter import SLO, Request, Warm, Worker
 from kvrouter_policies.goodput.streams import Streams
 
 # With no more prefill queued than this, a worker could run dry before the policy is asked again.
@@ -17,6 +17,14 @@ LATE_SLICE_SECONDS = 0.3
 HEADROOM = 0.25
 # A worker is full when one more request would make its plain steps take this share of a TPOT target.
 FULL_SHARE = 0.87
+# On predicted times.
+SAFETY = 1.1
+# Among the late, a second of waiting makes up for this much prefill. By cost alone, more would be refused.
+LATE_AGE_WEIGHT = 0.3
+
+
+def has_target(slo: SLO) -> bool:
+    return bool(slo.ttft or slo.tpot or slo.itl)
 
 
 class Job:
@@ -25,8 +33,7 @@ class Job:
     def __init__(self, request: Request, now: float) -> None:
         self.request, self.tokens, slo = request, request.prompt_tokens, request.slo
         self.deadline = request.arrival + (slo.ttft or slo.max_wait)
-        has_target = slo.ttft or slo.tpot or slo.itl
-        self.refusable_at = max(self.deadline, request.arrival + slo.max_wait) if has_target else inf
+        self.refusable_at = max(self.deadline, request.arrival + slo.max_wait) if has_target(slo) else inf
         # A retry may come long after its arrival.
         self.queued_at = self.served_at = now
         self.blocked_since: dict[Worker, float] = {}  # by the workers that had no room for it
@@ -36,16 +43,18 @@ class Job:
         self.cost = 0.0
         self.costed_at = -inf
         self.late = False
-        self.rank = (False, 0, 0.0)
+        self.rank = (False, 0, False, 0.0)
 
     @property
     def outdated(self) -> bool:
         return self.workers != (*self.request.workers, *self.request.prefillers)
 
-    def set_rank(self, late: bool) -> None:
-        """By deadline, with long prefills a little behind. The late come last, cheapest first."""
-        self.late = late
-        self.rank = late, -self.request.slo.priority, self.cost + (0 if late else self.deadline)
+    def set_rank(self, now: float, late: bool = False) -> None:
+        """By deadline, with long prefills behind. Then the late, and last those that would end too late."""
+        done = now + SAFETY * self.cost
+        self.late = late or done > self.deadline
+        order = self.cost + self.deadline * (LATE_AGE_WEIGHT if self.late else 1)
+        self.rank = self.late, -self.request.slo.priority, done > self.refusable_at, order
 
 
 def _room(worker: Worker) -> float:
@@ -140,5 +149,5 @@ class Lane:
         self.slicing = job
         job.blocked_since.clear()
         job.costs[worker] = job.cost = cost - most
-        job.set_rank(job.late)
+        job.set_rank(now, job.late)
         return Warm(request, worker, tokens)
