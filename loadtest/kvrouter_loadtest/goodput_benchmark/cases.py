@@ -128,7 +128,7 @@ def cases() -> list[Case]:
         ),
         *(_mooncake("synthetic", slo, rate, CAPS[1]) for slo, rate in zip("ABC", (13, 11, 5), strict=True)),
         *(_duel("coding agents", slo, (2, 2.5)) for slo in SLOS),
-        *(_duel("generated agents", slo, (17, 21)) for slo in SLOS),
+        *(_duel("generated agents", slo, (20, 26)) for slo in SLOS),
         _shifting(),
         _handicap("no SLO set", 9, replace(ours, told_slo=False)),
         _handicap("not streamed", 18, replace(ours, streamed=False)),

@@ -59,7 +59,7 @@ def _attempt(
         built.workers[0].ledger.latency.model.compute = Estimator([x * contender.model_error for x in PRIOR])
         return built
 
-    skip = TUNING_SHARE if name in TRACES else 0.0
+    skip = TUNING_SHARE if name in (*TRACES, "generated agents") else 0.0
     return trial(
         workload(name, traces, rate, seed), contender.fleet, contender.policy(), goal, skip, simulation
     )

@@ -19,7 +19,8 @@ TRACES = {
 }
 # The policy was tuned on this first share of each trace, and on other seeds. Only the rest is judged.
 TUNING_SHARE = 0.4
-AGENT_REQUESTS = 2000
+# An agent works for a minute or two, so a shorter run would see little but first turns.
+AGENT_SECONDS = 200
 PHASE_SECONDS = 45
 
 
@@ -48,7 +49,7 @@ def _unshared(rate: float, seed: int, seconds: float, *phases: tuple[int, int]) 
 
 
 GENERATED: dict[str, Callable[[float, int], Workload]] = {
-    "generated agents": lambda rate, seed: generate(AgentShape(), rate, AGENT_REQUESTS / rate, seed),
+    "generated agents": lambda rate, seed: generate(AgentShape(), rate, AGENT_SECONDS, seed),
     "shifting": lambda rate, seed: _unshared(rate, seed, PHASE_SECONDS, (10_000, 100), (1000, 1500)),
     "short prompts": lambda rate, seed: _unshared(rate, seed, 10, (500, 200)),
 }
