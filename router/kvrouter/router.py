@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, suppress
 
 import httpx
 
+from kvrouter.api.admission import Admission
 from kvrouter.api.calls import CallReader
 from kvrouter.api.proxy import Proxy
 from kvrouter.api.routes import operator_app, public_app
@@ -17,15 +18,21 @@ from kvrouter.config.settings import ModelSettings, Settings, WorkerSettings
 from kvrouter.dispatch.connectors import CONNECTORS
 from kvrouter.dispatch.dispatcher import Dispatcher
 from kvrouter.dispatch.legs import Legs
+from kvrouter.dispatch.resume import Resumer
+from kvrouter.dispatch.retries import Retries
 from kvrouter.dispatch.upstream import IDLE_SECONDS, Pool
+from kvrouter.dispatch.watchdog import Watchdog
+from kvrouter.errors import InputError
 from kvrouter.fleet.monitor import Monitor
 from kvrouter.fleet.registry import Registry, base_entry
 from kvrouter.fleet.reports import event_source
 from kvrouter.fleet.worker import Worker
 from kvrouter.index.feed import Feed
-from kvrouter.index.store import RedisStore
+from kvrouter.index.redis_link import RedisLink
+from kvrouter.index.redis_url import read_redis_url
 from kvrouter.prompt.reader import PromptReader, TokenizerSource
 from kvrouter.scheduling.contract import Policy
+from kvrouter.scheduling.gossip import Gossip
 from kvrouter.scheduling.queue import Scheduler
 from kvrouter.telemetry.metrics import Metrics
 from kvrouter.telemetry.recorder import Recorder
@@ -42,24 +49,30 @@ class Router:
     def __init__(self, settings: Settings, policy: Policy, prompts: PromptReader) -> None:
         self._settings, self._prompts = settings, prompts
         self._discovered = asyncio.Event()
-        self._store = RedisStore(settings.redis_url) if settings.redis_url else None
-        if not self._store:
+        url = settings.redis_url
+        self._redis = redis = RedisLink(read_redis_url(url), settings.redis_namespace) if url else None
+        if not redis:
             log.info("No --redis-url: the index is kept in memory, and lost on a restart")
         workers = [Worker(entry.url, entry.role, time.monotonic) for entry in settings.workers]
         self.registry = registry = Registry(workers)
-        # Loading certificates takes longer than all the rest, so it is done once, and only if needed.
-        secure = any(worker.name.startswith("https:") for worker in workers)
-        self._tls = ssl.create_default_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self._tls = _worker_tls(settings)
         self._pools = {worker: Pool(worker.name, self._tls) for worker in workers}
         self._monitors = list(map(self._monitor, workers, settings.workers))
         scheduler = Scheduler(policy, registry, time.monotonic, always_split=settings.vllm_pd_disaggregation)
         self._legs = Legs(scheduler, self._pools, CONNECTORS[settings.kv_connector]())
-        dispatcher = Dispatcher(scheduler, registry, self._legs)
-        metrics = Metrics(registry, scheduler, dispatcher, self._store)
-        status = Status(settings.policy, self._monitors, prompts, scheduler, self._store)
+        retries = Retries(registry, time.monotonic)
+        dispatcher = Dispatcher(scheduler, self._legs, retries, Resumer(prompts, registry))
+        self._watchdog = Watchdog(
+            self._pools, registry, settings.stall_timeout_secs, settings.idle_timeout_secs
+        )
+        self._gossip = gossip = Gossip(redis, registry, scheduler) if redis else None
+        admission = Admission(settings)
+        metrics = Metrics(registry, self._monitors, scheduler, dispatcher, gossip)
+        self.status = status = Status(settings.policy, self._monitors, prompts, scheduler, gossip)
         self._recorder = Recorder(settings.record) if settings.record else None
         proxy = Proxy(
-            CallReader(registry, prompts, Targets(settings)),
+            admission,
+            CallReader(registry, prompts, Targets(settings), admission),
             dispatcher,
             metrics,
             self._discovered,
@@ -67,13 +80,18 @@ class Router:
             settings.request_timeout_secs,
             self._recorder,
         )
-        self.public_app = public_app(proxy, registry, self._discovered, status, metrics)
+        self.public_app = public_app(proxy, admission, registry, self._discovered, status, metrics)
         self.operator_app = operator_app(status, metrics)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        tasks = [asyncio.create_task(monitor.run()) for monitor in self._monitors]
-        tasks.append(asyncio.create_task(self._await_discovery()))
+        parts: list[Monitor | Watchdog | Gossip] = [
+            *self._monitors,
+            self._watchdog,
+            *filter(None, [self._gossip]),
+        ]
+        tasks = [asyncio.create_task(self._await_discovery())]
+        tasks += [asyncio.create_task(part.run()) for part in parts]
         try:
             yield
         finally:
@@ -84,8 +102,8 @@ class Router:
             self._prompts.close()
             if self._recorder:
                 await asyncio.to_thread(self._recorder.close)
-            if self._store:
-                await self._store.close()
+            if self._redis:
+                await self._redis.close()
 
     async def _await_discovery(self) -> None:
         with suppress(TimeoutError):
@@ -105,9 +123,11 @@ class Router:
             trust_env=False,  # requests go straight to the worker, so probes must too
         )
         source = event_source(events.endpoint, events.replay_endpoint, worker.name) if events else None
-        feed = Feed(worker.name, worker.cache, self._store)
+        feed = Feed(worker.name, worker.cache, self._redis)
         on_dead = self._pools[worker].fail_unanswered
-        return Monitor(worker, client, feed, source, self.registry, self._prepare_tokenizer, on_dead)
+        return Monitor(
+            worker, client, feed, source, self.registry, self._prepare_tokenizer, on_dead, self._prompts.doubt
+        )
 
     def _prepare_tokenizer(self, worker: Worker) -> None:
         settings = self._settings
@@ -122,3 +142,13 @@ class Router:
         location = own.tokenizer or settings.tokenizer or str(model.entry.get("root") or name)
         template = own.chat_template or settings.chat_template
         self._prompts.prepare(name, TokenizerSource(location, template, own.chat_template_kwargs))
+
+
+def _worker_tls(settings: Settings) -> ssl.SSLContext:
+    """Loading certificates takes longer than all the rest, so it is done once, and only if needed."""
+    if not any(worker.url.startswith("https:") for worker in settings.workers):
+        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        return ssl.create_default_context(cafile=settings.ca_cert_path)
+    except OSError as error:
+        raise InputError(f"cannot use --ca-cert-path: {error.strerror or error}") from None

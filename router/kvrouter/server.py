@@ -4,12 +4,15 @@ import asyncio
 import errno
 import logging
 import socket
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from typing import cast
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from kvrouter.api.connection import ClientConnection
 from kvrouter.config.settings import Settings
 from kvrouter.errors import InputError
 from kvrouter.router import Router
@@ -18,15 +21,15 @@ log = logging.getLogger("kvrouter")
 
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
 KEEP_ALIVE_SECONDS = 120
-SHUTDOWN_SECONDS = 30
 BACKLOG = 4096
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, secure: bool) -> None:
+        """Raises InputError."""
         config = uvicorn.Config(
             app,
-            http="httptools",
+            http=ClientConnection,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -37,9 +40,26 @@ class _Server(uvicorn.Server):
             date_header=False,
             backlog=BACKLOG,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+            timeout_graceful_shutdown=settings.shutdown_grace_period_secs,
+            ssl_certfile=settings.tls_cert_path if secure else None,
+            ssl_keyfile=settings.tls_key_path if secure else None,
+            ssl_keyfile_password="-",  # an encrypted key must fail, not prompt
         )
+        try:
+            config.load()
+        except OSError as error:
+            raise InputError(
+                f"cannot use --tls-cert-path and --tls-key-path: {error.strerror or error}"
+            ) from None
         super().__init__(config)
+        self._idle_seconds = settings.idle_timeout_secs
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 10 == 0:  # once a second
+            now = time.monotonic()
+            for connection in list(self.server_state.connections):
+                cast(ClientConnection, connection).check(now, self._idle_seconds)
+        return await super().on_tick(counter)
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -50,22 +70,23 @@ class _Server(uvicorn.Server):
 @asynccontextmanager
 async def serving(router: Router, settings: Settings) -> AsyncIterator[list[str]]:
     """Yields the public URL and the operator's. On leaving, open requests get time to finish."""
-    listeners = [(router.public_app, _listen(settings.host, settings.port, "--port"))]
+    public = _Server(router.public_app, settings, secure=True)
+    servers = [(public, _listen(settings.host, settings.port, "--port"))]
     try:
         operator = _listen(settings.prometheus_host, settings.prometheus_port, "--prometheus-port")
-        listeners.append((router.operator_app, operator))
+        servers.append((_Server(router.operator_app, settings, secure=False), operator))
     except InputError as error:
         # A second router on one host should not fail over a port that nobody asked for.
         if settings.prometheus_port != Settings().prometheus_port:
-            listeners[0][1].close()
+            servers[0][1].close()
             raise
         log.warning("No operator's port: %s", error)
-    servers = [(_Server(app), listener) for app, listener in listeners]
     async with router.running():
         tasks = [asyncio.create_task(server.serve([listener])) for server, listener in servers]
         try:
-            yield [_url(listener) for _, listener in servers]
+            yield [_url(listener, server.config.is_ssl) for server, listener in servers]
         finally:
+            router.status.draining = True
             for (server, _), task in zip(servers, tasks, strict=True):
                 server.should_exit = True
                 await task
@@ -84,6 +105,6 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
         raise InputError(f"cannot listen on {host}:{port}: {cause}") from None
 
 
-def _url(listener: socket.socket) -> str:
+def _url(listener: socket.socket, secure: bool) -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{'https' if secure else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"

@@ -1,20 +1,20 @@
 """The index in a real redis-server."""
 
-import json
 import signal
-from array import array
 
+import msgspec
 import pytest
 
-from kvrouter.index.store import EXPIRY_SECONDS
+from kvrouter.index import store
 from tests.support.scripted import CLEARED, labels, removed, stored
 from tests.support.stage import ids, prompt_of, until
+from tests.support.stored import key, stored_blocks
 
 X, Y = ids(2001, 1), ids(2001, 2)
 
 
-def key(worker, name):
-    return f"kvrouter:v1:{{{worker.url}}}:{name}"
+def count(redis, worker):
+    return len(stored_blocks(redis.client, worker))
 
 
 async def stored_once(stage, redis, *events, **options):
@@ -36,7 +36,7 @@ async def test_a_restarted_router_is_warm_and_goes_on_following(redis, stage):
     await worker.publisher.publish(removed(X, 124), stored(longer, 125))
     await until(lambda: router.credit(longer) == [2016])
     await worker.publisher.publish(removed(longer, 10))
-    await until(lambda: redis.client.hlen(key(worker, "gpu")) == 10)
+    await until(lambda: count(redis, worker) == 10)
 
 
 async def test_an_anchored_prefix_and_a_modelled_cache_are_stored_too(redis, stage):
@@ -67,73 +67,92 @@ async def test_a_worker_that_restarted_meanwhile_keeps_no_credit(redis, stage, s
     worker.models[0]["id"] = "other" if sign == "model" else "m"
     router = await stage.router(worker, redis_url=redis.url)
     assert router.workers[0].cache.sizes()["gpu"] == 0
-    await until(lambda: not redis.client.exists(key(worker, "gpu")))
+    await until(lambda: count(redis, worker) == 0)
 
 
 async def test_a_clear_reaches_redis(redis, stage):
     worker = await stored_once(stage, redis, stored(X), CLEARED, stored(Y[:32]))
-    assert redis.client.hlen(key(worker, "gpu")) == 2
+    assert count(redis, worker) == 2
+
+
+@pytest.mark.parametrize(
+    ("replay", "restarted", "credit"), [(True, False, 2000), (True, True, 0), (False, False, 0)]
+)
+async def test_with_no_start_time_only_a_replay_can_vouch_for_stored_blocks(
+    redis, stage, replay, restarted, credit
+):
+    worker = await stage.worker(events={"replay": replay})
+    worker.started = None
+    router = await stage.router(worker, redis_url=redis.url)
+    await worker.publisher.publish(stored(X), seq=70)
+    await until(lambda: count(redis, worker) == 125)
+    await router.stop()
+    if restarted:
+        worker.publisher.restart()
+        await worker.publisher.publish(stored(Y), seq=900)
+    assert (await stage.router(worker, redis_url=redis.url)).credit(X) == [credit]
 
 
 async def test_format_1(redis, stage):
     """What users have stored must open in every later release, so these values may never change."""
     worker = await stage.worker(events={})
     state = {"model": "m", "block_size": 16, "started": 1000.0, "seq": 70, "exact": True}
-    redis.client.set(key(worker, "state"), json.dumps(state))
-    redis.client.hset(
-        key(worker, "gpu"), "11", bytes.fromhex("0000000000000000 353425eb137e5e40 972a2d7a2be86e73")
+    first, second = 0x405E7E13EB253435, 0x736EE82B7A2D2A97
+    gpu = {"labels": [11, 12], "values": [second, 5], "copies": {11: 1}, "ancestors": {11: [first]}}
+    entries = (
+        {"snapshot": "a"},
+        {"changes": {"gpu": gpu}},
+        {"changes": {"gpu": {"removed": [12]}}, "state": state},
     )
+    redis.client.rpush(key(worker, "log"), *map(msgspec.msgpack.encode, entries))
     router = await stage.router(worker, redis_url=redis.url)
-    assert router.credit(list(range(33))) == [32]
+    assert (router.credit(list(range(33))), len(router.workers[0].cache.tiers[0].labels)) == ([32], 1)
 
 
 async def test_keys_expire_and_hold_no_tokens(redis, stage):
     worker = await stored_once(stage, redis, stored(X, extra_keys=[["secret"]]))
-    names = sorted(name.decode() for name in redis.client.scan_iter())
-    assert names == [key(worker, "gpu"), key(worker, "state")]
-    assert all(0 < redis.client.ttl(name) <= EXPIRY_SECONDS for name in names)
+    log = key(worker, "log")
+    assert [name.decode() for name in redis.client.scan_iter()] == [log]
+    assert store.EXPIRY_SECONDS / 2 < redis.client.ttl(log) <= store.EXPIRY_SECONDS
     keys = prompt_of(X, salt="secret").keys("m", 16)
-    expected = {
-        b"%d" % label: array("Q", [0, ours]).tobytes() for label, ours in zip(labels(X), keys, strict=True)
-    }
-    assert redis.client.hgetall(names[0]) == expected
-    assert b"secret" not in redis.client.get(names[1])
+    assert stored_blocks(redis.client, worker) == dict(zip(labels(X), keys, strict=True))
+    entries = b"".join(redis.client.lrange(log, 0, -1))
+    assert b"secret" not in entries and msgspec.msgpack.encode(X[1]) not in entries
 
 
-@pytest.mark.parametrize("fault", ["killed", "frozen", "flushed"])
-async def test_requests_go_on_without_redis_and_the_store_is_rebuilt(redis, stage, fault):
+async def test_the_log_is_compacted_and_read_in_pages(redis, stage, monkeypatch):
+    for name, value in {"MIN_COMPACTED": 200, "CHUNK": 10, "PAGE": 4, "FLUSH_SECONDS": 0.01}.items():
+        monkeypatch.setattr(store, name, value)
     worker = await stage.worker(events={})
     router = await stage.router(worker, redis_url=redis.url)
-    await worker.publisher.publish(stored(X))
-    await until(lambda: redis.client.hlen(key(worker, "gpu")) == 125)
-    if fault == "flushed":
-        redis.client.flushall()
-    else:
-        redis.stop() if fault == "killed" else redis.process.send_signal(signal.SIGSTOP)
-    await worker.publisher.publish(stored(Y))
-    await until(lambda: router.credit(Y) == [2000])
-    assert (await router.complete(X)).status_code == 200
-    if fault != "flushed":
-
-        async def noticed():
-            return await router.metric("kvrouter_redis_up") == 0
-
-        await until(noticed)
-        redis.start() if fault == "killed" else redis.process.send_signal(signal.SIGCONT)
-    await until(
-        lambda: redis.client.hlen(key(worker, "gpu")) == 250 and redis.client.get(key(worker, "state"))
-    )
+    for event, blocks in [(stored(X), 125), (removed(X), 0)] * 20 + [(stored(Y), 125)]:
+        await worker.publisher.publish(event)
+        await until(lambda: count(redis, worker) == blocks)  # noqa: B023
+    await router.stop()
+    assert redis.client.llen(key(worker, "log")) < 20
+    assert (await stage.router(worker, redis_url=redis.url)).credit(Y) == [2000]
 
 
-@pytest.mark.parametrize("name", ["state", "gpu"])
-async def test_a_damaged_store_is_replaced(redis, stage, name):
+async def test_deployments_on_one_server_share_nothing(redis, stage):
     worker = await stored_once(stage, redis, stored(X))
-    redis.client.set(key(worker, name), "junk") if name == "state" else redis.client.hset(
-        key(worker, name), "1", ""
-    )
+    own, other = [
+        await stage.router(worker, redis_url=redis.url, redis_namespace=name) for name in ("kvrouter", "b")
+    ]
+    await other.reaches(1, "kvrouter_index_writer")
+    await own.reaches(1, "kvrouter_index_writer")
+    assert (own.credit(X), other.credit(X), await own.metric("kvrouter_peers")) == ([2000], [0], 0)
+
+
+@pytest.mark.parametrize("damage", ["another type", "junk", "uneven"])
+async def test_a_damaged_store_is_replaced(redis, stage, damage):
+    worker = await stored_once(stage, redis, stored(X))
+    uneven = msgspec.msgpack.encode({"changes": {"gpu": {"labels": [1]}}})
+    write = redis.client.set if damage == "another type" else redis.client.rpush
+    write(key(worker, "log"), uneven if damage == "uneven" else b"junk")
     router = await stage.router(worker, redis_url=redis.url)
     await worker.publisher.publish(stored(Y))
-    await until(lambda: router.credit(Y) == [2000] and redis.client.hlen(key(worker, "gpu")) == 125)
+    await router.reaches(1, "kvrouter_index_writer")
+    await until(lambda: router.credit(Y) == [2000] and count(redis, worker) == 125)
     assert router.credit(X) == [0]
 
 

@@ -9,17 +9,7 @@ import pytest
 from kvrouter import Policy
 from kvrouter.dispatch import upstream
 from tests.support.scripted import DONE, event, token
-from tests.support.stage import CHAT, chat, until
-
-
-async def connect(router, body):
-    """A client that reads and leaves only when told to."""
-    reader, writer = await asyncio.open_connection(*router.url.removeprefix("http://").split(":"))
-    data = json.dumps(body).encode()
-    writer.write(
-        b"POST %b HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%b" % (CHAT.encode(), len(data), data)
-    )
-    return reader, writer
+from tests.support.stage import CHAT, chat, raw_post, until
 
 
 async def prefills(exchange):
@@ -97,7 +87,7 @@ async def test_clients_that_leave_abort_their_work_and_leak_no_load(stage, phase
 
     worker = await stage.worker(script)
     router = await stage.router(worker, policy=Never() if phase == "queued" else "goodput")
-    clients = [await connect(router, chat(stream=phase != "before headers")) for _ in range(20)]
+    clients = [await router.connect(raw_post(chat(stream=phase != "before headers"))) for _ in range(20)]
 
     async def load():
         names = ("kvrouter_waiting_requests", "kvrouter_worker_in_flight_requests")
@@ -137,11 +127,10 @@ async def test_an_answer_cut_short_is_an_explicit_error(stage, ending):
     assert b"[DONE]" not in text
     assert json.loads(text.split(b"\n\n")[-2].removeprefix(b"data: "))["error"]["code"] == 502
     assert sum(len(worker.requests) for worker in workers) == 1
-    if ending != "closed inside an event":
-        async with openai.AsyncOpenAI(base_url=router.url + "/v1", api_key="-") as client:
-            with pytest.raises(openai.APIError, match="worker failed"):
-                async for _ in await client.chat.completions.create(**chat(stream=True)):
-                    pass
+    async with openai.AsyncOpenAI(base_url=router.url + "/v1", api_key="-") as client:
+        with pytest.raises(openai.APIError, match="worker failed"):
+            async for _ in await client.chat.completions.create(**chat(stream=True)):
+                pass
 
 
 async def test_a_stream_of_named_events_ends_without_done_or_with_a_named_error(stage):
@@ -158,14 +147,16 @@ async def test_a_stream_of_named_events_ends_without_done_or_with_a_named_error(
     assert failed.content.startswith(stop + b'event: error\ndata: {"type":"error"')
 
 
-async def test_a_plain_reply_cut_short_is_cut_for_the_client_too(stage):
+@pytest.mark.parametrize("held", [True, False])
+async def test_a_plain_reply_cut_short_is_an_error_or_cut_for_the_client_too(stage, held):
     async def script(exchange):
-        exchange.start_stream("application/json")
+        exchange.start_stream("application/json" if held else "text/plain")
         exchange.write(b'{"choices":')
         exchange.drop()
 
-    reader, _ = await connect(await stage.router(await stage.worker(script)), chat())
-    assert (await reader.read()).endswith(b'{"choices":\r\n')
+    router = await stage.router(await stage.worker(script))
+    reader, _ = await router.connect(raw_post(chat(), "connection: close"))
+    assert (await reader.read()).endswith(b'"code":502}}' if held else b'{"choices":\r\n')
 
 
 async def test_a_reply_that_ends_by_closing_is_whole(stage):
@@ -211,15 +202,25 @@ async def test_the_request_timeout_aborts_the_worker_and_tells_the_client(stage,
     await until(lambda: worker.requests[0].aborted)
 
 
-async def test_the_preamble_of_a_response_is_not_its_first_token(stage):
+async def test_the_preamble_of_a_response_waits_for_its_first_token_but_a_keep_alive_does_not(stage):
+    preamble = b"event: response.created\ndata: {}\n\nevent: response.in_progress\ndata: {}\n\n"
+    comment, delta = b": keep-alive\n\n", b"event: response.output_text.delta\ndata: {}\n\n"
+
     async def script(exchange):
         exchange.start_stream()
-        exchange.write(b"event: response.created\ndata: {}\n\nevent: response.in_progress\ndata: {}\n\n")
+        exchange.write(preamble)
+        await asyncio.sleep(0.05)
+        exchange.write(comment)
 
     worker = await stage.worker(script)
     router = await stage.router(worker)
     body = {"input": "hi", "stream": True}
-    async with router.http.stream("POST", "/v1/responses", json={**body, "request_id": "mine"}):
-        assert (router.workers[0].decoding, worker.requests[0].json) == (0, body)
-        worker.requests[0].write(b"event: response.output_text.delta\ndata: {}\n\n")
-        await until(lambda: router.workers[0].decoding)
+    async with router.http.stream("POST", "/v1/responses", json={**body, "request_id": "mine"}) as response:
+        chunks = response.aiter_raw()
+        assert (await anext(chunks), router.workers[0].decoding, worker.requests[0].json) == (
+            comment,
+            0,
+            body,
+        )
+        worker.requests[0].write(delta)
+        assert (await anext(chunks), router.workers[0].decoding) == (preamble + delta, 1)

@@ -75,14 +75,18 @@ class ScriptedWorker:
         self.requests, self.probes = [], []
         self.health, self.started, self.running, self.waiting, self.kv_usage = 200, 1000.0, 0, 0, 0.0
         self.publisher = None
+        self.series = {}  # more lines for /metrics
+        self.tls = None
         self.sources_status = 200
         self.port = 0
         self._connections = {}
 
     async def start(self):
-        self._server = await asyncio.start_server(self._serve, "127.0.0.1", self.port, backlog=1024)
+        self._server = await asyncio.start_server(
+            self._serve, "127.0.0.1", self.port, backlog=1024, ssl=self.tls
+        )
         self.port = self._server.sockets[0].getsockname()[1]
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"{'https' if self.tls else 'http'}://127.0.0.1:{self.port}"
         return self
 
     def stop_listening(self):
@@ -126,12 +130,12 @@ class ScriptedWorker:
 
     def _metrics(self):
         return (
-            f"process_start_time_seconds {self.started}\n"
+            f"process_start_time_seconds {self.started or 'NaN'}\n"
             f'vllm:cache_config_info{{block_size="16",num_gpu_blocks="{self.blocks}"}} 1.0\n'
             f'vllm:num_requests_running{{engine="0"}} {self.running}\n'
             f'vllm:num_requests_waiting{{engine="0"}} {self.waiting}\n'
             f'vllm:kv_cache_usage_perc{{engine="0"}} {self.kv_usage}\n'
-        )
+        ) + "".join(f"vllm:{name} {value}\n" for name, value in self.series.items())
 
 
 class Publisher:

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import json
 from contextlib import AsyncExitStack
 
 import httpx
@@ -21,6 +22,12 @@ COMPLETIONS = "/v1/completions"
 
 def chat(text="hi", **fields):
     return {"model": "m", "messages": [{"role": "user", "content": text}], **fields}
+
+
+def raw_post(body, *lines, path=CHAT):
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
+    head = [f"POST {path} HTTP/1.1", "host: x", f"content-length: {len(data)}", *lines, "", ""]
+    return "\r\n".join(head).encode() + data
 
 
 def ids(count, seed=0):
@@ -48,15 +55,13 @@ def metric(page, name, **labels):
     )
 
 
-class RunningRouter:
-    def __init__(self, router, urls, stack):
+class RouterClient:
+    def __init__(self, urls, stack):
         self.url, self.operator_url = urls
-        self.workers = router.registry.workers
         self.http = httpx.AsyncClient(
             base_url=self.url, timeout=20, trust_env=False, limits=httpx.Limits(max_connections=None)
         )
         stack.push_async_callback(self.http.aclose)
-        self.stop = stack.aclose
         self.get, self.post = self.http.get, self.http.post
 
     async def complete(self, tokens, **fields):
@@ -69,7 +74,25 @@ class RunningRouter:
         return (await self.get(f"{self.operator_url}/status")).json()
 
     async def metric(self, name, **labels):
-        return metric((await self.get("/metrics")).text, name, **labels)
+        return metric((await self.get(f"{self.operator_url}/metrics")).text, name, **labels)
+
+    async def reaches(self, value, name, **labels):
+        async def reached():
+            return await self.metric(name, **labels) == value or await asyncio.sleep(0.05)
+
+        await until(reached, 40)
+
+    async def connect(self, data=b""):
+        """A client that writes, reads and leaves only when told to."""
+        reader, writer = await asyncio.open_connection(*self.url.removeprefix("http://").split(":"))
+        writer.write(data)
+        return reader, writer
+
+
+class RunningRouter(RouterClient):
+    def __init__(self, router, urls, stack):
+        super().__init__(urls, stack)
+        self.workers, self.stop = router.registry.workers, stack.aclose
 
     def credit(self, tokens):
         """The tokens of this prompt that the index gives each worker."""

@@ -4,7 +4,7 @@ import asyncio
 import errno
 import os
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +38,8 @@ class ServedWorker:
     def __init__(self, worker: Worker, listener: socket.socket, tokenizer_folder: str) -> None:
         self.engine: Engine = worker.engine
         self.publisher = worker.publisher
+        self.address: tuple[str, int] = listener.getsockname()[:2]
+        self._worker = worker
         self.url = f"http://{_address(listener)}:{listener.getsockname()[1]}"
         app = build_app(worker, tokenizer_folder)
         self._server = _EmbeddedServer(
@@ -61,6 +63,7 @@ class ServedWorker:
 
     async def stop(self) -> None:
         """As in a crash: open connections are cut. May be called again."""
+        self._worker.withdraw_offers()
         for server in self._server.servers:
             server.close()
         self._server.should_exit = True
@@ -76,10 +79,16 @@ class ServedWorker:
 class Fleet:
     workers: list[ServedWorker]
     tokenizer_folder: str
+    _serve: Callable[[socket.socket], ServedWorker]
 
     @property
     def urls(self) -> list[str]:
         return [worker.url for worker in self.workers]
+
+    async def restart(self, number: int) -> None:
+        """Start a stopped worker afresh, at the same address."""
+        self.workers[number] = self._serve(_listen(*self.workers[number].address))
+        await self.workers[number].wait_started()
 
     async def stop(self) -> None:
         await asyncio.gather(*(worker.stop() for worker in self.workers))
@@ -110,13 +119,17 @@ async def emulated_fleet(
         pacer = Pacer(speed)
         stack.callback(pacer.stop)
         side_channel = SideChannel()
-        fleet = Fleet([], folder)
-        stack.push_async_callback(fleet.stop)
-        for listener in listeners:
+
+        def serve(listener: socket.socket) -> ServedWorker:
             publisher = Publisher(_address(listener), config.block_size, events, replay) if events else None
             link = Link(pacer.clock, link_bytes_per_second)
             worker = Worker(config, pacer, renderer, side_channel, link, publisher)
-            fleet.workers.append(ServedWorker(worker, listener, folder))
+            return ServedWorker(worker, listener, folder)
+
+        fleet = Fleet([], folder, serve)
+        stack.push_async_callback(fleet.stop)
+        for listener in listeners:
+            fleet.workers.append(serve(listener))
             await fleet.workers[-1].wait_started()
         yield fleet
 

@@ -42,6 +42,9 @@ class SideChannel:
             return None
         return Pull(prefill.pin, link)
 
+    def withdraw(self, engine_id: str) -> None:
+        self._offers = {key: held for key, held in self._offers.items() if key[0] != engine_id}
+
     def release(self, params: TransferParams) -> None:
         prefill = self._offers.pop((params.remote_engine_id, params.remote_request_id), None)
         if prefill and prefill.pin:

@@ -1,10 +1,11 @@
 """One emulated worker: turns requests into sequences on its engine."""
 
 import asyncio
+import sys
 from dataclasses import dataclass, field
 from uuid import uuid4
 
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64
 
 from kvrouter.prompt.keys import TOKEN_BYTES
 from kvrouter_loadtest.emulator.metrics import WorkerMetrics
@@ -14,11 +15,21 @@ from kvrouter_loadtest.emulator.protocol import MODEL_NAME, ApiError, Params, Tr
 from kvrouter_loadtest.emulator.publisher import Publisher
 from kvrouter_loadtest.emulator.renderer import Renderer
 from kvrouter_loadtest.engine import Engine, EngineConfig, Link, Sequence
-from kvrouter_loadtest.workload import filler
+from kvrouter_loadtest.workload import WORD_IDS
 
 # An answer runs to its limit. With none, a completion gets vLLM's default, and a chat comes to a stop.
 _DEFAULT_COMPLETION_TOKENS = 16
 _DEFAULT_CHAT_TOKENS = 32
+
+
+def greedy_answer(prompt: bytes, length: int, choice: int = 0) -> bytes:
+    """As in greedy decoding, each token depends on all before it, and on nothing else."""
+    context, answer = xxh3_64(prompt, choice), bytearray()
+    for _ in range(length):
+        token = WORD_IDS[context.intdigest() % len(WORD_IDS)].to_bytes(TOKEN_BYTES, sys.byteorder)
+        context.update(token)
+        answer += token
+    return bytes(answer)
 
 
 @dataclass(slots=True, eq=False)
@@ -95,6 +106,10 @@ class Worker:
         first = generation.sequences[0]
         return self._side_channel.offer(self._engine_id, first) if first.pin else None
 
+    def withdraw_offers(self) -> None:
+        """No decoder can read from a worker that has stopped."""
+        self._side_channel.withdraw(self._engine_id)
+
     def _sequence(self, generation: Generation, prompt: bytes, choice: int) -> Sequence:
         params, length, limit = (
             generation.params,
@@ -113,8 +128,7 @@ class Worker:
             self.metrics.observe(sequence)
             generation.progress.set()
 
-        # Like greedy decoding, the answer depends on the prompt alone.
-        answer = filler(xxh3_64_intdigest(prompt, choice), output)
+        answer = greedy_answer(prompt, output, choice)
         return Sequence(prompt + answer, length, params.cache_salt or "", on_finish=on_finish)
 
     def _submit(self, sequence: Sequence, transfer: TransferParams) -> None:

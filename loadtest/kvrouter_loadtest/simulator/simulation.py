@@ -66,7 +66,7 @@ class Simulation:
             self.clock.run()
         finally:
             gc.enable()
-        if self._scheduler.policy_failed:
+        if self._scheduler.policy_failures:
             raise InputError("the policy failed, as logged above, so the figures would not be its own")
         prefills, splits = (sum(w.dispatches[leg] for w in self.workers) for leg in (Leg.PREFILL, Leg.DECODE))
         return Result(self._outcomes, self._network.busiest(self.clock.now), splits, prefills - splits)

@@ -3,9 +3,11 @@
 import asyncio
 import re
 
+import msgspec
 from starlette.types import Scope
 from xxhash import xxh3_64_intdigest
 
+from kvrouter.api.admission import Admission, Key, Visit
 from kvrouter.api.errors import ApiError
 from kvrouter.api.forms import read_form
 from kvrouter.api.sanitize import without_transfer_params
@@ -15,7 +17,7 @@ from kvrouter.dispatch.headers import find
 from kvrouter.dispatch.legs import Call
 from kvrouter.dispatch.upstream import Headers
 from kvrouter.fleet.registry import Model, Registry
-from kvrouter.prompt.body import REMOVE, Body, BodyError
+from kvrouter.prompt.body import REMOVE, Body, BodyError, check_nesting
 from kvrouter.prompt.encoder import RUNS_NO_MODEL
 from kvrouter.prompt.keys import Prompt
 from kvrouter.prompt.reader import PromptReader
@@ -32,10 +34,12 @@ _SESSION_FIELDS = ("session_id", "prompt_cache_key", "user")
 
 
 class CallReader:
-    def __init__(self, registry: Registry, prompts: PromptReader, targets: Targets) -> None:
-        self._registry, self._prompts, self._targets = registry, prompts, targets
+    def __init__(
+        self, registry: Registry, prompts: PromptReader, targets: Targets, admission: Admission
+    ) -> None:
+        self._registry, self._prompts, self._targets, self._admission = registry, prompts, targets, admission
 
-    async def read(self, scope: Scope, data: bytes, arrival: float) -> Call:
+    async def read(self, scope: Scope, data: bytes, arrival: float, visit: Visit) -> Call:
         """Raises ApiError."""
         path, headers, query = scope["path"], scope["headers"], scope["query_string"]
         response_id = scope.get("path_params", {}).get("response_id")
@@ -45,7 +49,8 @@ class CallReader:
         # The path that was matched, not its spelling: the worker must not read it as another route.
         target = path.encode() + b"?" + query if query else path.encode()
         ticket = Ticket("", Prompt(), arrival, _NO_TARGETS)
-        call = Call(ticket, scope["method"].encode(), target, headers, data)
+        forwarded = self._admission.forwarded(headers) if visit.key else headers
+        call = Call(ticket, scope["method"].encode(), target, forwarded, data)
         try:
             if response_id is not None:
                 call.seeks, call.data = True, b""
@@ -53,16 +58,25 @@ class CallReader:
                 name, call.data = await asyncio.to_thread(read_form, find(headers, b"content-type"), data)
                 ticket.model = self._model(name).name
             else:
-                await self._read_json(call, path, without_transfer_params(Body(data)))
+                check_nesting(data)
+                body = without_transfer_params(Body(data))
+                await self._read_json(call, path, self._confined(body, visit.key) if visit.key else body)
         except BodyError as error:
-            encoded = find(headers, b"content-encoding") not in (b"", b"identity")
-            cause = "compressed requests are not supported" if encoded else error
-            raise ApiError(400, f"The request body cannot be parsed: {cause}") from None
+            raise ApiError(400, f"The request body cannot be parsed: {error}") from None
         # What runs no model must not queue behind prefills.
         if path not in RUNS_NO_MODEL and response_id is None:
-            ticket.slo = self._targets.slo(headers, ticket.prompt_tokens)
+            ticket.slo = self._targets.slo(headers, ticket.prompt_tokens, visit)
         ticket.session = _session(headers, call.body)
         return call
+
+    def _confined(self, body: Body, key: Key) -> Body:
+        """Without a priority above the usual at the worker, and in its tenant's part of the cache."""
+        changes: dict[str, object] = {}
+        if "priority" in body.fields and not bytes(body.fields["priority"]).isdigit():
+            changes["priority"] = REMOVE
+        if salt := self._admission.cache_salt(key, msgspec.json.encode(body.get("cache_salt"))):
+            changes["cache_salt"] = salt
+        return Body(body.edited(changes)) if changes else body
 
     async def _read_json(self, call: Call, path: str, body: Body) -> None:
         ticket, model = call.ticket, self._model(body.get("model"))

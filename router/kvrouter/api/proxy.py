@@ -2,16 +2,17 @@
 
 import asyncio
 import logging
-import math
 import time
 
 from starlette.types import Receive, Scope, Send
 
+from kvrouter.api.admission import Admission, Visit
 from kvrouter.api.calls import CallReader
 from kvrouter.api.errors import ApiError, send_error
-from kvrouter.dispatch.dispatcher import Dispatcher, NoWorker, Refused
-from kvrouter.dispatch.headers import find
-from kvrouter.dispatch.legs import Call, WorkerFailed
+from kvrouter.api.upload import ClientLeft, read_body
+from kvrouter.dispatch.dispatcher import Dispatcher
+from kvrouter.dispatch.failures import NotResumable, NoWorker, Refused, WorkerFailed
+from kvrouter.dispatch.legs import Call
 from kvrouter.dispatch.relay import Client
 from kvrouter.telemetry.metrics import Metrics
 from kvrouter.telemetry.recorder import Recorder, Tally
@@ -21,13 +22,10 @@ log = logging.getLogger("kvrouter.api")
 CLIENT_LEFT = 499  # nginx's status for it; never sent
 
 
-class ClientLeft(Exception):
-    pass
-
-
 class Proxy:
     def __init__(
         self,
+        admission: Admission,
         calls: CallReader,
         dispatcher: Dispatcher,
         metrics: Metrics,
@@ -38,21 +36,23 @@ class Proxy:
     ) -> None:
         self._calls, self._dispatcher, self._metrics = calls, dispatcher, metrics
         self._discovered, self._max_body_bytes, self._timeout = discovered, max_body_bytes, timeout
-        self._recorder = recorder
+        self._admission, self._recorder = admission, recorder
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         tally = Tally(send) if self._recorder else None
         arrival, client = time.monotonic(), Client(tally or send)
+        visit: Visit | None = None
         call: Call | None = None
         watcher: asyncio.Task[None] | None = None
         error: ApiError | None = None
         status = 500
         try:
+            visit = self._admission.admit(scope["headers"], arrival)
             async with asyncio.timeout(self._timeout) as deadline:
-                data = await self._read_body(scope, receive)
+                data = await read_body(scope["headers"], receive, self._max_body_bytes, visit)
                 watcher = asyncio.create_task(_expire_on_disconnect(receive, deadline))
                 await self._discovered.wait()
-                call = await self._calls.read(scope, data, arrival)
+                call = await self._calls.read(scope, data, arrival, visit)
                 await self._dispatcher.serve(call, client)
             status = client.status
         except ClientLeft:
@@ -62,7 +62,10 @@ class Proxy:
                 status = CLIENT_LEFT
             else:
                 error = ApiError(504, f"The request took over {self._timeout:g} s.")
-        except (ApiError, Refused, NoWorker, WorkerFailed) as failure:
+        except asyncio.CancelledError:
+            # Only the server cancels a request, when its time to shut down is up.
+            error = ApiError(503, "The router is shutting down.")
+        except (ApiError, Refused, NoWorker, WorkerFailed, NotResumable) as failure:
             error = _as_api_error(failure)
         except Exception:
             log.exception("A request failed in the router")
@@ -70,6 +73,8 @@ class Proxy:
         finally:
             if watcher:
                 watcher.cancel()
+            if visit:
+                visit.close()
             status = error.status if error else status
             self._metrics.count_request(
                 call.ticket.model if call else "",
@@ -82,19 +87,6 @@ class Proxy:
         if error:
             await send_error(client, error, named_events=call is not None and not call.ends_with_done)
 
-    async def _read_body(self, scope: Scope, receive: Receive) -> bytes:
-        chunks, size = [], 0
-        declared = int(find(scope["headers"], b"content-length") or 0)
-        while max(declared, size) <= self._max_body_bytes:
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                raise ClientLeft
-            chunks.append(message["body"])
-            size += len(message["body"])
-            if not message["more_body"] and size <= self._max_body_bytes:
-                return b"".join(chunks)
-        raise ApiError(413, f"The request body is over the limit of {self._max_body_bytes} bytes.")
-
 
 async def _expire_on_disconnect(receive: Receive, deadline: asyncio.Timeout) -> None:
     """A client that leaves ends its request the way a timeout does, whatever it is waiting for."""
@@ -104,10 +96,11 @@ async def _expire_on_disconnect(receive: Receive, deadline: asyncio.Timeout) -> 
         deadline.reschedule(0)
 
 
-def _as_api_error(failure: ApiError | Refused | NoWorker | WorkerFailed) -> ApiError:
+def _as_api_error(failure: ApiError | Refused | NoWorker | WorkerFailed | NotResumable) -> ApiError:
     if isinstance(failure, Refused):
-        retry_after = [(b"retry-after", b"%d" % math.ceil(failure.retry_after))]
-        return ApiError(429, "The fleet is too busy to serve this request.", headers=retry_after)
+        return ApiError.busy("The fleet is too busy to serve this request.", failure.retry_after)
+    if isinstance(failure, NotResumable):
+        return ApiError(502, f"The worker failed, and this answer cannot be resumed: {failure}.")
     if isinstance(failure, NoWorker):
         return ApiError(503, "No worker of this model is up.")
     if isinstance(failure, WorkerFailed):

@@ -11,9 +11,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from kvrouter.api.admission import Admission
 from kvrouter.api.calls import COMPLETION_ROUTES, FORM_ROUTES
-from kvrouter.api.errors import ApiError
+from kvrouter.api.errors import ApiError, send_error
 from kvrouter.api.proxy import Proxy
+from kvrouter.dispatch.relay import Client
 from kvrouter.fleet.registry import Registry
 from kvrouter.telemetry.metrics import Metrics
 from kvrouter.telemetry.status import Status
@@ -48,7 +50,12 @@ FORWARDED_ROUTES = (
 
 
 def public_app(
-    proxy: Proxy, registry: Registry, discovered: asyncio.Event, status: Status, metrics: Metrics
+    proxy: Proxy,
+    admission: Admission,
+    registry: Registry,
+    discovered: asyncio.Event,
+    status: Status,
+    metrics: Metrics,
 ) -> ASGIApp:
     async def models(request: Request) -> Response:
         await discovered.wait()
@@ -61,8 +68,15 @@ def public_app(
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         # Starlette's middleware would add a tenth to the CPU time of a small request.
-        direct = scope["method"] == "POST" and scope["path"] in COMPLETION_ROUTES
-        await (proxy if direct else routed)(scope, receive, send)
+        if scope["method"] == "POST" and scope["path"] in COMPLETION_ROUTES:
+            return await proxy(scope, receive, send)
+        try:
+            if scope["path"] not in ("/health", "/ready"):
+                admission.authenticate(scope["headers"])
+        except ApiError as error:
+            metrics.count_request("", error.status, None, 0.0)
+            return await send_error(Client(send), error)
+        return await routed(scope, receive, send)
 
     return app
 

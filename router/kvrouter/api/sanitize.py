@@ -1,5 +1,7 @@
 """Strips a client's own transfer parameters, which could pin memory or make a worker dial any host."""
 
+import re
+
 from msgspec import Raw
 
 from kvrouter.prompt.body import REMOVE, Body
@@ -9,6 +11,7 @@ _TRANSFER_PARAMS = ("kv_transfer_params", "ec_transfer_params")
 _CARRIERS = ("vllm_xargs", "sampling_params", "extra_args")
 _WATCHED = frozenset(_TRANSFER_PARAMS + _CARRIERS)
 _DEPTH = 2
+_SUSPECT = re.compile(rb"_transfer_params|\\u00[5-7]")  # or an escaped letter
 
 
 def without_transfer_params(body: Body, depth: int = _DEPTH) -> Body:
@@ -21,4 +24,5 @@ def without_transfer_params(body: Body, depth: int = _DEPTH) -> Body:
             nested = Body(data)
             if (clean := without_transfer_params(nested, depth - 1)) is not nested:
                 changes[name] = Raw(clean.data)
-    return Body(body.edited(changes)) if changes else body
+    # A repeated key hides its earlier value from this parser, but perhaps not from the worker's.
+    return Body(body.edited(changes)) if changes or _SUSPECT.search(body.data) else body

@@ -4,6 +4,7 @@ import math
 
 from msgspec import structs
 
+from kvrouter.api.admission import Visit
 from kvrouter.api.errors import ApiError
 from kvrouter.config.settings import Settings, SloClass
 from kvrouter.dispatch.upstream import Headers
@@ -26,12 +27,13 @@ class Targets:
         }
         self._usual = self._slo(self._default, 0)
 
-    def slo(self, headers: Headers, prompt_tokens: int) -> SLO:
+    def slo(self, headers: Headers, prompt_tokens: int, visit: Visit) -> SLO:
         """Raises ApiError."""
         asked = {name: value for name, value in headers if name.startswith(b"x-slo-")}
-        targets = self._default
-        if not (asked or targets.ttft_ms_per_token):
+        if not (asked or visit.key or self._default.ttft_ms_per_token):
             return self._usual
+        granted = visit.key and visit.key.settings.slo_class
+        targets = own_class = self._classes[granted.lower().encode()] if granted else self._default
         if (name := asked.get(_CLASS_HEADER)) is not None:
             if name.lower() not in self._classes:
                 raise ApiError(400, "X-SLO-Class names no class of this router.")
@@ -39,12 +41,21 @@ class Targets:
         own = {
             _HEADERS[name]: _milliseconds(name, value) for name, value in asked.items() if name in _HEADERS
         }
-        return self._slo(structs.replace(targets, **own), prompt_tokens)
+        slo = self._slo(structs.replace(targets, **own), prompt_tokens)
+        return _within(slo, self._slo(own_class, prompt_tokens), visit.over_share) if visit.key else slo
 
     def _slo(self, targets: SloClass, prompt_tokens: int) -> SLO:
         ttft_ms = (targets.ttft_ms or 0) + (targets.ttft_ms_per_token or 0) * prompt_tokens
         ttft, tpot, itl = (ms / 1000 if ms else None for ms in (ttft_ms, targets.tpot_ms, targets.itl_ms))
         return SLO(ttft=ttft, tpot=tpot, itl=itl, priority=targets.priority, max_wait=self._max_wait)
+
+
+def _within(asked: SLO, best: SLO, over_share: bool) -> SLO:
+    """No target tighter than the key's class has, and none that it lacks."""
+    pairs = (asked.ttft, best.ttft), (asked.tpot, best.tpot), (asked.itl, best.itl)
+    ttft, tpot, itl = (least and max(target or 0, least) for target, least in pairs)
+    priority = min(asked.priority, best.priority) - over_share
+    return SLO(ttft=ttft, tpot=tpot, itl=itl, priority=priority, max_wait=best.max_wait)
 
 
 def _milliseconds(name: bytes, value: bytes) -> float:

@@ -12,10 +12,10 @@ from kvrouter.config.file import read_file
 from kvrouter.config.settings import Settings, WorkerSettings
 from kvrouter.errors import InputError
 from kvrouter.fleet.worker import Role
+from kvrouter.index.redis_url import read_redis_url
 
 _FLEET_KEYS = {"worker_urls": Role.COLOCATED, "prefill": Role.PREFILL, "decode": Role.DECODE}
-_FILE_ONLY = ("workers", "models", "slo_classes")
-_REDIS_URL = re.compile(r"rediss?://([^/?#]*@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\d*)?(\?.*)?|unix://.+")
+_FILE_ONLY = ("workers", "models", "slo_classes", "client_keys")
 _CASELESS = ("log_level", "kv_connector")
 
 
@@ -107,9 +107,26 @@ def _template_text(value: str | None) -> str | None:
         raise InputError(f"cannot read the chat template {value}: {error}") from None
 
 
+def _check_keys(settings: Settings) -> None:
+    if settings.isolate_tenants and not settings.client_keys:
+        raise InputError("--isolate-tenants needs client_keys in the config file")
+    classes, seen = {name.lower() for name in settings.slo_classes}, set()
+    for number, entry in enumerate(settings.client_keys):
+        if not re.fullmatch(r"[!-~]+", entry.key):
+            raise InputError(f"client_keys[{number}].key must be ASCII, with no spaces")
+        if entry.key in seen:
+            raise InputError(f"client_keys[{number}].key is given twice")
+        if entry.slo_class and entry.slo_class.lower() not in classes:
+            raise InputError(f"client_keys[{number}].slo_class: slo_classes has no {entry.slo_class!r}")
+        seen.add(entry.key)
+
+
 def _check(settings: Settings) -> None:
-    if settings.redis_url and not _REDIS_URL.fullmatch(settings.redis_url):
-        raise InputError("--redis-url is not a Redis URL; write it like redis://host:6379/0")
+    if settings.redis_url:
+        read_redis_url(settings.redis_url)
+    if settings.tls_key_path and not settings.tls_cert_path:
+        raise InputError("--tls-key-path needs --tls-cert-path")
+    _check_keys(settings)
     roles = {worker.role for worker in settings.workers}
     if not roles:
         raise InputError("no workers: give --worker-urls URL..., or --prefill URL and --decode URL")

@@ -40,6 +40,14 @@ class SloClass(Struct, forbid_unknown_fields=True):
     priority: int = 0
 
 
+class ClientKey(Struct, forbid_unknown_fields=True):
+    key: str
+    tenant: Annotated[str, Meta(min_length=1)]
+    slo_class: str | None = None
+    max_concurrent_requests: Annotated[int, Meta(gt=0)] = 1024
+    requests_per_second: _Positive | None = None
+
+
 class Settings(Struct, forbid_unknown_fields=True):
     worker_urls: Annotated[list[str], _help("workers that both prefill and decode", "URL")] = []
     prefill: Annotated[list[str], _help("a prefill worker; repeatable", "URL")] = []
@@ -64,18 +72,31 @@ class Settings(Struct, forbid_unknown_fields=True):
     cache_threshold: Annotated[float, _help("cache_aware: least share cached", "SHARE", ge=0, le=1)] = 0.3
     balance_abs_threshold: Annotated[int, _help("cache_aware: most difference in load", "N", ge=0)] = 64
     balance_rel_threshold: Annotated[float, _help("cache_aware: most ratio of loads", "RATIO", ge=0)] = 1.5
-    redis_url: Annotated[str | None, _help("where to store the index, for warm restarts", "URL")] = None
+    redis_url: Annotated[str | None, _help("where replicas share the index and the load", "URL")] = None
+    redis_namespace: Annotated[
+        str, _help("keeps deployments apart on one Redis", "NAME", pattern=r"^[\w.:-]+\Z")
+    ] = "kvrouter"
     tokenizer: Annotated[
         str | None, _help("folder or hub id, if not the one that workers report", "NAME")
     ] = None
     chat_template: Annotated[str | None, _help("the template that workers were given, if any", "FILE")] = None
     api_key: Annotated[str | None, _help("key for the router's own calls to workers", "KEY")] = None
+    isolate_tenants: Annotated[bool, _help("let no tenant hit another's cached prompts")] = False
+    tls_cert_path: Annotated[str | None, _help("certificate chain, to serve clients over TLS", "FILE")] = None
+    tls_key_path: Annotated[str | None, _help("its private key, if not in the same file", "FILE")] = None
+    ca_cert_path: Annotated[str | None, _help("the authority to trust for https workers", "FILE")] = None
     host: Annotated[str, _help("address for clients", "HOST")] = "127.0.0.1"
     port: Annotated[_Port, _help("port for clients", "PORT")] = 30000
     prometheus_host: Annotated[str, _help("address for operators", "HOST")] = "127.0.0.1"
     prometheus_port: Annotated[_Port, _help("port for operators: /metrics and /status", "PORT")] = 29000
     max_payload_size: Annotated[int, _help("largest request body", "BYTES", gt=0)] = 512 << 20
+    max_waiting_bytes: Annotated[int, _help("of all open requests' bodies together", "BYTES", gt=0)] = 2 << 30
     request_timeout_secs: Annotated[_Positive, _help("longest that a request may take", "S")] = 1800
+    idle_timeout_secs: Annotated[_Positive, _help("longest silence in an upload or a stream", "S")] = 120
+    stall_timeout_secs: Annotated[_Positive, _help("eject a worker after so long with no progress", "S")] = 30
+    shutdown_grace_period_secs: Annotated[
+        int, _help("how long open requests may go on after SIGTERM", "S", ge=0)
+    ] = 180
     record: Annotated[str | None, _help("add each request to this trace, with no text", "FILE")] = None
     log_level: Annotated[
         Literal["debug", "info", "warning", "error", "critical"],
@@ -84,6 +105,7 @@ class Settings(Struct, forbid_unknown_fields=True):
     workers: list[WorkerSettings] = []
     models: dict[str, ModelSettings] = {}
     slo_classes: dict[str, SloClass] = {}
+    client_keys: list[ClientKey] = []
 
     @property
     def policy_options(self) -> dict[str, float]:

@@ -1,70 +1,113 @@
-"""Takes a request through scheduling and out to its workers, again if one fails before the first byte."""
+"""Takes a request through scheduling and out to its workers, and again if one of them fails."""
 
 import asyncio
 import logging
+import time
+from collections import Counter
+from functools import partial
 
-from kvrouter.dispatch.legs import RETRIED_STATUSES, Call, ErrorReply, Legs, WorkerFailed
+from starlette.types import Message
+
+from kvrouter.dispatch.failures import ErrorReply, NotResumable, NoWorker, Refused, WorkerFailed
+from kvrouter.dispatch.legs import Call, Legs
 from kvrouter.dispatch.relay import Client
-from kvrouter.dispatch.upstream import ConnectError, StaleConnection
-from kvrouter.fleet.registry import Registry
-from kvrouter.scheduling.contract import Refuse
+from kvrouter.dispatch.resume import Resumer
+from kvrouter.dispatch.retries import Failures, Retries
+from kvrouter.prompt.body import Body, BodyError
+from kvrouter.prompt.keys import Prompt
+from kvrouter.scheduling.contract import SLO, Refuse
 from kvrouter.scheduling.queue import TICK_SECONDS, Outcome, Plan, Scheduler, Ticket
 
 log = logging.getLogger("kvrouter.dispatch")
 
-MAX_RETRIES = 2
-
-
-class Refused(Exception):
-    def __init__(self, retry_after: float) -> None:
-        self.retry_after = retry_after
-
-
-class NoWorker(Exception):
-    pass
-
 
 class Dispatcher:
-    def __init__(self, scheduler: Scheduler, registry: Registry, legs: Legs) -> None:
-        self.retries = 0
-        self._scheduler, self._registry, self._legs = scheduler, registry, legs
+    def __init__(self, scheduler: Scheduler, legs: Legs, retries: Retries, resumer: Resumer) -> None:
+        self.retries = retries
+        self.broken_streams: Counter[str] = Counter(resumed=0, unresumable=0)
+        self._scheduler, self._legs, self._resumer = scheduler, legs, resumer
         self._tick_timer: asyncio.TimerHandle | None = None
 
-    async def serve(self, call: Call, client: Client) -> None:
-        """Raises Refused, NoWorker or WorkerFailed. Cancelling it aborts the workers' part."""
-        ticket, failures, retrying = call.ticket, 0, False
+    async def serve(self, first: Call, client: Client) -> None:
+        """Raises Refused, NoWorker, WorkerFailed or NotResumable. Cancelling it aborts the workers' part."""
+        self.retries.count_request()
+        call, retrying = first, False
+        failures: Failures | None = None
         failure: WorkerFailed | None = None
-        while failures <= MAX_RETRIES:
-            completed = False
-            try:
-                plan = await self._decide(ticket)
-                if isinstance(plan, Refuse):
-                    raise Refused(plan.retry_after)
-                if not isinstance(plan, Plan):
-                    break
-                self.retries += retrying
+        try:
+            while isinstance(plan := await self._decide(call.ticket), Plan):
+                self.retries.made += retrying
                 retrying = False
-                if plan.answer is None:
-                    await self._legs.warm(call, plan)
-                    continue
-                await self._legs.answer(call, plan, client)
-                completed = client.status == 200
-                return
-            except WorkerFailed as error:
-                self._blame(ticket, error)
-                status = error.cause.status if isinstance(error.cause, ErrorReply) else None
-                if call.seeks and status == 404:
-                    failure = failure or error  # the one that failed otherwise may be the one that has it
-                    continue
-                failure, retrying = error, True
-                if client.status or (status and status not in RETRIED_STATUSES):
-                    break
-                failures += 1
-            finally:
-                self._scheduler.release(ticket, completed)
-        if failure is None or not isinstance(reply := failure.cause, ErrorReply):
-            raise failure or NoWorker
-        await client.reply(reply.status, reply.headers, reply.body)
+                try:
+                    await (
+                        self._legs.answer(call, plan, client) if plan.answer else self._legs.warm(call, plan)
+                    )
+                except WorkerFailed as error:
+                    failures = failures or Failures(excluded=call.ticket.excluded)
+                    if call.seeks and error.status == 404:
+                        failure = failure or error  # the one that failed otherwise may be the one that has it
+                        failures.excluded += (error.worker,)
+                    else:
+                        failure, retrying = error, True
+                        if not self.retries.allow(failures, error, plan):
+                            break
+                else:
+                    if plan.answer:
+                        if completed := client.status == 200:
+                            self.retries.served(plan, failures)
+                        self._scheduler.release(call.ticket, completed)
+                        return
+                self._scheduler.release(call.ticket)
+                if retrying and client.status:
+                    assert failure and failures
+                    if client.transcript is None:
+                        break
+                    if client.first_token_at is not None:
+                        if (rest := await self._resume(first, client, failure, failures)) is None:
+                            return
+                        call = rest
+                if failures:
+                    call.ticket.excluded = failures.excluded
+        finally:
+            self._scheduler.release(call.ticket)
+        if isinstance(plan, Refuse):
+            raise Refused(plan.retry_after)
+        await _give_up(client, failure)
+
+    async def _resume(
+        self, first: Call, client: Client, failure: WorkerFailed, failures: Failures
+    ) -> Call | None:
+        """None if the stream has been ended."""
+        assert client.transcript
+        fetch = partial(self._fetch, first, failures)
+        try:
+            rest = await self._resumer.rest_of(first, client.transcript.read(), fetch, time.monotonic())
+        except NotResumable as why:
+            self.broken_streams["unresumable"] += 1
+            log.info("A stream of %s cannot be resumed: %s", failure.worker.name, why)
+            if not (isinstance(failure.cause, ErrorReply) and (rest := failure.cause.events)):
+                raise
+        else:
+            self.broken_streams["resumed"] += 1
+        if isinstance(rest, Call):
+            return rest
+        await client.end_stream(rest)
+        return None
+
+    async def _fetch(self, first: Call, failures: Failures, target: bytes, data: bytes) -> Body:
+        """A call of the router's own, on behalf of a request. A reply that is not JSON reads as empty."""
+        chunks: list[bytes] = []
+
+        async def collect(message: Message) -> None:
+            chunks.append(message.get("body", b""))
+
+        ticket = Ticket(first.ticket.model, Prompt(), time.monotonic(), SLO(), excluded=failures.excluded)
+        headers = [header for header in first.headers if header[0] != b"accept-encoding"]
+        await self.serve(Call(ticket, b"POST", target, headers, data), Client(collect))
+        try:
+            return Body(b"".join(chunks))
+        except BodyError:
+            return Body(b"{}")
 
     async def _decide(self, ticket: Ticket) -> Outcome:
         loop = asyncio.get_running_loop()
@@ -80,13 +123,13 @@ class Dispatcher:
         loop = asyncio.get_running_loop()
         self._tick_timer = loop.call_later(TICK_SECONDS, self._tick) if self._scheduler.waiting else None
 
-    def _blame(self, ticket: Ticket, failure: WorkerFailed) -> None:
-        worker, cause = failure.worker, failure.cause
-        if not isinstance(cause, StaleConnection):
-            ticket.excluded += (worker,)
-        if isinstance(cause, ConnectError) and worker.healthy:
-            log.warning("%s is down: %s", worker.name, cause)
-            self._registry.set_healthy(worker, False)
-        else:
-            level = logging.DEBUG if isinstance(cause, ErrorReply) else logging.WARNING
-            log.log(level, "%s failed a request: %s", worker.name, cause)
+
+async def _give_up(client: Client, failure: WorkerFailed | None) -> None:
+    """The last worker's own account of the failure is passed on, if it gave one."""
+    reply = failure.cause if failure else None
+    if isinstance(reply, ErrorReply) and not client.status:
+        await client.reply(reply.status, reply.headers, reply.body)
+    elif isinstance(reply, ErrorReply) and reply.events:
+        await client.end_stream(reply.events)
+    else:
+        raise failure or NoWorker

@@ -21,6 +21,7 @@ _HOP_BY_HOP = frozenset(
 _ROUTER_OWNED = _HOP_BY_HOP | {
     b"host",
     b"content-length",
+    b"content-encoding",
     b"expect",
     b"x-request-id",
     b"x-data-parallel-rank",

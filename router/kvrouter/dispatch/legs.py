@@ -9,8 +9,9 @@ from functools import partial
 import msgspec
 from msgspec import Raw
 
-from kvrouter.dispatch import usage
+from kvrouter.dispatch import sse, usage
 from kvrouter.dispatch.connectors import Connector
+from kvrouter.dispatch.failures import RETRIED_STATUSES, ErrorReply, WorkerFailed
 from kvrouter.dispatch.headers import for_client, for_worker
 from kvrouter.dispatch.relay import Client, relay
 from kvrouter.dispatch.upstream import ConnectError, Connection, Headers, Pool, StaleConnection, UpstreamError
@@ -18,8 +19,6 @@ from kvrouter.fleet.worker import Worker
 from kvrouter.prompt.body import Body, BodyError
 from kvrouter.scheduling.queue import Plan, Scheduler, Ticket
 
-# Busy or broken: another worker may do better. None of them takes a worker out.
-RETRIED_STATUSES = frozenset({429, 500, 502, 503, 504})
 MAX_REPLY_BYTES = 1 << 26  # of an error or a prefill leg
 MAX_RELEASES = 1024
 RELEASE_SECONDS = 30.0  # by then the prefiller's lease has run out
@@ -40,22 +39,7 @@ class Call:
     seeks: bool = False
     # The true hit, once warming has made the workers' figures meaningless.
     cached_tokens: int | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class ErrorReply:
-    status: int
-    headers: Headers
-    body: bytes
-
-    def __str__(self) -> str:
-        return f"it answered {self.status}"
-
-
-class WorkerFailed(Exception):
-    def __init__(self, worker: Worker, cause: ErrorReply | Exception) -> None:
-        super().__init__(str(cause))
-        self.worker, self.cause = worker, cause
+    splice: Callable[[bytes], bytes] | None = None  # for the events of a continuation
 
 
 class Legs:
@@ -73,7 +57,8 @@ class Legs:
         assert plan.answer
         worker, cached_tokens, handle = plan.answer.worker, call.cached_tokens, None
         # Both legs carry the same request id, by which older vLLMs pair them.
-        headers = for_worker(call.headers, readable_reply=bool(plan.prefill) or cached_tokens is not None)
+        edited = bool(plan.prefill or call.splice) or cached_tokens is not None
+        headers = for_worker(call.headers, readable_reply=edited)
         if plan.prefill:
             assert call.body
             data = self._connector.prefill_body(call.body)
@@ -86,15 +71,18 @@ class Legs:
                 reply = await self._exchange(worker, call.method, call.target, headers, call.data)
             else:
                 reply = await self._hand_over(call, worker, headers, handle)
+            readers = self._pools[plan.prefill.worker].readers if plan.prefill else set()
+            readers.add(reply)
             try:
                 await reply.readable()
                 if reply.status in RETRIED_STATUSES or (call.seeks and reply.status == 404):
-                    raise WorkerFailed(worker, await _error_reply(reply))
+                    raise await _error_reply(reply)
                 progress = partial(self._scheduler.progress, plan.answer) if reply.status == 200 else _ignore
-                await relay(reply, client, progress, cached_tokens, call.ends_with_done)
+                await relay(reply, client, progress, _editor(call, cached_tokens), call.ends_with_done)
             finally:
+                readers.discard(reply)
                 reply.release()
-        except UpstreamError as error:
+        except (UpstreamError, ErrorReply) as error:
             raise WorkerFailed(worker, error) from None
 
     async def warm(self, call: Call, plan: Plan) -> None:
@@ -129,6 +117,8 @@ class Legs:
                 if reply.status != 200:
                     raise WorkerFailed(worker, await _error_reply(reply))
                 prefilled = Body(await reply.read_all(MAX_REPLY_BYTES))
+                if usage.ABORTED in prefilled.data:
+                    raise WorkerFailed(worker, sse.aborted())
             finally:
                 reply.release()
         except (UpstreamError, BodyError) as error:
@@ -199,6 +189,13 @@ class Legs:
                     finally:
                         connection.release()
                     return
+
+
+def _editor(call: Call, cached_tokens: int | None) -> Callable[[bytes], bytes] | None:
+    if cached_tokens is None:
+        return call.splice
+    splice = call.splice or bytes
+    return lambda data: splice(usage.with_cached_tokens(data, cached_tokens))
 
 
 async def _error_reply(reply: Connection) -> ErrorReply:

@@ -46,6 +46,7 @@ class Connection(asyncio.Protocol):
         self._unread = 0
         self._answered = self._body_begun = self._reusable = self._expecting = False
         self._waiter: asyncio.Future[None] | None = None
+        self._silence: tuple[object, float] = None, 0.0
 
     def send(self, method: bytes, target: bytes, headers: bytes, body: bytes) -> None:
         self.status, self.headers = 0, []
@@ -78,15 +79,21 @@ class Connection(asyncio.Protocol):
             self._waiter = self._loop.create_future()
             await self._waiter
 
-    async def read_all(self, limit: int) -> bytes:
+    async def read_up_to(self, limit: int) -> bytes:
+        """Returns at the reply's end, or once it has more than `limit` bytes."""
+        if self.done:
+            return self.take()
         body = bytearray()
         while True:
             await self.readable()
             body += self.take()
-            if len(body) > limit:
-                raise UpstreamError(f"the reply is over {limit} bytes")
-            if self.done:
+            if self.done or len(body) > limit:
                 return bytes(body)
+
+    async def read_all(self, limit: int) -> bytes:
+        if len(body := await self.read_up_to(limit)) > limit:
+            raise UpstreamError(f"the reply is over {limit} bytes")
+        return body
 
     def release(self) -> None:
         """Back to the pool; or closed, which makes the worker abort an unfinished request."""
@@ -99,10 +106,21 @@ class Connection(asyncio.Protocol):
         self.closed = True
         self._transport.abort()
 
-    def fail_if_unanswered(self) -> None:
-        if self._expecting and not self._body_begun:
+    def fail(self, *, if_unanswered: bool = False) -> None:
+        if self._expecting and not (if_unanswered and self._body_begun):
             self.idle_since = None  # not to be taken for stale, and sent again
             self.close()
+
+    @property
+    def awaited(self) -> bool:
+        """The router waits for the worker here, rather than for a slow client."""
+        return self._waiter is not None and not self._waiter.done()
+
+    def silent_seconds(self, now: float) -> float:
+        """In mid-reply. It counts from the first call that finds it waiting, so that reads cost nothing."""
+        if not (self._body_begun and self.awaited and self._silence[0] is self._waiter):
+            self._silence = self._waiter, now
+        return now - self._silence[1]
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._transport = transport
@@ -164,6 +182,7 @@ class Pool:
         self._tls = tls if parts.scheme == "https" else None
         self._address = (parts.hostname or "", parts.port or (443 if self._tls else 80))
         self.connections: set[Connection] = set()
+        self.readers: set[Connection] = set()  # to decoders that were handed its KV
         self._idle: deque[Connection] = deque()
         self._sweep_timer: asyncio.TimerHandle | None = None
 
@@ -191,8 +210,8 @@ class Pool:
 
     def fail_unanswered(self) -> None:
         """The worker is dead but its sockets are open: what has no first byte yet can still go elsewhere."""
-        for connection in list(self.connections):
-            connection.fail_if_unanswered()
+        for connection in self.connections | self.readers:
+            connection.fail(if_unanswered=True)
 
     def _sweep(self) -> None:
         loop = asyncio.get_running_loop()

@@ -6,9 +6,8 @@ Generated text cannot match these patterns: inside a JSON string, every quote is
 import re
 
 _CACHED = re.compile(rb'("prompt_tokens_details"\s*:\s*\{(?:[^{}]|\{[^{}]*\})*?"cached_tokens"\s*:\s*)(\d+)')
+ABORTED = b'"finish_reason":"abort"'
 _GENERATED = re.compile(rb'"completion_tokens"\s*:\s*(\d{1,9})')
-# Longer than any line with a usage object in a stream.
-MAX_HELD_BYTES = 1 << 20
 
 
 def cached_tokens(reply: bytes) -> int:
@@ -24,17 +23,3 @@ def completion_tokens(reply: bytes) -> int:
 
 def with_cached_tokens(data: bytes, tokens: int) -> bytes:
     return _CACHED.sub(rb"\g<1>%d" % tokens, data) if b'"cached_tokens"' in data else data
-
-
-class StreamCorrector:
-    """Sets cached_tokens in an event stream, however its lines are cut into chunks."""
-
-    def __init__(self, tokens: int) -> None:
-        self._tokens = tokens
-        self._held = b""
-
-    def feed(self, chunk: bytes, last: bool) -> bytes:
-        data = self._held + chunk
-        end = len(data) if last or len(data) > MAX_HELD_BYTES else data.rfind(b"\n") + 1
-        self._held = data[end:]
-        return with_cached_tokens(data[:end], self._tokens)

@@ -1,9 +1,10 @@
-"""The load that the router has put on one worker, checked against what the worker reports."""
+"""The load that the routers have put on one worker, checked against what the worker reports."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import count
 from typing import Any
 
 from kvrouter.fleet.latency import HIDDEN_SHARE, HIDING_TOKENS, Latency, Work
@@ -36,6 +37,9 @@ class Flight:
     streamed: bool
     # Whether its timings may teach the latency model.
     timed: bool
+    mirrored: bool = False  # it is another replica's
+    shared: bool = False  # other replicas have been told of it
+    number: int = 0
     sent_at: float = 0.0
     first_token_at: float | None = None
     generated_tokens: int = 0
@@ -61,7 +65,8 @@ class Ledger:
         self.prefilling: dict[Flight, None] = {}  # in the order in which the worker will take them
         self.context_tokens = 0
         self.passing_tokens = 0  # of those, on prefill legs, which will not be decoded here
-        self.sent_count = 0
+        self.sent_count = self.mirrored_count = 0
+        self._numbers = count()
         self.step_budget = math.inf
         self.largest_prefill = 0.0
         self._reserved: set[Flight] = set()  # decode legs whose prefill is still running
@@ -82,6 +87,8 @@ class Ledger:
 
     def open(self, flight: Flight) -> None:
         self.flights[flight] = None
+        flight.number = next(self._numbers)
+        self.mirrored_count += flight.mirrored
         self.context_tokens += flight.prompt_tokens
         if flight.leg is Leg.DECODE:
             self._reserved.add(flight)
@@ -105,6 +112,9 @@ class Ledger:
         self.sent_count += 1
         flight.sent_at = self._clock()
         self._mark(flight, flight.sent_at)
+
+    def was_sent(self, flight: Flight) -> bool:
+        return flight not in self._reserved
 
     def progress(self, flight: Flight, tokens: int) -> None:
         """A blind flight's whole count replaces the estimate."""
@@ -135,6 +145,7 @@ class Ledger:
         if completed and flight.timed and flight.leg is not Leg.PREFILL:
             self._time_decode(flight, now)
         del self.flights[flight]
+        self.mirrored_count -= flight.mirrored
         self._reserved.discard(flight)
         self._unseen.pop(flight, None)
         self.passing_tokens -= flight.prompt_tokens if flight.leg is Leg.PREFILL else 0
@@ -169,6 +180,9 @@ class Ledger:
                 done = min(now - self._head_since, 0.9 * self._prefill_seconds(head))
                 return seconds + latency.prefill(self._queued_tokens, self._queued_pairs) - done
         return seconds
+
+    def next_prefill_seconds(self) -> float:
+        return next(map(self._prefill_seconds, self.prefilling), 0.0)
 
     def reconcile(
         self, running: int, waiting: int, kv_tokens: int | None, own_requests: int, deferred: int = 0

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -10,6 +12,7 @@ import httpx
 from kvrouter.fleet.registry import Registry, base_entry
 from kvrouter.fleet.reports import SCRAPE_SECONDS, read_event_sources, read_metrics, read_models
 from kvrouter.fleet.worker import Worker
+from kvrouter.index.audit import Finding
 from kvrouter.index.events import EventSource
 from kvrouter.index.feed import Feed
 
@@ -21,6 +24,8 @@ RETRY_SECONDS = 0.5
 MAX_TIMEOUTS = 3
 # How long a joining worker is held back for its index to load.
 WARM_UP_SECONDS = 0.5
+# Before each generating probe, which only an ejected worker gets.
+EJECTED_SECONDS = 2.0
 
 
 class Monitor:
@@ -33,12 +38,15 @@ class Monitor:
         registry: Registry,
         on_models: Callable[[Worker], None],
         on_dead: Callable[[], None],
+        on_wrong_tokens: Callable[[str], None],
     ) -> None:
         self.worker, self.feed = worker, feed
         self.problem: str | None = None
         self.probed = asyncio.Event()
         self._client, self._event_source = client, event_source
         self._registry, self._on_models, self._on_dead = registry, on_models, on_dead
+        self._on_wrong_tokens = on_wrong_tokens
+        self.findings: Counter[Finding] = Counter()
         self._timeouts = 0
         self._sources: list[EventSource] = []
         self._sources_known = False
@@ -63,7 +71,7 @@ class Monitor:
         with suppress(httpx.HTTPError):
             for _ in range(SCRAPES_PER_PROBE):
                 await asyncio.sleep(SCRAPE_SECONDS)
-                if not self.worker.healthy:
+                if not self.worker.healthy or self.worker.report.asleep:
                     return
                 await self._scrape()
 
@@ -71,7 +79,7 @@ class Monitor:
         worker = self.worker
         try:
             (await self._client.get("/health")).raise_for_status()
-            if worker.healthy:
+            if worker.healthy and not worker.report.asleep:
                 # Adapters come and go. Only /health can take a worker out.
                 with suppress(httpx.HTTPError, ValueError):
                     await self._list_models()
@@ -87,9 +95,8 @@ class Monitor:
                     log.warning("%s is down: %s", worker.name, problem)
                 self.problem = problem
                 # One that only refuses new connections may be finishing its requests.
-                if self._timeouts or (
-                    isinstance(error, httpx.HTTPStatusError) and error.response.is_server_error
-                ):
+                failing = isinstance(error, httpx.HTTPStatusError) and error.response.is_server_error
+                if self._timeouts or failing or worker.report.asleep:
                     self._on_dead()
         else:
             self._timeouts = 0
@@ -97,6 +104,11 @@ class Monitor:
     async def _join(self) -> None:
         await self._list_models()
         await self._scrape()
+        if self.worker.report.asleep:
+            raise ValueError("it is asleep")
+        if self.worker.standing.ejected:
+            await asyncio.sleep(EJECTED_SECONDS)
+            await self._generate()
         await self._find_event_sources()
         self.feed.start(self._sources)
         with suppress(TimeoutError):
@@ -104,6 +116,13 @@ class Monitor:
         self.problem = None
         self._registry.set_healthy(self.worker, True)
         log.info("%s is up, serving %r", self.worker.name, self.worker.cache.state.model)
+
+    async def _generate(self) -> None:
+        """A worker that serves no completions refuses this at once, which also shows that it answers."""
+        probe = {"model": base_entry(self.worker.models)["id"], "prompt": [0], "max_tokens": 1}
+        response = await self._client.post("/v1/completions", json=probe)
+        if response.is_server_error or b'"abort"' in response.content:
+            raise ValueError("it cannot generate a token")
 
     async def _list_models(self) -> None:
         response = (await self._client.get("/v1/models")).raise_for_status()
@@ -132,6 +151,20 @@ class Monitor:
         model = base_entry(worker.models)["id"]
         worker.cache.describe(model, report.block_size, report.capacity_tokens, report.started)
         worker.take_report(report, ended_before)
+        if finding := worker.audit.review(report.cache_lookups, report.cache_hits, time.monotonic()):
+            self._mend_index(finding, model)
+
+    def _mend_index(self, finding: Finding, model: str) -> None:
+        if finding is Finding.WRONG_TOKENS:
+            self._on_wrong_tokens(model)
+            remedy = "Prompts are matched as text for now; check --chat-template and --tokenizer"
+        else:
+            self.worker.cache.restart("resync")
+            self.feed.start(self._sources)
+            remedy = "Its blocks are dropped and learned again"
+        if not self.findings[finding]:
+            log.warning("The index disagrees with %s: %s. %s.", self.worker.name, finding.value, remedy)
+        self.findings[finding] += 1
 
 
 def _explain(error: Exception) -> str:

@@ -1,11 +1,16 @@
 """Which workers serve which models. No I/O."""
 
+import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from kvrouter.fleet.latency import ModelLatency
+from kvrouter.fleet.standing import Standing
 from kvrouter.fleet.worker import Worker
+
+log = logging.getLogger("kvrouter.fleet")
 
 
 @dataclass(slots=True)
@@ -25,7 +30,10 @@ class Registry:
         self.models: dict[str, Model] = {}
         # For requests that name no model.
         self.any_model = Model("", {}, "", "")
+        self.spared: set[Worker] = set()
+        self.ejections: Counter[Worker] = Counter()
         self.version = 0
+        self._limited: set[Worker] = set()
         self._latencies: dict[str, ModelLatency] = {}
 
     def set_models(self, worker: Worker, entries: list[dict[str, Any]]) -> None:
@@ -38,8 +46,35 @@ class Registry:
 
     def set_healthy(self, worker: Worker, healthy: bool) -> None:
         if worker.healthy != healthy:
+            if healthy:
+                worker.standing = Standing()
+                if any(other.healthy and other.in_flight for other in self.workers):
+                    worker.standing.start_slowly()
+                    self._limited.add(worker)
             worker.healthy = healthy
             self._rebuild()
+
+    def eject(self, worker: Worker, cause: str) -> bool:
+        """Take out a worker whose /health says nothing of its fault, unless it is its model's last."""
+        if not worker.healthy or len(self.models[base_entry(worker.models)["id"]].workers) == 1:
+            return False
+        log.warning("%s is ejected: %s", worker.name, cause)
+        worker.standing.ejected = cause
+        self.ejections[worker] += 1
+        self.set_healthy(worker, False)
+        return True
+
+    def rest(self, worker: Worker, now: float) -> None:
+        worker.standing.rest(now)
+        self._limited.add(worker)
+
+    def review(self, now: float) -> None:
+        """Bring `spared` up to date."""
+        if self._limited:
+            self._limited = {worker for worker in self._limited if worker.standing.limited(now)}
+            spared = {worker for worker in self._limited if worker.standing.spared(worker.in_flight, now)}
+            self.version += spared != self.spared
+            self.spared = spared
 
     def _rebuild(self) -> None:
         """A model whose workers are all down stays known: that is a 503, not a 404."""

@@ -11,7 +11,8 @@ SCRAPE_SECONDS = 0.25
 # A page of several hundred series is read several times a second, so only these lines are parsed.
 _SERIES = re.compile(
     rb"\n(?:vllm:(num_requests_(?:running|waiting|waiting_by_reason)|(?:kv|gpu)_cache_usage_perc"
-    rb"|cache_config_info)|process_start_time_seconds)(\{.*\})? +(\S+)"
+    rb"|cache_config_info|engine_sleep_state|(?:prompt|generation)_tokens_total"
+    rb"|prefix_cache_(?:queries|hits)_total)|process_start_time_seconds)(\{.*\})? +(\S+)"
 )
 _UNROUTABLE_HOSTS = {"*", "0.0.0.0", "[::]", "::"}
 
@@ -26,6 +27,11 @@ class Report:
     started: float | None = None
     deferred: int = 0  # of those waiting, for a KV transfer rather than for room
     caches_prefixes: bool = True
+    asleep: bool = False
+    # Counters, in tokens.
+    processed: int | None = None
+    cache_lookups: int = 0
+    cache_hits: int = 0
 
 
 def read_metrics(page: bytes) -> Report:
@@ -36,7 +42,7 @@ def read_metrics(page: bytes) -> Report:
             value = float(text)
         except ValueError:
             continue
-        if not 0 <= value < 1e12:  # NaN too
+        if not 0 <= value < 1e18:  # NaN too
             continue
         if name == b"num_requests_running":
             report.running += int(value)
@@ -52,6 +58,14 @@ def read_metrics(page: bytes) -> Report:
                 report.capacity_tokens = blocks * (report.block_size or 0)
         elif name == b"num_requests_waiting_by_reason":
             report.deferred += int(value) if b'reason="deferred"' in labels else 0
+        elif name == b"engine_sleep_state":
+            report.asleep |= b'sleep_state="awake"' in labels and not value
+        elif name.endswith(b"tokens_total"):
+            report.processed = (report.processed or 0) + int(value)
+        elif name == b"prefix_cache_queries_total":
+            report.cache_lookups += int(value)
+        elif name == b"prefix_cache_hits_total":
+            report.cache_hits += int(value)
         elif name:
             usage.append(value)
         else:

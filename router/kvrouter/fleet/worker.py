@@ -9,6 +9,8 @@ from typing import Any, Protocol
 from kvrouter.fleet.latency import Latency, ModelLatency
 from kvrouter.fleet.ledger import Clock, Flight, Ledger, Leg
 from kvrouter.fleet.reports import Report
+from kvrouter.fleet.standing import Standing
+from kvrouter.index.audit import Audit
 from kvrouter.index.cache import Hit, WorkerCache
 from kvrouter.prompt.keys import Prompt
 
@@ -37,15 +39,22 @@ class Worker:
         self.healthy = False
         self.models: list[dict[str, Any]] = []  # its /v1/models entries
         self.cache = WorkerCache()
+        self.audit = Audit(self.cache)
+        self.standing = Standing()
+        self.report = Report()
         self.ledger = Ledger(Latency(ModelLatency()), clock)
         self.dispatches: Counter[Leg] = Counter()
         self.prompt_tokens = self.predicted_cached_tokens = 0
         self.readers: set[Flight] = set()  # the decode legs of its prefills, on other workers
-        self._caches_prefixes = True
         self._clock = clock
 
     def __repr__(self) -> str:
         return f"<Worker {self.name}>"
+
+    @property
+    def own_requests(self) -> int:
+        """This replica's."""
+        return len(self.ledger.flights) - self.ledger.mirrored_count
 
     def open(self, request: object, prompt: Prompt, leg: Leg, *, streamed: bool, timed: bool) -> Flight:
         """Take load, and credit the prompt's blocks."""
@@ -54,6 +63,7 @@ class Worker:
         flight.credited = self.cache.credit(prompt, self._clock())
         self.ledger.open(flight)
         self.dispatches[leg] += 1
+        self.audit.count(tokens, hit.gpu)
         if leg is not Leg.DECODE:
             self.prompt_tokens += tokens
             self.predicted_cached_tokens += hit.gpu + hit.cpu + hit.storage
@@ -64,6 +74,11 @@ class Worker:
         if flight in self.ledger.flights:
             computed = completed or not self.ledger.awaits_prefill(flight)
             self.ledger.close(flight, completed)
+            if completed:
+                prompt = flight.prompt
+                # A slice is sent as token ids, so it could not show that they are the wrong ones.
+                telling = flight.credited and flight.leg is not Leg.PREFILL and prompt.exact == prompt.length
+                self.audit.answered(flight.credited[-1] if telling else None, self._clock())
             if computed:
                 self.cache.computed(flight.prompt)
             else:
@@ -77,7 +92,7 @@ class Worker:
         ledger.reconcile(report.running, report.waiting, kv_tokens, own_requests, report.deferred)
         self.cache.expire(now)
         ledger.latency.fade(now)
-        self._caches_prefixes = report.caches_prefixes
+        self.report = report
         # A prefill that came in smaller pieces than it was sent in shows the step budget.
         largest = self.cache.largest_store
         chunked = MIN_STEP_BUDGET / 2 <= largest < ledger.largest_prefill / 2
@@ -149,7 +164,8 @@ class Worker:
     def prefix_within(self, request: HasPrompt, seconds: float) -> int:
         cached, size = self.cached_tokens(request), self.cache.state.block_size
         new = self.ledger.latency.tokens_within(max(seconds, 0), cached) if seconds < math.inf else math.inf
-        return int(min(cached + max(new, size), request.prompt.length)) // size * size * self._caches_prefixes
+        blocks = int(min(cached + max(new, size), request.prompt.length)) // size
+        return blocks * size if self.report.caches_prefixes else 0
 
     def step_seconds(self, request: HasPrompt | None = None, *, mixed: bool = False) -> float:
         if request is None:

@@ -32,7 +32,7 @@ MISS = Hit()
 
 
 class CacheState(msgspec.Struct):
-    """All but the blocks that is needed to go on following a worker. Redis stores it as JSON."""
+    """All but the blocks that is needed to go on following a worker. Redis stores it."""
 
     model: str = ""
     block_size: int = DEFAULT_BLOCK_SIZE
@@ -70,9 +70,9 @@ class WorkerCache:
         self._pending = Guesses()
         self._unconfirmed = UnconfirmedPrompts()
 
-    def restart(self) -> None:
-        """The worker is a new process: its blocks and its sequence numbers are gone."""
-        self.counts["restart"] += 1
+    def restart(self, outcome: str = "restart") -> None:
+        """Forget its blocks and its sequence numbers, as when the worker is a new process."""
+        self.counts[outcome] += 1
         self.largest_store = 0
         self.state = CacheState(self.state.model, self.state.block_size, self.state.started)
         self.clear()
@@ -114,6 +114,18 @@ class WorkerCache:
                 break
         return Hit(blocks * size, in_cpu * size, in_storage * size)
 
+    def credit_modelled(self, keys: Sequence[int]) -> None:
+        """Count blocks that no event will confirm, whichever replica dispatched them."""
+        state = self.state
+        if not state.exact:
+            state.allocated += sum(key not in self.modelled.held for key in keys)
+        self.modelled.add(keys, state.allocated + self.capacity)
+
+    def modelled_keys(self, prompt: Prompt) -> list[int]:
+        state = self.state
+        keys = prompt.keys(state.model, state.block_size)
+        return keys[prompt.exact // state.block_size :] if state.exact else keys
+
     def credit(self, prompt: Prompt, now: float) -> Sequence[int]:
         """Count a dispatched prompt as cached at once. Returns the keys that rest on this dispatch alone."""
         state = self.state
@@ -129,10 +141,7 @@ class WorkerCache:
         new = [key for key in unreported + stand_ins if key not in pending and key not in modelled]
         if state.exact:
             self._pending.add(unreported, now + GUESS_SECONDS)
-            self.modelled.add(stand_ins, state.allocated + self.capacity)
-        else:
-            state.allocated += len(new)
-            self.modelled.add(keys, state.allocated + self.capacity)
+        self.credit_modelled(self.modelled_keys(prompt))
         self.expire(now)
         return new
 

@@ -8,25 +8,31 @@ import zmq
 
 from kvrouter.index.cache import WorkerCache
 from kvrouter.index.events import EventSource
-from kvrouter.index.store import RETRY_SECONDS, RedisStore, StoredCache
+from kvrouter.index.redis_link import RETRY_SECONDS, RedisLink
+from kvrouter.index.store import StoredCache
 from kvrouter.index.subscriber import Subscriber
 
 log = logging.getLogger("kvrouter.index")
 
 
 class Feed:
-    def __init__(self, worker_url: str, cache: WorkerCache, store: RedisStore | None) -> None:
+    def __init__(self, worker_url: str, cache: WorkerCache, redis: RedisLink | None) -> None:
         self.warm = asyncio.Event()  # all that could be loaded or replayed has been
         self._name, self._cache = worker_url, cache
-        self._stored = StoredCache(store, worker_url, cache) if store else None
+        self._stored = StoredCache(redis, worker_url, cache) if redis else None
         self._restored = asyncio.Event()
-        self._writing = False
+        self._keeping = False
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._no_events = "the worker has not answered yet"
 
     @property
     def status(self) -> str:
         return "events" if self._cache.state.exact else f"modelled: {self._no_events}"
+
+    @property
+    def writing(self) -> bool:
+        """This replica is the one that stores the worker's blocks."""
+        return self._stored is not None and self._stored.writing
 
     def start(self, sources: list[EventSource]) -> None:
         """Call whenever the worker comes up: it may be a new process, on other ports."""
@@ -48,8 +54,8 @@ class Feed:
         for task in self._tasks.values():
             task.cancel()
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
-        if self._stored and self._writing:
-            await self._stored.flush()
+        if self._stored and self._keeping:
+            await self._stored.close()
 
     async def _keep(self) -> None:
         reached = self._stored is None or await self._stored.restore()
@@ -59,7 +65,7 @@ class Feed:
             while not reached and self._cache.state.seq < 0 and not self._cache.state.allocated:
                 await asyncio.sleep(RETRY_SECONDS)
                 reached = await self._stored.restore()
-            self._writing = True
+            self._keeping = True
             await self._stored.keep()
 
     async def _follow(self, sources: list[EventSource]) -> None:

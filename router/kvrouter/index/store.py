@@ -1,181 +1,194 @@
-"""Keeps each worker's cache mirror in Redis, so that a new router starts warm. Requests never wait for it.
+"""Keeps a worker's cache mirror in Redis, so that a new router starts warm. Requests never wait for it.
 
-The key layout is described in docs/index.md. Changing it needs a new FORMAT_VERSION and a migration.
+The copy is a log: a snapshot, then what has changed. Only the replica that holds the worker's lease writes.
+The layout is described in docs/index.md. Changing it needs a new FORMAT_VERSION and a migration.
 """
 
 import asyncio
 import logging
+import secrets
 import time
-from collections.abc import Sequence
-from typing import cast
+from collections.abc import Mapping
+from contextlib import suppress
 
 import msgspec
-from redis.asyncio import Redis
-from redis.asyncio.client import Pipeline
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
-from redis.exceptions import RedisError, ResponseError
+from redis.exceptions import ResponseError
 
 from kvrouter.index.cache import CacheState, WorkerCache
-from kvrouter.index.tiers import Guesses, Tier
+from kvrouter.index.redis_link import FAILURES, RETRY_SECONDS, RedisLink
+from kvrouter.index.tiers import Changes, Guesses, Tier
 
 log = logging.getLogger("kvrouter.index")
 
-FORMAT_VERSION = 1
 EXPIRY_SECONDS = 3600
+LEASE_SECONDS = 3
 FLUSH_SECONDS = 0.1
-# An idle worker is written this often, which renews its keys and notices an emptied Redis.
-IDLE_FLUSH_SECONDS = 2.0
-TIMEOUT_SECONDS = 2.0
-RETRY_SECONDS = 1.0
-# Records handled between two turns of the event loop.
-CHUNK = 2000
+# With nothing to write, the lease is renewed or asked for this often, which also notices an emptied Redis.
+IDLE_SECONDS = 0.5
+# Blocks in an entry of a snapshot, and entries in one read.
+CHUNK, PAGE = 5000, 100
+# A new snapshot is due once the changes outweigh the last, in blocks. An entry weighs some itself.
+MIN_COMPACTED, ENTRY_WEIGHT = 50_000, 20
+MAX_READS = 3
 
-_FAILURES = (RedisError, OSError)
+_SETS = ("gpu", "cpu", "storage", "modelled")
+_NOT_THE_WRITER, _LOST = -1, -2
+# Adds an entry to a list whose length the caller knows; 0 starts it afresh. Returns its length.
+# The lease is checked in the same step, so a writer that was paused or cut off can change nothing.
+_APPEND = f"""
+local lease, list, log = KEYS[1], KEYS[2], KEYS[3]
+local replica, length, entry, expiry, commit = ARGV[1], tonumber(ARGV[2]), ARGV[3], ARGV[4], ARGV[5]
+local holder = redis.call('GET', lease)
+if holder and holder ~= replica then return {_NOT_THE_WRITER} end
+redis.call('SET', lease, replica, 'EX', {LEASE_SECONDS})
+if length == 0 then redis.call('UNLINK', list)
+elseif not holder or redis.call('LLEN', list) ~= length then return {_LOST} end
+if entry ~= '' then length = redis.call('RPUSH', list, entry) end
+redis.call('EXPIRE', list, expiry)
+if commit == '1' then redis.call('RENAME', list, log) end
+return length
+"""
+_RESIGN = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end"
 
 
-class RedisStore:
-    def __init__(self, url: str) -> None:
-        self.redis = Redis.from_url(
-            url,
-            socket_timeout=TIMEOUT_SECONDS,
-            socket_connect_timeout=TIMEOUT_SECONDS,
-            retry=Retry(NoBackoff(), 0),
-        )
-        self.status = "connecting"
+class Entry(msgspec.Struct, omit_defaults=True):
+    snapshot: str = ""  # a random name, in the first entry
+    changes: dict[str, Changes] = {}
+    state: CacheState | None = None  # as of the end of this entry
 
-    def report(self, error: Exception | None) -> None:
-        if error is not None and not self.status.startswith("unavailable"):
-            log.warning("Redis is unavailable (%s): the index runs from memory alone", error)
-        elif error is None and self.status.startswith("unavailable"):
-            log.info("Redis is back: storing the index again")
-        self.status = "connected" if error is None else f"unavailable: {error}"
 
-    async def close(self) -> None:
-        await self.redis.aclose()
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Entry).decode
+
+
+class _Interrupted(Exception):
+    """Another replica writes, or what this one wrote is gone."""
 
 
 class StoredCache:
     """One worker's keys in Redis."""
 
-    def __init__(self, store: RedisStore, worker_url: str, cache: WorkerCache) -> None:
-        self._store, self._redis, self._cache = store, store.redis, cache
+    def __init__(self, link: RedisLink, worker_url: str, cache: WorkerCache) -> None:
+        self._link, self._cache = link, cache
         # The braces keep one worker's keys in one Redis Cluster slot.
-        prefix = f"kvrouter:v{FORMAT_VERSION}:{{{worker_url}}}"
-        self._state_key = f"{prefix}:state"
-        self._block_keys = [f"{prefix}:{name}" for name in ("gpu", "cpu", "storage", "modelled")]
-        self._epoch: int | None = None  # the cache epoch that Redis holds, but for the journals
-        self._flushed = (b"", 0.0)
+        prefix = f"{link.prefix}:{{{worker_url}}}"
+        self._lease, self._log, self._draft = (f"{prefix}:{name}" for name in ("writer", "log", "draft"))
+        self._epoch: int | None = None  # the cache epoch that the log holds, but for the journals
+        self._length = self._room = 0
+        self._state, self._written_at = b"", 0.0
 
-    def _sets(self) -> list[tuple[str, Tier | Guesses]]:
-        return list(zip(self._block_keys, (*self._cache.tiers, self._cache.modelled), strict=True))
+    @property
+    def writing(self) -> bool:
+        return self._epoch is not None
+
+    def _sets(self) -> Mapping[str, Tier | Guesses]:
+        return dict(zip(_SETS, (*self._cache.tiers, self._cache.modelled), strict=True))
 
     async def restore(self) -> bool:
         """Load the stored blocks, unless they are an earlier process's. False if Redis did not answer."""
         try:
-            record = await self._redis.get(self._state_key)
-            if record is not None:
-                await self._load(msgspec.json.decode(record, type=CacheState))
-        except (msgspec.DecodeError, ValueError, ResponseError) as error:
-            log.warning("%s cannot be read (%s) and will be rewritten", self._state_key, error)
-        except _FAILURES as error:
-            self._store.report(error)
-            return False
-        self._store.report(None)
+            for _ in range(MAX_READS):
+                if await self._load():
+                    break
+        except (msgspec.DecodeError, ValueError, KeyError) as error:
+            log.warning("%s cannot be read (%s) and will be rewritten", self._log, error)
+        except FAILURES as error:
+            if not (isinstance(error, ResponseError) and "WRONGTYPE" in str(error)):
+                self._link.report(error)
+                return False
+        self._link.report(None)
         return True
 
-    async def _load(self, stored: CacheState) -> None:
-        cache = self._cache
-
-        def fits() -> bool:
-            state = cache.state
-            return (stored.model, stored.started) == (state.model, state.started) and state.seq < 0
-
-        if not fits():
-            return
+    async def _load(self) -> bool:
+        """False if a new snapshot replaced the log while it was being read."""
+        cache, call = self._cache, self._link.call
+        first, stored, read = await call("LINDEX", self._log, 0), None, 0
         tiers, modelled = (Tier(), Tier(), Tier()), Guesses()
-        sets: list[Tier | Guesses] = [*tiers, modelled]
-        for key, blocks in zip(self._block_keys, sets, strict=True):
-            cursor = None
-            while cursor != 0:
-                cursor, records = await self._redis.hscan(key, cursor or 0, count=CHUNK)
-                for label, value in cast(dict[bytes, bytes], records).items():
-                    blocks.load(int(label), value)
-        if fits():
-            modelled.sort()
+        sets: dict[str, Tier | Guesses] = dict(zip(_SETS, (*tiers, modelled), strict=True))
+        while first and read % PAGE == 0 and (page := await call("LRANGE", self._log, read, read + PAGE - 1)):
+            read += len(page)
+            for entry in map(_decode, page):
+                stored = entry.state or stored
+                for name, changes in entry.changes.items():
+                    sets[name].load(changes)
+                await asyncio.sleep(0)
+        if first != await call("LINDEX", self._log, 0):
+            return False
+        for blocks in sets.values():
+            blocks.loaded()
+        own = cache.state
+        # With no start time and no events, nothing could ever show that the worker had restarted.
+        checkable = stored and (stored.started is not None or stored.exact)
+        if stored and checkable and (stored.model, stored.started, -1) == (own.model, own.started, own.seq):
             cache.state, cache.tiers, cache.modelled = stored, tiers, modelled
-            self._start_journals()
-            self._flushed = (msgspec.json.encode(stored), 0.0)
+        return True
 
     async def keep(self) -> None:
         while True:
             await self.flush()
-            await asyncio.sleep(FLUSH_SECONDS if self._store.status == "connected" else RETRY_SECONDS)
+            idle = IDLE_SECONDS if self._link.status == "connected" else RETRY_SECONDS
+            await asyncio.sleep(FLUSH_SECONDS if self.writing else idle)
+
+    async def close(self) -> None:
+        """Write the last changes, and let another replica take over at once."""
+        await self.flush()
+        with suppress(*FAILURES):
+            await self._link.call("EVAL", _RESIGN, 1, self._lease, self._link.replica)
 
     async def flush(self) -> None:
         try:
-            if self._epoch != self._cache.epoch:
-                await self._rewrite()
-            await self._write_journals()
+            if self._epoch != self._cache.epoch or self._room < 0:
+                await self._write_snapshot()
+            else:
+                await self._write_changes(self._log)
+            self._link.report(None)
         except BaseException as error:
             # What Redis holds is now unknown. Journals stop, so an outage costs no memory.
             self._epoch = None
-            for _, blocks in self._sets():
+            for blocks in self._sets().values():
                 blocks.journal = None
-            if not isinstance(error, _FAILURES):
+            if not isinstance(error, (_Interrupted, *FAILURES)):
                 raise
-            self._store.report(error)
+            self._link.report(None if isinstance(error, _Interrupted) else error)
 
-    def _start_journals(self) -> None:
-        self._epoch = self._cache.epoch
-        for _, blocks in self._sets():
+    async def _write_snapshot(self) -> None:
+        """It replaces the log only once it is whole, so there is always a copy to load."""
+        self._length = 0
+        await self._append(self._draft, _encode(Entry(snapshot=secrets.token_hex(8))))
+        epoch, sets = self._cache.epoch, self._sets()
+        self._state, self._room = b"", MIN_COMPACTED
+        for blocks in sets.values():
             blocks.journal = set()
+        for name, blocks in sets.items():
+            labels = blocks.entries()
+            self._room += len(labels)
+            for start in range(0, len(labels), CHUNK):
+                changes = {name: blocks.dump(labels[start : start + CHUNK])}
+                await self._append(self._draft, _encode(Entry(changes=changes)))
+        if epoch != self._cache.epoch:
+            raise _Interrupted
+        await self._write_changes(self._draft, commit=True)
+        self._epoch = epoch
 
-    async def _rewrite(self) -> None:
-        """The state key goes first and returns last, so that a half-written copy is never loaded."""
-        self._start_journals()
-        self._flushed = (b"", 0.0)
-        sets = self._sets()
-        await self._redis.unlink(self._state_key, *self._block_keys)
-        for key, blocks in sets:
-            entries = blocks.entries()
-            for start in range(0, len(entries), CHUNK):
-                pipeline = self._redis.pipeline()
-                _write(pipeline, key, blocks, entries[start : start + CHUNK])
-                await pipeline.execute()
+    async def _write_changes(self, key: str, commit: bool = False) -> None:
+        """Blocks and sequence number are one entry, so a reader can go on from wherever the log ends."""
+        entry, state, now = Entry(state=self._cache.state), _encode(self._cache.state), time.monotonic()
+        for name, blocks in self._sets().items():
+            if blocks.journal:
+                self._room -= len(blocks.journal)
+                entry.changes[name], blocks.journal = blocks.dump(blocks.journal), set()
+        changed = bool(entry.changes) or state != self._state
+        if changed or now - self._written_at >= IDLE_SECONDS:
+            self._room -= ENTRY_WEIGHT * changed
+            self._state, self._written_at = state, now
+            await self._append(key, _encode(entry) if changed else b"", commit)
 
-    async def _write_journals(self) -> None:
-        """Blocks and sequence number change in one transaction, so a reader can go on from there."""
-        if self._epoch != self._cache.epoch:
-            return
-        state, now = msgspec.json.encode(self._cache.state), time.monotonic()
-        last_state, last_time = self._flushed
-        changed = state != last_state or any(blocks.journal for _, blocks in self._sets())
-        if not changed and now - last_time < IDLE_FLUSH_SECONDS:
-            return
-        pipeline = self._redis.pipeline()
-        pipeline.exists(self._state_key)
-        for key, blocks in self._sets():
-            _write(pipeline, key, blocks, list(blocks.journal or ()))
-            blocks.journal = set()
-        pipeline.set(self._state_key, state, ex=EXPIRY_SECONDS)
-        existed, *_ = await pipeline.execute()
-        self._store.report(None)
-        self._flushed = (state, now)
-        if last_state and not existed:
-            self._epoch = None  # Redis was emptied or restarted
-
-
-def _write(pipeline: Pipeline, key: str, blocks: Tier | Guesses, labels: Sequence[int]) -> None:
-    present: list[int | bytes] = []
-    absent: list[int] = []
-    for label in labels:
-        if (record := blocks.dump(label)) is None:
-            absent.append(label)
-        else:
-            present += (label, record)
-    if present:
-        pipeline.execute_command("HSET", key, *present)
-    if absent:
-        pipeline.execute_command("HDEL", key, *absent)
-    pipeline.expire(key, EXPIRY_SECONDS)
+    async def _append(self, key: str, entry: bytes, commit: bool = False) -> None:
+        # A draft that is given up, as when Redis is full, soon frees its memory.
+        expiry = EXPIRY_SECONDS if commit or key == self._log else LEASE_SECONDS
+        keys, replica = (self._lease, key, self._log), self._link.replica
+        self._length = await self._link.call(
+            "EVAL", _APPEND, len(keys), *keys, replica, self._length, entry, expiry, int(commit)
+        )
+        if self._length < 0:
+            raise _Interrupted

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 import zmq
 import zmq.asyncio
@@ -32,16 +32,17 @@ class Subscriber:
 
     async def catch_up(self) -> None:
         """Replay what was published while nobody listened."""
-        state = self._cache.state
+        state, first = self._cache.state, None
         if self._source.replay_endpoint and state.seq >= 0:
             # The same process still has our last batch, or later ones.
-            try:
+            with suppress(TimeoutError):
                 async with aclosing(self._replayed(state.seq)) as batches:
                     first = await anext(batches, None)
-            except TimeoutError:
-                return
-            if first is None or self._shows_restart(first):
-                self._restart()
+                if first is None or self._shows_restart(first):
+                    self._restart()
+        # With no start time, only that very batch shows that the process is the same.
+        if state.started is None and self._cache.state.seq >= 0 and not (first and first.seq == state.seq):
+            self._restart()
         await self._replay()
 
     async def follow(self) -> None:

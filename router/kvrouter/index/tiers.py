@@ -3,10 +3,23 @@
 Both can keep a journal of what changed, which the Redis store drains.
 """
 
-from array import array
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, islice
+from operator import itemgetter
+from typing import Any
+
+from msgspec import Struct
+
+
+class Changes(Struct, omit_defaults=True):
+    """How some labels of a block set stand now, as Redis stores it."""
+
+    labels: list[int] = []
+    values: list[int] = []  # for each label, its key; or for a guess, its deadline
+    removed: list[int] = []
+    copies: dict[int, int] = {}
+    ancestors: dict[int, list[int]] = {}
 
 
 class Tier:
@@ -66,22 +79,42 @@ class Tier:
     def entries(self) -> list[int]:
         return list(self.labels)
 
-    def dump(self, label: int) -> bytes | None:
-        key = self.labels.get(label)
-        if key is None:
-            return None
-        return array("Q", (self._copies.get(label, 0), *self._ancestors.get(label, ()), key)).tobytes()
+    def dump(self, labels: Iterable[int]) -> Changes:
+        changes = _changes(self.labels, labels)
+        changes.copies = {label: self._copies[label] for label in self._copies.keys() & changes.labels}
+        changes.ancestors = {
+            label: list(self._ancestors[label]) for label in self._ancestors.keys() & changes.labels
+        }
+        return changes
 
-    def load(self, label: int, record: bytes) -> None:
-        copies, *keys = array("Q", record)
-        if label in self.labels:
-            return
-        if len(keys) > 1:
-            self.anchor(label, keys)
+    def load(self, changes: Changes) -> None:
+        """`held` is not kept up: call `loaded` after the last."""
+        _load(self.labels, changes)
+        for label in chain(changes.labels, changes.removed) if self._copies or self._ancestors else ():
+            self._copies.pop(label, None)
+            self._ancestors.pop(label, None)
+        self._copies.update(changes.copies)
+        self._ancestors.update(changes.ancestors)
+
+    def loaded(self) -> None:
+        self.held = dict(Counter(chain(self.labels.values(), *self._ancestors.values())))
+
+
+def _changes(values: Mapping[int, float], labels: Iterable[int]) -> Changes:
+    changes = Changes()
+    for label in labels:
+        if (value := values.get(label)) is None:
+            changes.removed.append(label)
         else:
-            self.store([label], keys, copies=False)
-        if copies:
-            self._copies[label] = copies
+            changes.labels.append(label)
+            changes.values.append(int(value))
+    return changes
+
+
+def _load(values: dict[int, Any], changes: Changes) -> None:
+    values.update(zip(changes.labels, changes.values, strict=True))
+    for label in changes.removed:
+        values.pop(label, None)
 
 
 def _release(counts: dict[int, int], item: int) -> None:
@@ -124,13 +157,12 @@ class Guesses:
     def entries(self) -> list[int]:
         return list(self.held)
 
-    def dump(self, key: int) -> bytes | None:
-        deadline = self.held.get(key)
-        return None if deadline is None else b"%d" % deadline
+    def dump(self, keys: Iterable[int]) -> Changes:
+        return _changes(self.held, keys)
 
-    def load(self, key: int, record: bytes) -> None:
-        self.held[key] = int(record)
+    def load(self, changes: Changes) -> None:
+        _load(self.held, changes)
 
-    def sort(self) -> None:
-        """Restore the order of use after loading."""
-        self.held = OrderedDict(sorted(self.held.items(), key=lambda entry: entry[1]))
+    def loaded(self) -> None:
+        """Restore the order of use."""
+        self.held = OrderedDict(sorted(self.held.items(), key=itemgetter(1)))

@@ -1,7 +1,9 @@
 """A request's JSON body, split into top-level fields whose values keep their bytes."""
 
+from array import array
 from codecs import BOM_UTF8
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -13,9 +15,28 @@ _encode = msgspec.json.Encoder().encode
 
 REMOVE: Any = object()
 
+MAX_DEPTH = 128
+MAX_BRACKETS = 1 << 22
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
+
 
 class BodyError(ValueError):
     """The body is not a JSON object."""
+
+
+def check_nesting(data: bytes) -> None:
+    """Raises BodyError. A deep or very branched body costs a worker far more than its size."""
+    if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+        return
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    # Dropping two quotes side by side leaves every bracket on its side of a string.
+    marks = data.translate(_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
+    if len(marks) > MAX_BRACKETS:
+        raise BodyError(f"it has over {MAX_BRACKETS:,} brackets")
+    if max(accumulate(array("b", b"".join(marks.split(b'"')[::2]))), default=0) > MAX_DEPTH:
+        raise BodyError(f"it is nested over {MAX_DEPTH} deep")
 
 
 class Body:

@@ -40,7 +40,7 @@ class Encoder:
     def __init__(
         self, tokenizer: Tokenizer | None = None, chat: ChatFormat | None = None, status: str = "exact"
     ) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._chat_format = chat
         self.status = status
         self._reasons: set[str] = set()
@@ -72,7 +72,7 @@ class Encoder:
             return self._completion(parse_completion(body))
         if path == GENERATE:
             return _generate(parse_generate(body))
-        if self._tokenizer:
+        if self.tokenizer:
             raise Inexact("only chat, completions and generate are tokenized")
         return None
 
@@ -81,7 +81,7 @@ class Encoder:
             raise Inexact("it has prompt_embeds")
         given = request.prompt
         batch: list[Any] = given if isinstance(given, list) and not isinstance(given[0], int) else [given]
-        if isinstance(batch[0], str) and not self._tokenizer:
+        if isinstance(batch[0], str) and not self.tokenizer:
             return None
         if len(batch) > MAX_BATCH or sum(map(len, batch)) > MAX_TEXT:
             raise Inexact("it is too long to tokenize")
@@ -97,10 +97,10 @@ class Encoder:
             return Prompt(pack(ids), len(ids))
         if request.truncate_prompt_tokens is not None:
             raise Inexact("it truncates a prompt with media")
-        assert self._tokenizer
+        assert self.tokenizer
         runs = [pack(ids)]
         for media, text in zip(pieces[1::2], pieces[2::2], strict=True):
-            runs += stand_in(media), pack(self._tokenizer.encode(text, False))
+            runs += stand_in(media), pack(self.tokenizer.encode(text, False))
         engine_ids = ids if with_placeholders is None else self._sequence(with_placeholders, request)
         return Prompt(b"".join(runs), exact=sum(takewhile(bool, map(eq, ids, engine_ids))))
 
@@ -108,11 +108,11 @@ class Encoder:
         before = after = 0
         limit, side = request.truncate_prompt_tokens, request.truncation_side
         if isinstance(given, str):
-            assert self._tokenizer
-            given = self._tokenizer.encode(given, request.add_special_tokens)
+            assert self.tokenizer
+            given = self.tokenizer.encode(given, request.add_special_tokens)
             # With no side named, vLLM lets the tokenizer truncate, and that keeps BOS and EOS.
             if limit is not None and side is None and request.add_special_tokens:
-                before, after = self._tokenizer.frame()
+                before, after = self.tokenizer.frame()
         # A limit of -1 means the worker's context length, which is not known here.
         if limit is None or not 0 <= limit < len(given):
             return given

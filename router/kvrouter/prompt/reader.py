@@ -12,6 +12,7 @@ from kvrouter.prompt.encoder import CHAT, COMPLETIONS, Encoder, load_encoder
 from kvrouter.prompt.files import TokenizerSource
 from kvrouter.prompt.keys import Prompt
 from kvrouter.prompt.pool import Pool
+from kvrouter.prompt.tokenizer import Tokenizer
 
 __all__ = ["PromptReader", "TokenizerSource"]
 
@@ -28,6 +29,7 @@ MIN_RETRY_SECONDS = 5.0
 MAX_RETRY_SECONDS = 300.0
 # When a new model appears, those that discovery has not seen for this long are dropped.
 FORGET_SECONDS = 3600.0
+DOUBT_SECONDS = 1800.0
 
 
 class _Loader:
@@ -39,14 +41,20 @@ class _Loader:
         self.failure = ""
         self.began = monotonic()
         self._load = load
-        self._next_attempt = 0.0
+        self._next_attempt = self.doubted_until = 0.0
         self._back_off = MIN_RETRY_SECONDS
 
     @property
     def loading(self) -> bool:
         return self.encoder is None and not self.failure
 
+    @property
+    def doubted(self) -> bool:
+        return monotonic() < self.doubted_until
+
     def status(self) -> str:
+        if self.doubted:
+            return "text: the workers compute other tokens (check --chat-template and --tokenizer)"
         if self.encoder is not None:
             return self.encoder.status
         return f"text: {self.failure}" if self.failure else "loading"
@@ -102,6 +110,15 @@ class PromptReader:
     def status(self) -> dict[str, str]:
         return {model: loader.status() for model, loader in self._loaders.items()}
 
+    def tokenizer(self, model: str) -> Tokenizer | None:
+        loader = self._loaders.get(model)
+        return loader.encoder.tokenizer if loader and loader.encoder else None
+
+    def doubt(self, model: str) -> None:
+        """Its workers compute other tokens than these. They still serve to tell prompts apart."""
+        if loader := self._loaders.get(model):
+            loader.doubted_until = monotonic() + DOUBT_SECONDS
+
     async def read(self, path: str, body: Body, model: str, adapter: str) -> Prompt:
         """Never raises, whatever the body holds."""
         encoder = self._without_tokenizer
@@ -122,6 +139,8 @@ class PromptReader:
             self._report(error)
             prompt = self._without_tokenizer.encode(path, body)
         prompt.adapter = adapter
+        if loader and loader.doubted and _has_text(path, body):
+            prompt.exact = 0
         return prompt
 
     def close(self) -> None:

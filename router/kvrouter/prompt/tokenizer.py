@@ -1,6 +1,7 @@
 """Text to token ids. The only module that knows the tokenizers library, in both its 0.23 and 1.0 forms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any, ParamSpec, TypeVar
 
 import msgspec
@@ -13,6 +14,9 @@ _split = msgspec.json.Decoder(dict[str, Raw]).decode
 # The model types for which transformers believes a tokenizer_class of GPT2Tokenizer.
 _GPT2_TYPES = ("llama", "gpt2", "gptj", "gpt_neo", "opt", "phi", "starcoder2", "codegen", "dbrx", "jais2")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+# Few pieces merge with both of these.
+_ANCHORS = ("\n", "0")
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -65,6 +69,19 @@ class Tokenizer:
             (encoding,) = self._loaded.encode_batch_fast([text], add_special_tokens=special)
         ids: list[int] = encoding.ids
         return ids
+
+    def encode_pieces(self, pieces: Iterable[str]) -> list[int]:
+        """The ids behind a stream's events, one by one: a model may cut its text otherwise than we would."""
+        anchors = [(anchor, self.encode(anchor, False)) for anchor in _ANCHORS]
+
+        @cache
+        def encode(piece: str) -> list[int]:
+            # Behind other text, a piece gets no space put in front of it.
+            tries = ((self.encode(anchor + piece, False), own) for anchor, own in anchors)
+            fits = [ids[len(own) :] for ids, own in tries if ids[: len(own)] == own]
+            return min(fits, key=len) if fits else self.encode(piece, False)
+
+        return [token for piece in pieces for token in encode(piece)]
 
     def frame(self) -> tuple[int, int]:
         """How many tokens `special` adds before a sequence, and how many after."""

@@ -91,7 +91,7 @@ class Worker(Protocol):
     def name(self) -> str: ...
     @property
     def flights(self) -> Collection[Flight]:
-        """This router's requests on it."""
+        """This router's and its replicas'. Of a replica's request only size, times and targets are known."""
 
     @property
     def in_flight(self) -> int:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -17,6 +17,8 @@ log = logging.getLogger("kvrouter.scheduling")
 
 TICK_SECONDS = 0.025
 MAX_WAITING = 10_000
+# After this many in one round, all that wait bypass the policy.
+MAX_POLICY_FAILURES = 3
 # Of the memory of a worker that also decodes.
 MAX_PINNED_SHARE = 0.5
 
@@ -81,10 +83,12 @@ class Scheduler:
         self._policy, self._registry, self._clock = policy, registry, clock
         self._always_split = always_split
         self._fleet_version = registry.version
-        self.policy_failed = False
+        self.policy_failures = 0
+        self.on_load_change: Callable[[Worker], None] = lambda worker: None
 
     def submit(self, ticket: Ticket, decided: Callable[[Outcome], None]) -> None:
         """`decided` is called once, now or from a later `run`. It must not call back in."""
+        self._follow_fleet()
         if not self.find_candidates(ticket):
             decided(Unavailable())
         elif len(self.waiting) >= MAX_WAITING:
@@ -103,42 +107,61 @@ class Scheduler:
             for placement in (plan.prefill, plan.answer):
                 if placement is not None:
                     placement.worker.close(placement.flight, completed)
+                    self.on_load_change(placement.worker)
             if not plan.warmed:
                 self.run()
 
     def prefilled(self, plan: Plan) -> None:
         """The prefill leg has answered."""
         assert plan.prefill
-        plan.prefill.worker.ledger.progress(plan.prefill.flight, 1)
+        self._advance(plan.prefill, 1)
         plan.prefill.worker.close(plan.prefill.flight, completed=True)
         if plan.answer:
             plan.answer.worker.ledger.sent(plan.answer.flight)
+            self.on_load_change(plan.answer.worker)
             self.run()
 
     def progress(self, placement: Placement, tokens: int) -> None:
         """The answer has grown."""
-        first = placement.flight.first_token_at is None
-        placement.worker.ledger.progress(placement.flight, tokens)
-        if first:
+        if self._advance(placement, tokens):
             self.run()
+
+    def _advance(self, placement: Placement, tokens: int) -> bool:
+        """True if these are the leg's first tokens to be seen."""
+        worker, flight = placement.worker, placement.flight
+        first = flight.first_token_at is None or not flight.streamed
+        worker.ledger.progress(flight, tokens)
+        worker.standing.relayed_tokens += tokens
+        if first:
+            worker.standing.answered()
+            self.on_load_change(worker)
+        return first
 
     def run(self) -> None:
         """Ask the policy about all that wait. The owner also calls this every TICK_SECONDS while any do."""
         if not self.waiting:
-            return
+            return None
+        self._follow_fleet()
+        for _ in range(MAX_POLICY_FAILURES):
+            try:
+                return self._carry_out(self._policy, self.waiting)
+            except Exception:
+                if not self.policy_failures:
+                    log.exception("The policy failed; whenever it does, the least loaded worker is used")
+                self.policy_failures += 1
+                # The newest request is the likeliest cause. The others stay with the policy.
+                self._carry_out(_LeastLoaded(), list(self.waiting)[-1:])
+            if not self.waiting:
+                return None
+        return self._carry_out(_LeastLoaded(), self.waiting)
+
+    def _follow_fleet(self) -> None:
+        self._registry.review(self._clock())
         if self._fleet_version != self._registry.version:
             self._fleet_version = self._registry.version
             for ticket in list(self.waiting):
                 if not self.find_candidates(ticket):
                     self.waiting.pop(ticket)(Unavailable())
-        try:
-            self._carry_out(self._policy)
-        except Exception:
-            # Requests must not be stranded by a plugin's bug.
-            if not self.policy_failed:
-                log.exception("The policy failed; whenever it does, the least loaded worker is used")
-            self.policy_failed = True
-            self._carry_out(_LeastLoaded())
 
     def find_candidates(self, ticket: Ticket) -> bool:
         """Set the ticket's workers, prefillers and decoders. False if there are none."""
@@ -155,6 +178,11 @@ class Scheduler:
                     prefillers.append(worker)
                 if role is not Role.PREFILL:
                     decoders.append(worker)
+        if spared := self._registry.spared:
+            workers, prefillers, decoders = (
+                [worker for worker in each if worker not in spared] or each
+                for each in (workers, prefillers, decoders)
+            )
         if ticket.plain and prefillers and decoders:
             ticket.workers = () if self._always_split else tuple(workers)
             ticket.prefillers, ticket.decoders = tuple(prefillers), tuple(decoders)
@@ -165,8 +193,8 @@ class Scheduler:
         ticket.workers, ticket.prefillers, ticket.decoders = tuple(workers), (), ()
         return bool(workers)
 
-    def _carry_out(self, policy: Policy) -> None:
-        waiting = sorted(self.waiting, key=attrgetter("arrival"))
+    def _carry_out(self, policy: Policy, tickets: Iterable[Ticket]) -> None:
+        waiting = sorted(tickets, key=attrgetter("arrival"))
         decisions: Iterator[Decision] = policy.schedule(waiting, self._clock())
         for decision in decisions:
             ticket = decision.request
@@ -181,7 +209,10 @@ class Scheduler:
                 outcome = ticket.plan = (
                     _send(ticket, decision) if isinstance(decision, Send) else _warm(ticket, decision)
                 )
+                for placement in filter(None, (outcome.prefill, outcome.answer)):
+                    self.on_load_change(placement.worker)
             self.waiting.pop(ticket)(outcome)
+            self._follow_fleet()
 
 
 def _send(ticket: Ticket, send: Send) -> Plan:

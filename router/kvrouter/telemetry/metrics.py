@@ -1,6 +1,6 @@
 """Prometheus metrics. Labels are bounded: configured workers, the models they list, and HTTP statuses."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -9,8 +9,9 @@ from prometheus_client.registry import Collector
 
 from kvrouter.dispatch.dispatcher import Dispatcher
 from kvrouter.fleet.ledger import Leg
+from kvrouter.fleet.monitor import Monitor
 from kvrouter.fleet.registry import Registry
-from kvrouter.index.store import RedisStore
+from kvrouter.scheduling.gossip import Gossip
 from kvrouter.scheduling.queue import Scheduler
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 30, 60, 120, 300)
@@ -20,9 +21,15 @@ class Metrics(Collector):
     """Requests are counted as they end. All else is read from its owner when Prometheus asks."""
 
     def __init__(
-        self, fleet: Registry, scheduler: Scheduler, dispatcher: Dispatcher, store: RedisStore | None
+        self,
+        fleet: Registry,
+        monitors: Sequence[Monitor],
+        scheduler: Scheduler,
+        dispatcher: Dispatcher,
+        gossip: Gossip | None,
     ) -> None:
-        self._fleet, self._scheduler, self._dispatcher, self._store = fleet, scheduler, dispatcher, store
+        self._fleet, self._monitors, self._scheduler = fleet, monitors, scheduler
+        self._dispatcher, self._gossip = dispatcher, gossip
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -49,11 +56,28 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("kvrouter_waiting_requests", "Requests held.", len(self._scheduler.waiting))
-        yield CounterMetricFamily("kvrouter_retries", "Attempts after a failure.", self._dispatcher.retries)
-        if self._store:
+        retries = self._dispatcher.retries
+        for name, text, value in (
+            ("retries", "Attempts after a failure.", retries.made),
+            ("retries_denied", "Retries that the budget did not allow.", retries.denied),
+            (
+                "policy_failures",
+                "Decisions for which the policy was bypassed.",
+                self._scheduler.policy_failures,
+            ),
+        ):
+            yield CounterMetricFamily(f"kvrouter_{name}", text, value)
+        broken = CounterMetricFamily(
+            "kvrouter_broken_streams", "Streams that lost their worker.", labels=["outcome"]
+        )
+        for outcome, count in self._dispatcher.broken_streams.items():
+            broken.add_metric([outcome], count)
+        yield broken
+        if gossip := self._gossip:
             yield GaugeMetricFamily(
-                "kvrouter_redis_up", "1 if Redis answers.", self._store.status == "connected"
+                "kvrouter_redis_up", "1 if Redis answers.", gossip.link.status == "connected"
             )
+            yield GaugeMetricFamily("kvrouter_peers", "Other replicas heard from.", len(gossip.peers))
         yield from self._workers()
 
     def _workers(self) -> tuple[Metric, ...]:
@@ -70,10 +94,17 @@ class Metrics(Collector):
         cached = counter("worker_predicted_cached_tokens", "Those that the index took to be cached.")
         blocks = gauge("index_blocks", "Blocks credited to the worker.", "tier")
         events = counter("kv_events", "KV events, and faults of their stream.", "outcome")
-        for worker in self._fleet.workers:
-            name = worker.name
+        ejections = counter("worker_ejections", "Times that it was taken out for how its requests fared.")
+        findings = counter("index_disagreements", "Lasting ones between the index and the worker.", "cause")
+        writer = gauge("index_writer", "1 if this replica stores the worker's blocks in Redis.")
+        for monitor in self._monitors:
+            worker, name = monitor.worker, monitor.worker.name
+            ejections.add_metric([name], self._fleet.ejections[worker])
+            writer.add_metric([name], monitor.feed.writing)
+            for finding, count in monitor.findings.items():
+                findings.add_metric([name, finding.name.lower()], count)
             up.add_metric([name, worker.role], worker.healthy)
-            in_flight.add_metric([name], len(worker.flights))
+            in_flight.add_metric([name], worker.own_requests)
             prompt.add_metric([name], worker.prompt_tokens)
             cached.add_metric([name], worker.predicted_cached_tokens)
             for leg in Leg:
@@ -82,4 +113,4 @@ class Metrics(Collector):
                 blocks.add_metric([name, tier], count)
             for outcome, count in worker.cache.counts.items():
                 events.add_metric([name, outcome], count)
-        return up, in_flight, legs, prompt, cached, blocks, events
+        return up, in_flight, legs, prompt, cached, blocks, events, ejections, findings, writer

@@ -4,12 +4,12 @@ import time
 from collections.abc import Sequence
 
 from kvrouter.fleet.monitor import Monitor
-from kvrouter.index.store import RedisStore
 from kvrouter.prompt.reader import PromptReader
+from kvrouter.scheduling.gossip import Gossip
 from kvrouter.scheduling.queue import Scheduler
 
 # Readiness waits this long at most for what only improves placement.
-WARM_UP_SECONDS = 10.0
+WARM_UP_SECONDS, INDEX_SECONDS = 10.0, 120.0
 
 
 class Status:
@@ -19,24 +19,28 @@ class Status:
         monitors: Sequence[Monitor],
         prompts: PromptReader,
         scheduler: Scheduler,
-        store: RedisStore | None,
+        gossip: Gossip | None,
     ) -> None:
         self._policy, self._monitors, self._prompts = policy, monitors, prompts
-        self._scheduler, self._store = scheduler, store
-        self._warm_by = time.monotonic() + WARM_UP_SECONDS
+        self._scheduler, self._gossip = scheduler, gossip
+        self._started: float | None = time.monotonic()  # None once it has been ready
+        self.draining = False
 
     def not_ready(self) -> str | None:
+        if self.draining:
+            return "The router is shutting down."
         up = [monitor for monitor in self._monitors if monitor.worker.healthy]
         if not up:
             return "No worker is up."
-        if time.monotonic() < self._warm_by:
-            if not all(monitor.probed.is_set() for monitor in self._monitors):
+        if self._started is not None:
+            age = time.monotonic() - self._started
+            if age < WARM_UP_SECONDS and not all(monitor.probed.is_set() for monitor in self._monitors):
                 return "Not every worker has been probed yet."
-            if not all(monitor.feed.warm.is_set() for monitor in up):
+            if age < INDEX_SECONDS and not all(monitor.feed.warm.is_set() for monitor in up):
                 return "The index is loading."
-            if self._prompts.loading:
+            if age < WARM_UP_SECONDS and self._prompts.loading:
                 return "A tokenizer is loading."
-            self._warm_by = 0.0
+            self._started = None
         return None
 
     def report(self) -> dict[str, object]:
@@ -44,7 +48,8 @@ class Status:
             "ready": self.not_ready() is None,
             "policy": self._policy,
             "waiting_requests": len(self._scheduler.waiting),
-            "redis": self._store.status if self._store else "not configured",
+            "redis": self._gossip.link.status if self._gossip else "not configured",
+            "other_replicas": len(self._gossip.peers) if self._gossip else 0,
             "tokenizers": self._prompts.status(),
             "workers": [_worker(monitor) for monitor in self._monitors],
         }
@@ -57,11 +62,13 @@ def _worker(monitor: Monitor) -> dict[str, object]:
         "url": worker.name,
         "role": worker.role,
         "healthy": worker.healthy,
-        "problem": monitor.problem,
+        "problem": monitor.problem or worker.standing.ejected,
         "models": [entry["id"] for entry in worker.models],
-        "in_flight_requests": len(worker.flights),
+        "in_flight_requests": worker.own_requests,
+        "replicas_requests": ledger.mirrored_count,
         "foreign_requests": ledger.foreign_requests,
         "index": monitor.feed.status,
+        "index_disagreements": [finding.value for finding in monitor.findings],
         "block_size": cache.state.block_size,
         "capacity_blocks": cache.capacity,
         "blocks": cache.sizes(),

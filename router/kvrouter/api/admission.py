@@ -1,0 +1,128 @@
+"""Who may come in, and how much of the router each may hold. No I/O."""
+
+import math
+from dataclasses import dataclass
+from hashlib import blake2b, sha256
+
+from kvrouter.api.errors import ApiError
+from kvrouter.config.settings import ClientKey, Settings
+from kvrouter.dispatch.upstream import Headers
+
+# With no more open requests than this, a tenant is never over its share.
+MIN_SHARE = 4
+
+_CREDENTIALS = (b"authorization", b"x-api-key")
+# The worker's own priority would lift a request there.
+_NOT_FORWARDED = (*_CREDENTIALS, b"x-vllm-priority")
+
+
+@dataclass(slots=True)
+class Usage:
+    """Of one tenant, or of all."""
+
+    max_bytes: int
+    requests: int = 0
+    held_bytes: int = 0
+
+
+class Key:
+    def __init__(self, settings: ClientKey, tenant: Usage) -> None:
+        self.settings, self.tenant = settings, tenant
+        self.requests = 0
+        self._paid_until = -math.inf
+
+    def take_turn(self, now: float) -> None:
+        """Raises ApiError. The rate may come as a burst of one second's worth."""
+        if self.requests >= (most := self.settings.max_concurrent_requests):
+            raise ApiError.busy(f"This key has its limit of {most} requests open.")
+        if rate := self.settings.requests_per_second:
+            if (wait := self._paid_until - now - max(1 - 1 / rate, 0)) > 1e-9:
+                raise ApiError.busy(f"This key is over its limit of {rate:g} requests a second.", wait)
+            self._paid_until = max(self._paid_until, now) + 1 / rate
+
+
+class Visit:
+    """What one request holds, until `close`."""
+
+    __slots__ = ("_held", "_usages", "key", "over_share")
+
+    def __init__(self, key: Key | None, usages: tuple[Usage, ...], over_share: bool) -> None:
+        self.key, self.over_share = key, over_share
+        self._usages, self._held = usages, 0
+        for usage in usages:
+            usage.requests += 1
+        if key:
+            key.requests += 1
+
+    def check_room(self, size: int) -> None:
+        for usage in self._usages:
+            if usage.held_bytes + size > usage.max_bytes:
+                raise ApiError.busy("The router holds too many request bytes.")
+
+    def hold(self, size: int) -> None:
+        """Raises ApiError."""
+        self.check_room(size)
+        self._held += size
+        for usage in self._usages:
+            usage.held_bytes += size
+
+    def close(self) -> None:
+        for usage in self._usages:
+            usage.held_bytes -= self._held
+            usage.requests -= 1
+        if self.key:
+            self.key.requests -= 1
+
+
+class Admission:
+    def __init__(self, settings: Settings) -> None:
+        self.total = Usage(settings.max_waiting_bytes)
+        names = dict.fromkeys(key.tenant for key in settings.client_keys)
+        self.tenants = {name: Usage(self.total.max_bytes // min(len(names), 2)) for name in names}
+        # Looked up by digest, so that the time taken tells nothing of a key.
+        self._keys = {
+            _digest(key.key.encode()): Key(key, self.tenants[key.tenant]) for key in settings.client_keys
+        }
+        self._worker_key = (
+            [(b"authorization", f"Bearer {settings.api_key}".encode())] if settings.api_key else []
+        )
+        self._isolated = settings.isolate_tenants
+
+    def authenticate(self, headers: Headers) -> Key | None:
+        """None if the router has no client keys. Raises ApiError."""
+        if not self._keys:
+            return None
+        for name, value in headers:
+            if name in _CREDENTIALS:
+                scheme, _, token = value.partition(b" ")
+                if key := self._keys.get(_digest(token.strip() if scheme.lower() == b"bearer" else value)):
+                    return key
+        challenge = [(b"www-authenticate", b"Bearer")]
+        raise ApiError(401, "Give a valid API key, as `Authorization: Bearer KEY`.", headers=challenge)
+
+    def admit(self, headers: Headers, now: float) -> Visit:
+        """Raises ApiError."""
+        if (key := self.authenticate(headers)) is None:
+            return Visit(None, (self.total,), False)
+        key.take_turn(now)
+        over_share = False
+        if len(self.tenants) > 1 and (own := key.tenant.requests) >= MIN_SHARE:
+            # A tenant that is alone leaves room too: what it has sent to workers cannot be taken back.
+            over_share = own > self.total.requests / max(
+                2, sum(each.requests > 0 for each in self.tenants.values())
+            )
+        return Visit(key, (self.total, key.tenant), over_share)
+
+    def forwarded(self, headers: Headers) -> Headers:
+        """An authenticated client's key stays here, and the workers' own goes in its place."""
+        return [header for header in headers if header[0] not in _NOT_FORWARDED] + self._worker_key
+
+    def cache_salt(self, key: Key, own_salt: bytes) -> str | None:
+        """Alike on every replica. No salt of a client's own can make it equal another tenant's."""
+        if not self._isolated:
+            return None
+        return blake2b(own_salt, key=_digest(key.settings.tenant.encode()), digest_size=16).hexdigest()
+
+
+def _digest(secret: bytes) -> bytes:
+    return sha256(secret).digest()

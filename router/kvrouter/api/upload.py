@@ -1,0 +1,71 @@
+"""Reads a request's body, and inflates it if it is compressed, under the limits on size."""
+
+import asyncio
+import zlib
+from collections.abc import Iterable, Iterator
+
+from starlette.types import Receive
+
+from kvrouter.api.admission import Visit
+from kvrouter.api.errors import ApiError
+from kvrouter.dispatch.headers import find
+from kvrouter.dispatch.upstream import Headers
+
+# Inflated between two turns of the event loop.
+STEP_BYTES = 1 << 20
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+
+
+class ClientLeft(Exception):
+    pass
+
+
+class _Inflater:
+    def __init__(self) -> None:
+        self.stream = zlib.decompressobj(_GZIP_OR_ZLIB)
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        piece = b""
+        while data or (len(piece) == STEP_BYTES and not self.stream.eof):
+            if self.stream.eof:  # gzip may have several members
+                self.stream = zlib.decompressobj(_GZIP_OR_ZLIB)
+            try:
+                piece = self.stream.decompress(data, STEP_BYTES)
+            except zlib.error as error:
+                raise ApiError(400, f"The request body cannot be inflated: {error}") from None
+            data = self.stream.unused_data if self.stream.eof else self.stream.unconsumed_tail
+            yield piece
+
+
+async def read_body(headers: Headers, receive: Receive, limit: int, visit: Visit) -> bytes:
+    """Raises ApiError or ClientLeft. What its headers rule out is refused before any of it is read."""
+    encoding = find(headers, b"content-encoding").lower()
+    if encoding not in (b"", b"identity", b"gzip", b"x-gzip", b"deflate"):
+        accepted = [(b"accept-encoding", b"gzip, deflate")]
+        raise ApiError(415, "A request may be compressed with gzip or deflate only.", headers=accepted)
+    inflater = _Inflater() if encoding not in (b"", b"identity") else None
+    _check_size(declared := int(find(headers, b"content-length") or 0), limit)
+    visit.check_room(declared)
+    body, received = bytearray(), 0
+    while True:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise ClientLeft
+        received += len(message["body"])
+        _check_size(received, limit)
+        pieces: Iterable[bytes] = inflater.feed(message["body"]) if inflater else (message["body"],)
+        for piece in pieces:
+            _check_size(len(body) + len(piece), limit)
+            visit.hold(len(piece))
+            body += piece
+            if inflater:
+                await asyncio.sleep(0)
+        if not message["more_body"]:
+            if inflater and not inflater.stream.eof:
+                raise ApiError(400, "The request body cannot be inflated: it ends early")
+            return bytes(body)
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ApiError(413, f"The request body is over the limit of {limit} bytes.")

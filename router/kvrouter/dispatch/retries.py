@@ -1,0 +1,86 @@
+"""What a failed attempt means for its worker, and whether the request may try again. No I/O."""
+
+import logging
+from dataclasses import dataclass, field
+
+from kvrouter.dispatch.failures import BUSY_STATUSES, RETRIED_STATUSES, WorkerFailed
+from kvrouter.dispatch.upstream import ConnectError, StaleConnection
+from kvrouter.fleet.ledger import Clock
+from kvrouter.fleet.registry import Registry
+from kvrouter.fleet.standing import MAX_STRIKES, Standing
+from kvrouter.fleet.worker import Worker
+from kvrouter.scheduling.queue import Plan
+
+log = logging.getLogger("kvrouter.dispatch")
+
+MAX_RETRIES = 2
+# Error replies are retried out of a fund, to which each request adds a little.
+MAX_FUND, FUND_PER_REQUEST = 50.0, 0.1
+# An attempt that had run this long was lost with its worker. Its retry replaces load, and adds none.
+LOST_WORK_SECONDS = 1.0
+
+
+@dataclass(slots=True)
+class Failures:
+    """Those of one request."""
+
+    count: int = 0
+    excluded: tuple[Worker, ...] = ()
+    suspects: list[tuple[Worker, Standing]] = field(default_factory=list)
+    transfer_failed: bool = False
+
+
+class Retries:
+    def __init__(self, registry: Registry, clock: Clock) -> None:
+        self.made = self.denied = 0
+        self._registry, self._clock = registry, clock
+        self._fund = MAX_FUND
+
+    def count_request(self) -> None:
+        if self._fund < MAX_FUND:
+            self._fund += FUND_PER_REQUEST
+
+    def allow(self, failures: Failures, failure: WorkerFailed, plan: Plan) -> bool:
+        """Take in a failure, and say whether another attempt may follow."""
+        worker, status, now = failure.worker, failure.status, self._clock()
+        if status is not None and status not in RETRIED_STATUSES:
+            return False
+        if isinstance(failure.cause, ConnectError):
+            if worker.healthy:
+                log.warning("%s is down: %s", worker.name, failure)
+            self._registry.set_healthy(worker, False)
+            failures.excluded += (worker,)
+            return True  # nothing was sent
+        log.log(logging.DEBUG if status else logging.WARNING, "%s failed a request: %s", worker.name, failure)
+        leg = plan.answer if plan.answer and plan.answer.worker is worker else plan.prefill
+        assert leg
+        source = plan.prefill.worker if plan.prefill and leg is plan.answer else None
+        if source and not failures.transfer_failed and (status == 500 or not source.healthy):
+            # A decoder also fails when its prefiller is lost, so it gets one more chance.
+            failures.transfer_failed = True
+            failures.excluded += (source,)
+        elif not isinstance(failure.cause, StaleConnection):
+            failures.excluded += (worker,)
+            self._registry.rest(worker, now)
+            if status not in BUSY_STATUSES:
+                failures.suspects.append((worker, worker.standing))
+        failures.count += 1
+        if failures.count > MAX_RETRIES:
+            return False
+        lost = status is None or (
+            status not in BUSY_STATUSES and now - leg.flight.sent_at > LOST_WORK_SECONDS
+        )
+        if not lost and self._fund < 1:
+            self.denied += 1
+            return False
+        self._fund -= not lost
+        return True
+
+    def served(self, plan: Plan, failures: Failures | None) -> None:
+        """A request that another worker has served was not itself at fault, so only now is one blamed."""
+        for leg in filter(None, (plan.prefill, plan.answer)):
+            leg.worker.standing.strikes = 0
+        for worker, standing in failures.suspects if failures else ():
+            standing.strikes += 1
+            if standing is worker.standing and standing.strikes >= MAX_STRIKES:
+                self._registry.eject(worker, "it fails requests that other workers serve")

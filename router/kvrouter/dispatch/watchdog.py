@@ -1,0 +1,47 @@
+"""Finds workers and streams that hang, from the traffic and the workers' counters. It sends nothing."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+
+from kvrouter.dispatch.upstream import Pool
+from kvrouter.fleet.registry import Registry
+from kvrouter.fleet.worker import Worker
+
+# Nothing moves during one step, so a worker gets this many times its next prefill on top of the limit.
+PREFILL_ALLOWANCE = 4
+
+
+class Watchdog:
+    def __init__(
+        self, pools: Mapping[Worker, Pool], registry: Registry, stall_seconds: float, idle_seconds: float
+    ) -> None:
+        self._pools, self._registry = pools, registry
+        self._stall_seconds, self._idle_seconds = stall_seconds, idle_seconds
+        self._last_moved: dict[Worker, tuple[object, float]] = {}
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(min(1.0, self._stall_seconds / 4, self._idle_seconds / 4))
+            now = time.monotonic()
+            for worker, pool in self._pools.items():
+                hung = self._stalled(worker, pool, now) and (
+                    not worker.healthy
+                    or self._registry.eject(worker, "it has requests but makes no progress")
+                )
+                if hung:
+                    pool.fail_unanswered()
+                for connection in list(pool.connections):
+                    if hung or connection.silent_seconds(now) > self._idle_seconds:
+                        connection.fail()
+
+    def _stalled(self, worker: Worker, pool: Pool, now: float) -> bool:
+        report = worker.report
+        progress = report.processed, report.kv_usage, worker.standing.relayed_tokens
+        before, since = self._last_moved.get(worker, (None, now))
+        # Without its counters, only an answer that is streamed can be seen to stand still.
+        visible = report.processed is not None or any(flight.streamed for flight in worker.ledger.flights)
+        if progress != before or not (visible and any(each.awaited for each in pool.connections)):
+            self._last_moved[worker] = progress, now
+            return False
+        return now - since > self._stall_seconds + PREFILL_ALLOWANCE * worker.ledger.next_prefill_seconds()
