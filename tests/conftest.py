@@ -1,9 +1,11 @@
+import asyncio
 from contextlib import AsyncExitStack
 
 import pytest
 import uvloop
 from hypothesis import settings
 
+from tests.support.processes import RouterProcess
 from tests.support.redis_server import RedisServer
 from tests.support.stage import Stage
 
@@ -19,6 +21,8 @@ def pytest_asyncio_loop_factories():
 async def stage():
     async with AsyncExitStack() as stack:
         yield Stage(stack)
+        async with asyncio.timeout(60):  # a teardown that hangs must fail
+            await stack.aclose()
 
 
 @pytest.fixture
@@ -26,3 +30,15 @@ def redis(tmp_path):
     server = RedisServer(tmp_path).start()
     yield server
     server.stop()
+
+
+@pytest.fixture
+def serve(stage, tmp_path, redis):
+    """Starts a router as a process, with a real Redis. `config` is the text of its file."""
+
+    def start(workers, *flags, config="{}"):
+        (path := tmp_path / "kvrouter.yaml").write_text(config)
+        flags = "--redis-url", redis.url, "--config", path, *flags
+        return RouterProcess(stage.stack, tmp_path, workers, *flags).start()
+
+    return start

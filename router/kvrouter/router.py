@@ -34,6 +34,7 @@ from kvrouter.prompt.reader import PromptReader, TokenizerSource
 from kvrouter.scheduling.contract import Policy
 from kvrouter.scheduling.gossip import Gossip
 from kvrouter.scheduling.queue import Scheduler
+from kvrouter.tasks import cancel_all
 from kvrouter.telemetry.metrics import Metrics
 from kvrouter.telemetry.recorder import Recorder
 from kvrouter.telemetry.status import Status
@@ -67,7 +68,9 @@ class Router:
         )
         self._gossip = gossip = Gossip(redis, registry, scheduler) if redis else None
         admission = Admission(settings)
-        metrics = Metrics(registry, self._monitors, scheduler, dispatcher, gossip)
+        metrics = Metrics(
+            registry, self._monitors, scheduler, dispatcher, gossip, lambda: admission.total.held_bytes
+        )
         self.status = status = Status(settings.policy, self._monitors, prompts, scheduler, gossip)
         self._recorder = Recorder(settings.record) if settings.record else None
         proxy = Proxy(
@@ -85,20 +88,19 @@ class Router:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        parts: list[Monitor | Watchdog | Gossip] = [
-            *self._monitors,
-            self._watchdog,
-            *filter(None, [self._gossip]),
+        loops = [
+            self._await_discovery(),
+            self._watchdog.run(),
+            *(monitor.run() for monitor in self._monitors),
         ]
-        tasks = [asyncio.create_task(self._await_discovery())]
-        tasks += [asyncio.create_task(part.run()) for part in parts]
+        loops += self._gossip.loops() if self._gossip else []
+        tasks = list(map(asyncio.create_task, loops))
         try:
             yield
         finally:
             await self._legs.close()
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
+            await cancel_all(tasks)
+            await asyncio.gather(*(monitor.close() for monitor in self._monitors))
             self._prompts.close()
             if self._recorder:
                 await asyncio.to_thread(self._recorder.close)

@@ -5,19 +5,10 @@ import asyncio
 import pytest
 
 from tests.proxy.test_failures import replies
-from tests.support.processes import RouterProcess
 from tests.support.scripted import DONE, answer, event, token
 from tests.support.stage import CHAT, COMPLETIONS, chat, raw_post, until
 
 ROLE = b'data: {"choices":[{"index":0,"delta":{"role":"assistant","content":""}}]}\n\n'
-
-
-@pytest.fixture
-def serve(stage, tmp_path, redis):
-    def start(workers, *flags):
-        return RouterProcess(stage.stack, tmp_path, workers, "--redis-url", redis.url, *flags).start()
-
-    return start
 
 
 def probes(worker):
@@ -136,7 +127,7 @@ async def test_a_worker_that_joins_is_not_flooded(stage, serve):
     await send(20)
     assert len(new.requests) == 4
     for seen in new.requests:
-        seen.reply({})
+        seen.reply({}, headers=[("connection", "close")])
     await router.reaches(46, "kvrouter_worker_in_flight_requests")
     await send(20)
     assert len(new.requests) == 4 + 8
@@ -178,3 +169,48 @@ async def test_either_worker_can_be_lost_at_any_point_of_the_handshake(stage, se
     assert (await router.post(CHAT, json=chat(stream=True))).content == token() + DONE
     assert await router.metric("kvrouter_retries_total") == 1
     assert await router.metric("kvrouter_worker_in_flight_requests") == 0
+
+
+async def test_a_prefiller_from_which_nothing_can_be_read_is_ejected(stage, serve):
+    async def prefills(exchange):
+        exchange.reply({"kv_transfer_params": {"broken": exchange in prefillers[0].requests}})
+
+    async def decodes(exchange):
+        await (fails_after_200 if exchange.json["kv_transfer_params"]["broken"] else answer)(exchange)
+
+    prefillers, decoder = await stage.workers(2, prefills), await stage.worker(decodes)
+    legs = ["--prefill", *(each.url for each in prefillers), "--decode", decoder.url]
+    router = await serve([], *legs, "--vllm-pd-disaggregation", "--policy", "round_robin")
+    async with asyncio.timeout(40):
+        while not await router.metric("kvrouter_worker_ejections_total", worker=prefillers[0].url):
+            assert (await router.post(CHAT, json=chat())).status_code == 200
+    assert await router.metric("kvrouter_worker_ejections_total") == 1
+
+
+async def test_a_decode_that_has_read_its_kv_outlives_its_prefiller(stage, serve):
+    async def prefills(exchange):
+        exchange.reply({"kv_transfer_params": {"remote_block_ids": [[1]]}})
+
+    prefiller, decoder = await stage.worker(prefills), await stage.worker(hangs)
+    router = await serve([], "--prefill", prefiller.url, "--decode", decoder.url, "--vllm-pd-disaggregation")
+    request = asyncio.create_task(router.post(CHAT, json=chat()))
+    await until(lambda: decoder.requests)
+    scrapes = len(decoder.probes)
+    await until(lambda: len(decoder.probes) > scrapes + 5)  # they say that nothing waits there
+    prefiller.health = 503
+    await router.reaches(1, "kvrouter_worker_up")
+    decoder.requests[0].reply({})
+    assert ((await request).status_code, len(decoder.requests)) == (200, 1)
+
+
+async def test_a_request_that_kills_workers_kills_three_at_most(stage, serve):
+    async def dies(exchange):
+        victim = next(worker for worker in workers if exchange in worker.requests)
+        await (victim.stop() if b"poison" in exchange.body else answer(exchange))
+
+    workers = await stage.workers(5, dies)
+    router = await serve(workers, "--policy", "round_robin")
+    for _ in workers:
+        await router.post(CHAT, json=chat())  # so that the connections are reused
+    assert (await router.post(CHAT, json=chat("poison"))).status_code == 502
+    assert sorted(len(worker.requests) for worker in workers) == [1, 1, 2, 2, 2]

@@ -80,10 +80,24 @@ def parsed(data):
 async def test_a_chat_goes_on_from_its_token_ids(stage, tmp_path, tail, ending):
     scene = Scene(BEGUN + tail, ending=ending)
     body = chat(
-        max_completion_tokens=20, min_tokens=5, temperature=0.5, cache_salt="s", n=1, tools=[], **USAGE
+        max_completion_tokens=20,
+        min_tokens=5,
+        temperature=0.5,
+        cache_salt="s",
+        n=1,
+        tools=[],
+        repetition_penalty=1,
+        **USAGE,
     )
     data = await scene.play(stage, tmp_path, body, idle_timeout_secs=0.5)
-    carried = {"model": "m", "stream": True, "temperature": 0.5, "cache_salt": "s", **USAGE}
+    carried = {
+        "model": "m",
+        "stream": True,
+        "temperature": 0.5,
+        "cache_salt": "s",
+        "repetition_penalty": 1,
+        **USAGE,
+    }
     assert scene.continuations == [
         {**carried, "prompt": [*PROMPT, *"aé".encode()], "max_tokens": 17, "min_tokens": 2}
     ]
@@ -103,9 +117,38 @@ async def test_a_stream_outlives_two_workers_and_may_run_to_the_end_of_the_conte
     assert events[-1]["usage"]["completion_tokens"] == 5
 
 
+async def test_a_worker_that_was_busy_at_first_may_continue_the_stream(stage, tmp_path):
+    scene = Scene(BEGUN)
+
+    async def busy_at_first(exchange):
+        return exchange.reply({}, 503) if exchange.target == CHAT else await scene(exchange)
+
+    workers = [await stage.worker(script, root=write_model(tmp_path)) for script in (busy_at_first, scene)]
+    router = await stage.router(*workers, policy="round_robin")
+    assert (await router.post(CHAT, json=chat(stream=True))).content.endswith(DONE)
+    assert [seen.target for seen in workers[0].requests] == [CHAT, "/tokenize", COMPLETIONS]
+
+
+async def test_an_aborted_anthropic_message_does_not_pass_for_a_whole_one(stage):
+    async def script(exchange):
+        if not exchange.json["stream"]:
+            return exchange.reply(b'{"id":"a","type":"message","role":"assistant","content":[]}')
+        last = b'{"type":"message_delta","delta":{"stop_reason":null,"stop_sequence":null}}'
+        return exchange.stream(b"event: ping\ndata: {}\n\n", b"event: message_delta\ndata: %b\n\n" % last)
+
+    router = await stage.router(await stage.worker(script))
+    assert (await router.post("/v1/messages", json=chat(stream=False))).status_code == 502
+    streamed = (await router.post("/v1/messages", json=chat(stream=True))).text
+    assert "event: error" in streamed and "message_delta" not in streamed
+
+
 async def test_a_completion_keeps_vllms_default_limit(stage, tmp_path):
     scene = Scene(text("a").replace(b"later", b"first"))
-    events = parsed(await scene.play(stage, tmp_path, {"model": "m", "prompt": [1, 2]}, COMPLETIONS))
+    events = parsed(
+        await scene.play(
+            stage, tmp_path, {"model": "m", "prompt": [1, 2], "max_completion_tokens": 5}, COMPLETIONS
+        )
+    )
     assert (scene.continuations[1]["prompt"], scene.continuations[1]["max_tokens"]) == ([1, 2, 97], 15)
     assert events[1] == parsed(text("z", "stop"))[0] | {"id": "first"}
 
@@ -135,6 +178,7 @@ async def test_an_answer_that_had_ended_needs_no_worker(stage, tmp_path, sent):
         {"a_field_of_the_future": 1},
         {"sent": delta(reasoning="hm")},
         {"sent": delta(tool_calls=[{"index": 0}])},
+        {"ignore_eos": True},
         {"tokens": PROMPT[1:]},
     ],
     ids=lambda fields: next(iter(fields)),

@@ -132,3 +132,13 @@ async def test_a_restarted_worker_keeps_no_credit_in_any_replica_or_in_redis(sta
     for router in routers:
         await router.reaches(2, "kvrouter_index_blocks", tier="gpu")
     await until(lambda: len(stored_blocks(redis.client, worker)) == 2)
+
+
+async def test_a_writer_that_cannot_reach_its_worker_gives_up_the_lease(stage, tmp_path, redis):
+    worker = await stage.worker(events={})
+    (router,) = await replicas(stage, tmp_path, redis, [worker], count=1)
+    await router.reaches(1, "kvrouter_index_writer")
+    await worker.stop()
+    await until(lambda: not redis.client.exists(key(worker, "writer")))
+    await worker.start()
+    await router.reaches(1, "kvrouter_index_writer")

@@ -66,7 +66,7 @@ async def test_sentinel_through_a_failover(stage, server):
     master.stop()
     await worker.publisher.publish(stored(Y))
     await until(lambda: len(stored_blocks(spare.client, worker)) == 250, 60)
-    await until(lambda: spare.client.pubsub_numsub("kvrouter:v1:load")[0][1] == len(routers))
+    await until(lambda: spare.client.pubsub_numsub("kvrouter:v1:load:0")[0][1] == len(routers))
 
 
 async def test_cluster(stage, server):

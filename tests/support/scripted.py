@@ -162,7 +162,8 @@ class Publisher:
     async def publish(self, *events, seq=None, lose=False):
         seq = self.seq if seq is None else seq
         self.seq = seq + 1
-        self.buffer.append((seq, msgspec.msgpack.encode([time.time(), events, 0])))
+        self.sent_at = time.time()
+        self.buffer.append((seq, msgspec.msgpack.encode([self.sent_at, events, 0])))
         if not lose:
             await self.send(*self.buffer[-1])
 

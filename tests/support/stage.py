@@ -92,7 +92,7 @@ class RouterClient:
 class RunningRouter(RouterClient):
     def __init__(self, router, urls, stack):
         super().__init__(urls, stack)
-        self.workers, self.stop = router.registry.workers, stack.aclose
+        self.inner, self.workers, self.stop = router, router.registry.workers, stack.aclose
 
     def credit(self, tokens):
         """The tokens of this prompt that the index gives each worker."""

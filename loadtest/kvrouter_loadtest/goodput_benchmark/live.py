@@ -8,6 +8,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from dataclasses import replace
 
 import httpx
 import uvloop
@@ -29,6 +30,7 @@ from kvrouter_loadtest.workload_options import add_workload_options, workload_fr
 from kvrouter_policies.goodput import Goodput
 
 ROUTERS = ("kvrouter", "vllm-router", "smg")
+REPLICAS = "replicas"  # three of kvrouter, which get the sessions in turn
 
 
 async def _describe(urls: Sequence[str]) -> tuple[str, list[str]]:
@@ -52,23 +54,33 @@ async def _run(args: argparse.Namespace, router: str, workload: Workload) -> Sum
         flags = ["--host", "127.0.0.1", "--prometheus-host", "127.0.0.1", "--log-level", "error"]
         command, more = {
             "kvrouter": (KVROUTER, slo_flags(slo)),
+            REPLICAS: (KVROUTER, [*slo_flags(slo), "--redis-url", args.redis_url]),
             "vllm-router": (["vllm-router"], ["--policy", "kv_aware", *events]),
             "smg": (["smg", "launch"], ["--policy", "cache_aware"]),
         }[router]
-        process = router_process([*flags, *more, "--worker-urls", *urls], command, "/health")
-        url = (await stack.enter_async_context(process)).url
+        routers = [
+            await stack.enter_async_context(
+                router_process([*flags, *more, "--worker-urls", *urls], command, "/health")
+            )
+            for _ in range(3 if router == REPLICAS else 1)
+        ]
         # Each gets the form that suits it: smg takes no token ids, and vllm-router's index needs them.
         dialect = Dialect("text" if router == "smg" else "ids", timeout=args.timeout)
         async with asyncio.timeout(60):
-            while not (await probe(url, model, dialect, 8))[0].served:
-                await asyncio.sleep(0.5)
+            for each in routers:
+                while not (await probe(each.url, model, dialect, 8))[0].served:
+                    await asyncio.sleep(0.5)
         gc.collect()  # a collection would stall the emulated workers
         gc.disable()
         stack.callback(gc.enable)
         watch = LagWatch()
-        await replay(
-            workload, url, model, outcomes.append, dialect=dialect, id_offset=random.randrange(MAX_ID // 4)
-        )
+        offset = random.randrange(MAX_ID // 4)
+        async with asyncio.TaskGroup() as tasks:
+            for number, each in enumerate(routers):
+                share = replace(workload, sessions=workload.sessions[number :: len(routers)])
+                tasks.create_task(
+                    replay(share, each.url, model, outcomes.append, dialect=dialect, id_offset=offset)
+                )
         if (strain := watch.stop()).excessive:
             warn(f"{router}'s run is in doubt: {strain}")
     return summarize(outcomes, slo)
@@ -77,7 +89,8 @@ async def _run(args: argparse.Namespace, router: str, workload: Workload) -> Sum
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rate", type=rates, required=True, metavar="R[,R...]")
-    parser.add_argument("--routers", nargs="+", choices=ROUTERS, default=ROUTERS)
+    parser.add_argument("--routers", nargs="+", choices=(*ROUTERS, REPLICAS), default=ROUTERS)
+    parser.add_argument("--redis-url", metavar="URL", help="for the replicas")
     parser.add_argument("--workers", type=count, default=4, metavar="N", help="emulated ones (default: 4)")
     parser.add_argument(
         "--worker-urls", nargs="+", metavar="URL", help="real ones, with KV events and replay"
@@ -87,8 +100,10 @@ def main() -> None:
     add_slo_options(parser)
     add_output_options(parser, report=False)
     args = parser.parse_args()
-    if missing := [name for name in args.routers if name != "kvrouter" and not shutil.which(name)]:
+    if missing := [name for name in args.routers if name in ROUTERS[1:] and not shutil.which(name)]:
         parser.error(f"not on the path: {', '.join(missing)}")
+    if REPLICAS in args.routers and not args.redis_url:
+        parser.error("replicas need --redis-url")
     results: dict[str, dict[str, Summary]] = {}
     for rate in args.rate:
         workload, slo = workload_from(args, rate), slo_from(args)

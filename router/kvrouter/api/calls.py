@@ -18,7 +18,7 @@ from kvrouter.dispatch.legs import Call
 from kvrouter.dispatch.upstream import Headers
 from kvrouter.fleet.registry import Model, Registry
 from kvrouter.prompt.body import REMOVE, Body, BodyError, check_nesting
-from kvrouter.prompt.encoder import RUNS_NO_MODEL
+from kvrouter.prompt.encoder import COMPLETIONS, RUNS_NO_MODEL
 from kvrouter.prompt.keys import Prompt
 from kvrouter.prompt.reader import PromptReader
 from kvrouter.scheduling.contract import SLO
@@ -26,6 +26,7 @@ from kvrouter.scheduling.queue import Ticket
 
 COMPLETION_ROUTES = ("/v1/chat/completions", "/v1/completions")
 FORM_ROUTES = ("/v1/audio/transcriptions", "/v1/audio/translations")
+_UNSALTED_ROUTES = ("/cohere/v2/chat", "/v2/embed")
 _RESPONSE_ID = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,255}")
 # Room for the longest hub id; a name is echoed in its 404.
 _MAX_NAME = 200
@@ -60,7 +61,9 @@ class CallReader:
             else:
                 check_nesting(data)
                 body = without_transfer_params(Body(data))
-                await self._read_json(call, path, self._confined(body, visit.key) if visit.key else body)
+                await self._read_json(
+                    call, path, self._confined(path, body, visit.key) if visit.key else body
+                )
         except BodyError as error:
             raise ApiError(400, f"The request body cannot be parsed: {error}") from None
         # What runs no model must not queue behind prefills.
@@ -69,12 +72,14 @@ class CallReader:
         ticket.session = _session(headers, call.body)
         return call
 
-    def _confined(self, body: Body, key: Key) -> Body:
+    def _confined(self, path: str, body: Body, key: Key) -> Body:
         """Without a priority above the usual at the worker, and in its tenant's part of the cache."""
         changes: dict[str, object] = {}
         if "priority" in body.fields and not bytes(body.fields["priority"]).isdigit():
             changes["priority"] = REMOVE
         if salt := self._admission.cache_salt(key, msgspec.json.encode(body.get("cache_salt"))):
+            if path in _UNSALTED_ROUTES:
+                raise ApiError(403, "This route takes no cache_salt, so it cannot keep tenants apart.")
             changes["cache_salt"] = salt
         return Body(body.edited(changes)) if changes else body
 
@@ -86,7 +91,8 @@ class CallReader:
         ticket.model = model.name
         ticket.prompt = await self._prompts.read(path, body, model.base, model.adapter)
         ticket.streamed = body.get("stream") is True
-        limit = body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens")
+        limit = body.get("max_completion_tokens") if path != COMPLETIONS else None
+        limit = limit or body.get("max_tokens") or body.get("max_output_tokens")
         ticket.max_tokens = limit if type(limit) is int and limit > 0 else None
         if path in COMPLETION_ROUTES:
             call.ends_with_done = True

@@ -14,6 +14,7 @@ from kvrouter.dispatch.dispatcher import Dispatcher
 from kvrouter.dispatch.failures import NotResumable, NoWorker, Refused, WorkerFailed
 from kvrouter.dispatch.legs import Call
 from kvrouter.dispatch.relay import Client
+from kvrouter.dispatch.upstream import OutOfSockets
 from kvrouter.telemetry.metrics import Metrics
 from kvrouter.telemetry.recorder import Recorder, Tally
 
@@ -65,6 +66,8 @@ class Proxy:
         except asyncio.CancelledError:
             # Only the server cancels a request, when its time to shut down is up.
             error = ApiError(503, "The router is shutting down.")
+        except OutOfSockets:
+            error = ApiError(503, "The router has too many connections open.")
         except (ApiError, Refused, NoWorker, WorkerFailed, NotResumable) as failure:
             error = _as_api_error(failure)
         except Exception:

@@ -79,6 +79,7 @@ class Dispatcher:
     ) -> Call | None:
         """None if the stream has been ended."""
         assert client.transcript
+        failures.forgive_busy()
         fetch = partial(self._fetch, first, failures)
         try:
             rest = await self._resumer.rest_of(first, client.transcript.read(), fetch, time.monotonic())

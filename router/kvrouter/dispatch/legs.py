@@ -14,7 +14,15 @@ from kvrouter.dispatch.connectors import Connector
 from kvrouter.dispatch.failures import RETRIED_STATUSES, ErrorReply, WorkerFailed
 from kvrouter.dispatch.headers import for_client, for_worker
 from kvrouter.dispatch.relay import Client, relay
-from kvrouter.dispatch.upstream import ConnectError, Connection, Headers, Pool, StaleConnection, UpstreamError
+from kvrouter.dispatch.upstream import (
+    ConnectError,
+    Connection,
+    Headers,
+    OutOfSockets,
+    Pool,
+    StaleConnection,
+    UpstreamError,
+)
 from kvrouter.fleet.worker import Worker
 from kvrouter.prompt.body import Body, BodyError
 from kvrouter.scheduling.queue import Plan, Scheduler, Ticket
@@ -71,8 +79,8 @@ class Legs:
                 reply = await self._exchange(worker, call.method, call.target, headers, call.data)
             else:
                 reply = await self._hand_over(call, worker, headers, handle)
-            readers = self._pools[plan.prefill.worker].readers if plan.prefill else set()
-            readers.add(reply)
+            readers = self._pools[plan.prefill.worker].readers if plan.prefill else {}
+            readers[reply] = partial(worker.ledger.awaits_prefill, plan.answer.flight)
             try:
                 await reply.readable()
                 if reply.status in RETRIED_STATUSES or (call.seeks and reply.status == 404):
@@ -80,7 +88,7 @@ class Legs:
                 progress = partial(self._scheduler.progress, plan.answer) if reply.status == 200 else _ignore
                 await relay(reply, client, progress, _editor(call, cached_tokens), call.ends_with_done)
             finally:
-                readers.discard(reply)
+                readers.pop(reply, None)
                 reply.release()
         except (UpstreamError, ErrorReply) as error:
             raise WorkerFailed(worker, error) from None
@@ -117,7 +125,7 @@ class Legs:
                 if reply.status != 200:
                     raise WorkerFailed(worker, await _error_reply(reply))
                 prefilled = Body(await reply.read_all(MAX_REPLY_BYTES))
-                if usage.ABORTED in prefilled.data:
+                if usage.was_aborted(prefilled.data):
                     raise WorkerFailed(worker, sse.aborted())
             finally:
                 reply.release()
@@ -138,7 +146,11 @@ class Legs:
         """Returns once the reply's body has begun. A stale connection is retried once, on a fresh one."""
         fresh = False
         while True:
-            connection = await self._pools[worker].acquire(fresh=fresh)
+            try:
+                connection = await self._pools[worker].acquire(fresh=fresh)
+            except ConnectError as error:
+                # If it was sent before, it may be what killed the worker, and must not try every other.
+                raise UpstreamError(str(error)) if fresh else error from None
             connection.send(method, target, headers, data)
             try:
                 await connection.readable()
@@ -176,7 +188,7 @@ class Legs:
             task.add_done_callback(self._releases.discard)
 
     async def _release(self, decoders: list[Worker], target: bytes, headers: bytes, data: bytes) -> None:
-        with suppress(TimeoutError, UpstreamError):
+        with suppress(TimeoutError, UpstreamError, OutOfSockets):
             async with asyncio.timeout(RELEASE_SECONDS):
                 for decoder in sorted(decoders, key=lambda worker: not worker.healthy):
                     try:

@@ -63,7 +63,7 @@ async def relay(
     if client.status:
         raise ErrorReply(reply.status, headers, chunk)
     if reply.done:
-        if ends_with_done and usage.ABORTED in chunk:
+        if usage.was_aborted(chunk):
             raise sse.aborted()
         progress(usage.completion_tokens(chunk))
         await client.reply(reply.status, headers, edit(chunk) if edit else chunk)
@@ -93,7 +93,7 @@ async def _relay_events(
             chunk, partial = sse.split_whole(chunk)
             if torn := len(partial) > MAX_HELD_EVENT_BYTES:
                 chunk, partial = chunk + partial, b""
-        if b'"error"' in chunk or b'"abort"' in chunk:
+        if b'"error"' in chunk or b'"abort"' in chunk or (not ends_with_done and sse.NO_REASON in chunk):
             chunk, failure = sse.cut_at_failure(chunk)
         # An event is about a token; keep-alive comments are none.
         tokens = chunk.count(b"data:")
@@ -132,7 +132,7 @@ def _hold_opening(held: bytes, chunk: bytes, last: bool) -> tuple[bytes, bytes]:
 
 
 def _is_done(events: bytes) -> bool:
-    return events.rstrip().endswith(b"[DONE]")
+    return events.rstrip().endswith((b"data: [DONE]", b"data:[DONE]"))
 
 
 def _unsized(headers: Headers) -> Headers:

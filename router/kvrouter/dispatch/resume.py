@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -15,6 +15,7 @@ from kvrouter.prompt.body import Body
 from kvrouter.prompt.encoder import COMPLETIONS
 from kvrouter.prompt.keys import Prompt, pack
 from kvrouter.prompt.reader import PromptReader
+from kvrouter.scheduling.contract import SLO
 from kvrouter.scheduling.queue import Ticket
 
 DEFAULT_COMPLETION_TOKENS = 16
@@ -31,6 +32,8 @@ _SPENT = (
     *("metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier", "parallel_tool_calls"),
     "request_id",
 )
+# Carried only if they are neutral, which turns off a model's own default.
+_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 # Any other field must be unset, or have a value that does nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("n", "best_of", "repetition_penalty", "length_penalty"), (1,)),
@@ -128,6 +131,8 @@ class Resumer:
             return b""
         _check_fields(body)
         answer = await asyncio.to_thread(read_answer, transcript)
+        if body.get("ignore_eos") and not all(answer.pieces[1:]):
+            raise NotResumable("some of its tokens show no text")
         model = self._registry.models.get(ticket.model, self._registry.any_model)
         tokenizer = self._prompts.tokenizer(model.base)
         if not (tokenizer and ticket.plain and prompt.exact == prompt.length):
@@ -150,7 +155,7 @@ class Resumer:
         left = (DEFAULT_COMPLETION_TOKENS if limit is None else limit) - len(generated)
         if left < 1:
             raise NotResumable("its tokens cannot be counted")
-        fields = {name: body.fields[name] for name in _CARRIED if name in body.fields}
+        fields = {name: body.fields[name] for name in (*_CARRIED, *_PENALTIES) if name in body.fields}
         least = max(body.get("min_tokens", 0) - len(generated), 0)
         data = msgspec.json.encode(
             {**fields, "prompt": ids + generated, "max_tokens": left, "min_tokens": least}
@@ -158,9 +163,10 @@ class Resumer:
         longer = Prompt(
             prompt.tokens + pack(generated), len(ids) + len(generated), prompt.adapter, prompt.salt
         )
-        # Its client is in mid-answer, so it goes ahead of its class.
-        slo = replace(ticket.slo, priority=ticket.slo.priority + 1)
-        rest = Ticket(ticket.model, longer, now, slo, left, streamed=True, plain=True, session=ticket.session)
+        # Its client is in mid-answer. With no targets, it is neither held nor refused.
+        rest = Ticket(
+            ticket.model, longer, now, SLO(), left, streamed=True, plain=True, session=ticket.session
+        )
         return Call(rest, b"POST", COMPLETIONS.encode(), call.headers, data, Body(data), True, splice=splice)
 
 

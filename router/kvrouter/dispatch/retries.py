@@ -26,8 +26,12 @@ class Failures:
 
     count: int = 0
     excluded: tuple[Worker, ...] = ()
-    suspects: list[tuple[Worker, Standing]] = field(default_factory=list)
+    suspects: dict[Worker, Standing] = field(default_factory=dict)
     transfer_failed: bool = False
+
+    def forgive_busy(self) -> None:
+        """By the time that a stream breaks, workers that turned it away may have room."""
+        self.excluded = tuple(worker for worker in self.excluded if worker in self.suspects)
 
 
 class Retries:
@@ -59,11 +63,13 @@ class Retries:
             # A decoder also fails when its prefiller is lost, so it gets one more chance.
             failures.transfer_failed = True
             failures.excluded += (source,)
+            self._registry.rest(source, now)
+            failures.suspects |= {source: source.standing, worker: worker.standing}
         elif not isinstance(failure.cause, StaleConnection):
             failures.excluded += (worker,)
             self._registry.rest(worker, now)
             if status not in BUSY_STATUSES:
-                failures.suspects.append((worker, worker.standing))
+                failures.suspects[worker] = worker.standing
         failures.count += 1
         if failures.count > MAX_RETRIES:
             return False
@@ -78,9 +84,10 @@ class Retries:
 
     def served(self, plan: Plan, failures: Failures | None) -> None:
         """A request that another worker has served was not itself at fault, so only now is one blamed."""
-        for leg in filter(None, (plan.prefill, plan.answer)):
-            leg.worker.standing.strikes = 0
-        for worker, standing in failures.suspects if failures else ():
-            standing.strikes += 1
+        serving = [leg.worker for leg in (plan.prefill, plan.answer) if leg]
+        for worker in serving:
+            worker.standing.strikes = 0
+        for worker, standing in failures.suspects.items() if failures else ():
+            standing.strikes += worker not in serving
             if standing is worker.standing and standing.strikes >= MAX_STRIKES:
                 self._registry.eject(worker, "it fails requests that other workers serve")

@@ -10,6 +10,8 @@ from kvrouter.dispatch.failures import ErrorReply
 
 DONE = b"data: [DONE]\n\n"
 JSON_HEADERS = [(b"content-type", b"application/json")]
+# How an aborted answer ends in Anthropic's form.
+NO_REASON = b'"delta":{"stop_reason":null'
 _END = re.compile(rb"\n\r?\n")
 
 
@@ -57,6 +59,8 @@ def cut_at_failure(data: bytes) -> tuple[bytes, ErrorReply | None]:
                 detail = error or {"message": "The worker failed.", "type": "server_error", "code": status}
                 body = msgspec.json.encode({"error": detail})
                 return data[:start], ErrorReply(status, JSON_HEADERS, body, split_whole(data[start:])[0])
+        if content.get("type") == "message_delta" and NO_REASON in event:
+            return data[:start], aborted()
         for choice in choices if isinstance(choices, list) else ():
             if isinstance(choice, dict) and choice.get("finish_reason") in ("abort", "error"):
                 return data[:start], aborted()

@@ -1,8 +1,10 @@
 """A small HTTP/1.1 client for the hot path: keep-alive connections on httptools' parser."""
 
 import asyncio
+import errno
 import ssl
 from collections import deque
+from collections.abc import Callable
 from urllib.parse import urlsplit
 
 import httptools
@@ -24,6 +26,10 @@ class UpstreamError(Exception):
 
 class ConnectError(UpstreamError):
     """Nothing was sent."""
+
+
+class OutOfSockets(Exception):
+    """The router's own shortage, for which no worker is to blame."""
 
 
 class StaleConnection(UpstreamError):
@@ -104,6 +110,7 @@ class Connection(asyncio.Protocol):
 
     def close(self) -> None:
         self.closed = True
+        self._pool.connections.discard(self)
         self._transport.abort()
 
     def fail(self, *, if_unanswered: bool = False) -> None:
@@ -124,7 +131,6 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._transport = transport
-        self._pool.connections.add(self)
 
     def data_received(self, data: bytes) -> None:
         self._answered = True
@@ -182,7 +188,8 @@ class Pool:
         self._tls = tls if parts.scheme == "https" else None
         self._address = (parts.hostname or "", parts.port or (443 if self._tls else 80))
         self.connections: set[Connection] = set()
-        self.readers: set[Connection] = set()  # to decoders that were handed its KV
+        # To decoders that were handed its KV, and whether each has yet to read it.
+        self.readers: dict[Connection, Callable[[], bool]] = {}
         self._idle: deque[Connection] = deque()
         self._sweep_timer: asyncio.TimerHandle | None = None
 
@@ -190,13 +197,15 @@ class Pool:
         while self._idle and not fresh:
             if not (connection := self._idle.pop()).closed:
                 return connection
+        connection, loop = Connection(self), asyncio.get_running_loop()
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
-                _, connection = await asyncio.get_running_loop().create_connection(
-                    lambda: Connection(self), *self._address, ssl=self._tls
-                )
+                await loop.create_connection(lambda: connection, *self._address, ssl=self._tls)
         except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS):
+                raise OutOfSockets from None
             raise ConnectError(f"cannot connect: {error or 'timed out'}") from None
+        self.connections.add(connection)
         return connection
 
     def keep(self, connection: Connection) -> None:
@@ -210,7 +219,7 @@ class Pool:
 
     def fail_unanswered(self) -> None:
         """The worker is dead but its sockets are open: what has no first byte yet can still go elsewhere."""
-        for connection in self.connections | self.readers:
+        for connection in self.connections | {each for each, waits in self.readers.items() if waits()}:
             connection.fail(if_unanswered=True)
 
     def _sweep(self) -> None:

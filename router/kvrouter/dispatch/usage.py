@@ -6,8 +6,15 @@ Generated text cannot match these patterns: inside a JSON string, every quote is
 import re
 
 _CACHED = re.compile(rb'("prompt_tokens_details"\s*:\s*\{(?:[^{}]|\{[^{}]*\})*?"cached_tokens"\s*:\s*)(\d+)')
-ABORTED = b'"finish_reason":"abort"'
+_ANTHROPIC_MESSAGE = re.compile(rb'\{"id":"[^"]*","type":"message"')
 _GENERATED = re.compile(rb'"completion_tokens"\s*:\s*(\d{1,9})')
+
+
+def was_aborted(reply: bytes) -> bool:
+    """In Anthropic's form, such an answer has no stop reason."""
+    if _ANTHROPIC_MESSAGE.match(reply):
+        return b'"stop_reason":' not in reply
+    return b'"finish_reason":"abort"' in reply
 
 
 def cached_tokens(reply: bytes) -> int:

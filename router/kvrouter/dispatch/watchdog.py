@@ -10,6 +10,8 @@ from kvrouter.fleet.worker import Worker
 
 # Nothing moves during one step, so a worker gets this many times its next prefill on top of the limit.
 PREFILL_ALLOWANCE = 4
+# So few requests that an idle engine has not seen may be fetching their media, and get this times the limit.
+MAX_UNSEEN, UNSEEN_ALLOWANCE = 2, 4
 
 
 class Watchdog:
@@ -44,4 +46,6 @@ class Watchdog:
         if progress != before or not (visible and any(each.awaited for each in pool.connections)):
             self._last_moved[worker] = progress, now
             return False
-        return now - since > self._stall_seconds + PREFILL_ALLOWANCE * worker.ledger.next_prefill_seconds()
+        unseen = not (report.running or report.waiting) and worker.own_requests <= MAX_UNSEEN
+        limit = self._stall_seconds * (UNSEEN_ALLOWANCE if unseen else 1)
+        return now - since > limit + PREFILL_ALLOWANCE * worker.ledger.next_prefill_seconds()

@@ -52,19 +52,19 @@ class Monitor:
         self._sources_known = False
 
     async def run(self) -> None:
-        try:
-            while True:
-                try:
-                    await self._probe()
-                    self.probed.set()
-                    await (self._watch_load() if self.worker.healthy else asyncio.sleep(RETRY_SECONDS))
-                except Exception:
-                    # Whatever a worker answers, its probes must go on.
-                    log.exception("Watching %s failed", self.worker.name)
-                    await asyncio.sleep(SCRAPE_SECONDS * SCRAPES_PER_PROBE)
-        finally:
-            await self.feed.close()
-            await self._client.aclose()
+        while True:
+            try:
+                await self._probe()
+                self.probed.set()
+                await (self._watch_load() if self.worker.healthy else asyncio.sleep(RETRY_SECONDS))
+            except Exception:
+                # Whatever a worker answers, its probes must go on.
+                log.exception("Watching %s failed", self.worker.name)
+                await asyncio.sleep(SCRAPE_SECONDS * SCRAPES_PER_PROBE)
+
+    async def close(self) -> None:
+        await self.feed.close()
+        await self._client.aclose()
 
     async def _watch_load(self) -> None:
         """Returns when the next probe is due, which is at once if anything fails."""
@@ -91,6 +91,7 @@ class Monitor:
             self._timeouts = self._timeouts + 1 if isinstance(error, httpx.TimeoutException) else 0
             if not worker.healthy or self._timeouts in (0, MAX_TIMEOUTS):
                 self._registry.set_healthy(worker, False)
+                self.feed.in_touch = False
                 if (problem := _explain(error)) != self.problem:
                     log.warning("%s is down: %s", worker.name, problem)
                 self.problem = problem

@@ -52,7 +52,10 @@ class Audit:
     def answered(self, new_key: int | None, now: float) -> None:
         """`new_key` is a block that the worker had to compute for it, and so should soon report."""
         self._window.requests += 1
-        if new_key is not None:
+        # A full cache may evict it at once, so a later look alone would not do.
+        if new_key in self._cache.tiers[Medium.GPU].held:
+            self._window.samples += 1
+        elif new_key is not None:
             self._samples.append((now + EVENT_LAG_SECONDS, new_key))
 
     def review(self, lookups: int, hits: int, now: float) -> Finding | None:

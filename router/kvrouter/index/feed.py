@@ -11,6 +11,7 @@ from kvrouter.index.events import EventSource
 from kvrouter.index.redis_link import RETRY_SECONDS, RedisLink
 from kvrouter.index.store import StoredCache
 from kvrouter.index.subscriber import Subscriber
+from kvrouter.tasks import cancel_all
 
 log = logging.getLogger("kvrouter.index")
 
@@ -18,6 +19,7 @@ log = logging.getLogger("kvrouter.index")
 class Feed:
     def __init__(self, worker_url: str, cache: WorkerCache, redis: RedisLink | None) -> None:
         self.warm = asyncio.Event()  # all that could be loaded or replayed has been
+        self.in_touch = False  # the worker answers this replica
         self._name, self._cache = worker_url, cache
         self._stored = StoredCache(redis, worker_url, cache) if redis else None
         self._restored = asyncio.Event()
@@ -36,6 +38,7 @@ class Feed:
 
     def start(self, sources: list[EventSource]) -> None:
         """Call whenever the worker comes up: it may be a new process, on other ports."""
+        self.in_touch = True
         if "store" not in self._tasks:
             self._spawn("store", self._keep())
         if "events" in self._tasks:
@@ -51,10 +54,8 @@ class Feed:
         self._tasks[name].add_done_callback(ended)
 
     async def close(self) -> None:
-        for task in self._tasks.values():
-            task.cancel()
-        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
-        if self._stored and self._keeping:
+        await cancel_all(self._tasks.values())
+        if self._stored and self._keeping and self.in_touch:
             await self._stored.close()
 
     async def _keep(self) -> None:
@@ -66,7 +67,7 @@ class Feed:
                 await asyncio.sleep(RETRY_SECONDS)
                 reached = await self._stored.restore()
             self._keeping = True
-            await self._stored.keep()
+            await self._stored.keep(lambda: self.in_touch)
 
     async def _follow(self, sources: list[EventSource]) -> None:
         if len(sources) > 1:

@@ -37,6 +37,8 @@ class RedisLink:
         self._sentinels: list[Redis] = []
         try:
             self._client = self._connect(url)
+            # Channels span a server's databases.
+            self.channel = f"{self.prefix}:load:{parse_url(url.single).get('db', 0)}"
         except (TypeError, ValueError, *FAILURES) as error:
             raise InputError(f"--redis-url has an option that cannot be used: {error}") from None
 

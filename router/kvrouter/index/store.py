@@ -8,7 +8,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import msgspec
@@ -123,15 +123,20 @@ class StoredCache:
             cache.state, cache.tiers, cache.modelled = stored, tiers, modelled
         return True
 
-    async def keep(self) -> None:
+    async def keep(self, in_touch: Callable[[], bool]) -> None:
+        """A replica that has lost touch with the worker leaves the writing to others."""
         while True:
-            await self.flush()
+            if in_touch():
+                await self.flush()
+            elif self.writing:
+                await self.close()
             idle = IDLE_SECONDS if self._link.status == "connected" else RETRY_SECONDS
             await asyncio.sleep(FLUSH_SECONDS if self.writing else idle)
 
     async def close(self) -> None:
         """Write the last changes, and let another replica take over at once."""
         await self.flush()
+        self._stop_writing()
         with suppress(*FAILURES):
             await self._link.call("EVAL", _RESIGN, 1, self._lease, self._link.replica)
 
@@ -143,13 +148,16 @@ class StoredCache:
                 await self._write_changes(self._log)
             self._link.report(None)
         except BaseException as error:
-            # What Redis holds is now unknown. Journals stop, so an outage costs no memory.
-            self._epoch = None
-            for blocks in self._sets().values():
-                blocks.journal = None
+            self._stop_writing()  # what Redis holds is now unknown
             if not isinstance(error, (_Interrupted, *FAILURES)):
                 raise
             self._link.report(None if isinstance(error, _Interrupted) else error)
+
+    def _stop_writing(self) -> None:
+        """Journals stop too, so an outage costs no memory."""
+        self._epoch = None
+        for blocks in self._sets().values():
+            blocks.journal = None
 
     async def _write_snapshot(self) -> None:
         """It replaces the log only once it is whole, so there is always a copy to load."""

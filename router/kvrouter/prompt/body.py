@@ -16,8 +16,9 @@ _encode = msgspec.json.Encoder().encode
 REMOVE: Any = object()
 
 MAX_DEPTH = 128
-MAX_BRACKETS = 1 << 22
+MAX_MARKS = 1 << 22
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_MARKS = bytes(set(range(256)) - set(b"[{]},:"))
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
 
 
@@ -26,15 +27,15 @@ class BodyError(ValueError):
 
 
 def check_nesting(data: bytes) -> None:
-    """Raises BodyError. A deep or very branched body costs a worker far more than its size."""
+    """Raises BodyError. A deep or very branched body costs far more than its size."""
+    if len(data) > MAX_MARKS and len(data.translate(None, _NOT_MARKS)) > MAX_MARKS:
+        raise BodyError(f"it has over {MAX_MARKS:,} brackets, commas and colons")
     if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
         return
     if b"\\" in data:
         data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     # Dropping two quotes side by side leaves every bracket on its side of a string.
     marks = data.translate(_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
-    if len(marks) > MAX_BRACKETS:
-        raise BodyError(f"it has over {MAX_BRACKETS:,} brackets")
     if max(accumulate(array("b", b"".join(marks.split(b'"')[::2]))), default=0) > MAX_DEPTH:
         raise BodyError(f"it is nested over {MAX_DEPTH} deep")
 

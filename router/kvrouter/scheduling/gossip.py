@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 
 import msgspec
@@ -30,20 +31,22 @@ class Gossip:
     def __init__(self, link: RedisLink, registry: Registry, scheduler: Scheduler) -> None:
         self.peers = Peers(link.replica, registry, time.monotonic)
         self.link, self._registry = link, registry
-        self._channel = f"{link.prefix}:load"
+        self._channel = link.channel
         self._changed: set[Worker] = set()
         self._due = asyncio.Event()
         scheduler.on_load_change = self._note_change
 
-    async def run(self) -> None:
+    def loops(self) -> list[Coroutine[None, None, None]]:
+        return [self._keep_up(self._listen), self._keep_up(self._speak)]
+
+    async def _keep_up(self, work: Callable[[Redis], Awaitable[None]]) -> None:
         while True:
             try:
-                async with await self.link.any_node() as redis, asyncio.TaskGroup() as tasks:
-                    tasks.create_task(self._listen(redis))
-                    tasks.create_task(self._speak(redis))
-            except* FAILURES as failures:
-                log.debug("Load is not shared: %r", failures.exceptions[0])
-            except* Exception:
+                async with await self.link.any_node() as redis:
+                    await work(redis)
+            except FAILURES as failure:
+                log.debug("Load is not shared: %r", failure)
+            except Exception:
                 log.exception("Sharing load failed")
             self.peers.forget_silent()
             await asyncio.sleep(RETRY_SECONDS)

@@ -1,6 +1,6 @@
 """Prometheus metrics. Labels are bounded: configured workers, the models they list, and HTTP statuses."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -27,7 +27,9 @@ class Metrics(Collector):
         scheduler: Scheduler,
         dispatcher: Dispatcher,
         gossip: Gossip | None,
+        waiting_bytes: Callable[[], int],
     ) -> None:
+        self._waiting_bytes = waiting_bytes
         self._fleet, self._monitors, self._scheduler = fleet, monitors, scheduler
         self._dispatcher, self._gossip = dispatcher, gossip
         self.registry = registry = CollectorRegistry()
@@ -56,6 +58,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("kvrouter_waiting_requests", "Requests held.", len(self._scheduler.waiting))
+        yield GaugeMetricFamily("kvrouter_waiting_bytes", "Of open requests' bodies.", self._waiting_bytes())
         retries = self._dispatcher.retries
         for name, text, value in (
             ("retries", "Attempts after a failure.", retries.made),
