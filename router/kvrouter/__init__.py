@@ -1,5 +1,16 @@
 """kvrouter's public Python surface: the policy contract."""
 
-from kvrouter.scheduling.contract import SLO, Decision, Flight, Policy, Refuse, Request, Send, Warm, Worker
+from kvrouter.scheduling.contract import (
+    SLO,
+    Claim,
+    Decision,
+    Flight,
+    Policy,
+    Refuse,
+    Request,
+    Send,
+    Warm,
+    Worker,
+)
 
-__all__ = ["SLO", "Decision", "Flight", "Policy", "Refuse", "Request", "Send", "Warm", "Worker"]
+__all__ = ["SLO", "Claim", "Decision", "Flight", "Policy", "Refuse", "Request", "Send", "Warm", "Worker"]

@@ -27,6 +27,16 @@ def run(workload, fleet=PAIR, policy="goodput", slo=SLO, **options):
     return Simulation(workload, fleet, policy_named(policy), slo, **options).run()
 
 
+def test_three_replicas_keep_what_one_router_gets_because_they_share_their_claims():
+    workload, mute = generate(RandomShape(8000, 200), 8.5, 40), policy_named("goodput")
+    mute.claims = lambda worker: ()
+    one, three, without = (
+        summarize(simulate(workload, replace(PAIR, replicas=count), policy, SLO).outcomes, SLO).attainment
+        for count, policy in ((1, policy_named("goodput")), (3, policy_named("goodput")), (3, mute))
+    )
+    assert three > one - 0.03 > without
+
+
 @pytest.mark.parametrize("policy", ["goodput", "random", *RIVALS])
 def test_a_run_repeats_exactly_and_leaves_no_load(policy):
     workload = chats(10, 60)

@@ -142,3 +142,29 @@ async def test_a_writer_that_cannot_reach_its_worker_gives_up_the_lease(stage, t
     await until(lambda: not redis.client.exists(key(worker, "writer")))
     await worker.start()
     await router.reaches(1, "kvrouter_index_writer")
+
+
+async def test_a_request_held_in_one_replica_goes_before_a_later_one_in_another(stage, tmp_path, redis):
+    worker = await stage.worker(lambda exchange: exchange.stall(), blocks=1000)
+    (other,) = await replicas(stage, tmp_path, redis, [worker], count=1)
+    router, clients = await stage.router(worker, redis_url=redis.url), []
+
+    async def send(replica, name):
+        body = chat(name * 40_000, stream=True, user=name)
+        clients.append(await replica.connect(raw_post(body, "x-slo-ttft-ms: 600000")))
+
+    await send(router, "a")  # it fills the memory
+    await until(lambda: worker.requests)
+
+    async def told():
+        return (await other.status())["workers"][0]["replicas_requests"]
+
+    await until(told)
+    await send(other, "b")
+    await until(lambda: router.workers[0].claims)
+    await send(router, "c")
+    await router.reaches(1, "kvrouter_waiting_requests")
+    clients[0][1].close()
+    await until(lambda: len(worker.requests) == 2)
+    assert worker.requests[1].json["user"] == "b"
+    await until(lambda: not router.workers[0].claims)

@@ -18,6 +18,7 @@ class Fleet:
     decode: int = 0
     any: int = 0
     always_split: bool = False
+    replicas: int = 1  # of the router, which get the requests in turn
     gpus_per_node: int = 8
     # Into each worker from its own node, and into each node from the others.
     node_gbps: float = 3600.0

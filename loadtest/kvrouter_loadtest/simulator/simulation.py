@@ -4,21 +4,23 @@ import gc
 import math
 import random
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 
 from kvrouter import SLO, Policy
 from kvrouter.errors import InputError
 from kvrouter.fleet.ledger import Leg
-from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.reports import SCRAPE_SECONDS
 from kvrouter.prompt.keys import TOKEN_BYTES, Prompt
-from kvrouter.scheduling.queue import TICK_SECONDS, Scheduler, Ticket
+from kvrouter.scheduling.queue import TICK_SECONDS, Ticket
 from kvrouter_loadtest.engine import VirtualClock
 from kvrouter_loadtest.measures import Outcome, Slo
 from kvrouter_loadtest.simulator.exchange import Exchange
 from kvrouter_loadtest.simulator.fleet import Fleet, Network
-from kvrouter_loadtest.simulator.worker import MODEL, SimulatedWorker
+from kvrouter_loadtest.simulator.replicas import Replica
+from kvrouter_loadtest.simulator.worker import MODEL
 from kvrouter_loadtest.workload import Session, Workload, filler
 
 TOO_LONG = "longer than the model's context"
@@ -39,12 +41,11 @@ class Simulation:
         self, workload: Workload, fleet: Fleet, policy: Policy, slo: Slo, seed: int = 0, streamed: bool = True
     ) -> None:
         self.clock = clock = VirtualClock()
-        self.workers = [SimulatedWorker(n, role, fleet.engine, clock) for n, role in enumerate(fleet.roles)]
-        registry = Registry(self.workers)
-        for worker in self.workers:
-            registry.set_models(worker, [{"id": MODEL}])
-            registry.set_healthy(worker, True)
-        self._scheduler = Scheduler(policy, registry, lambda: clock.now, always_split=fleet.always_split)
+        self._replicas: list[Replica] = []
+        for each in [policy, *(deepcopy(policy) for _ in range(fleet.replicas - 1))]:
+            self._replicas.append(Replica(fleet, each, clock, self._replicas))
+        self._turns = cycle(self._replicas)
+        self.workers = [worker for replica in self._replicas for worker in replica.workers]
         self._network = Network(fleet, clock)
         self._workload, self._slo, self._seed, self._streamed = workload, slo, seed, streamed
         self._max_tokens = fleet.engine.max_model_len
@@ -66,7 +67,7 @@ class Simulation:
             self.clock.run()
         finally:
             gc.enable()
-        if self._scheduler.policy_failures:
+        if any(replica.scheduler.policy_failures for replica in self._replicas):
             raise InputError("the policy failed, as logged above, so the figures would not be its own")
         prefills, splits = (sum(w.dispatches[leg] for w in self.workers) for leg in (Leg.PREFILL, Leg.DECODE))
         return Result(self._outcomes, self._network.busiest(self.clock.now), splits, prefills - splits)
@@ -81,7 +82,14 @@ class Simulation:
         prompt = Prompt(self._workload.prompt(turn), turn.input_length)
         slo = self._target(turn.input_length)
         ticket = Ticket(MODEL, prompt, now, slo, streamed=self._streamed, plain=True, session=name)
-        Exchange(ticket, self._answer(session, number), self._scheduler, self._network, self.clock, ended)
+        Exchange(
+            ticket,
+            self._answer(session, number),
+            next(self._turns).scheduler,
+            self._network,
+            self.clock,
+            ended,
+        )
         if not self._scraping:
             self._scrape()
         if not self._ticking:
@@ -113,7 +121,8 @@ class Simulation:
         return SLO(ttft=ttft, tpot=tpot, itl=itl)
 
     def _tick(self) -> None:
-        self._scheduler.run()
+        for replica in self._replicas:
+            replica.tick()
         self._ticking = self._open_requests > 0
         if self._ticking:
             self.clock.call_at(self.clock.now + TICK_SECONDS, self._tick)

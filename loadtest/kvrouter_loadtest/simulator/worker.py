@@ -16,10 +16,20 @@ EVENT_LAG_SECONDS = 0.005
 class SimulatedWorker(Worker):
     """An event for each token would take most of the time, so tokens reach the ledger when it is read."""
 
-    def __init__(self, number: int, role: Role, config: EngineConfig, clock: VirtualClock) -> None:
+    def __init__(
+        self,
+        number: int,
+        role: Role,
+        config: EngineConfig,
+        clock: VirtualClock,
+        first: "SimulatedWorker | None" = None,
+    ) -> None:
+        """`first` is another replica's view of the same worker."""
         super().__init__(f"worker-{number}", role, lambda: clock.now)
         self.number = number
-        self.engine = Engine(config, clock, on_events=self._publish)
+        self.engine: Engine = first.engine if first else Engine(config, clock, on_events=self._publish)
+        self._views: list[SimulatedWorker] = first._views if first else []
+        self._views.append(self)
         self.streams: dict[Flight, Sequence] = {}  # oldest first
         self._virtual_clock = clock
         self.cache.describe(MODEL, config.block_size, config.num_blocks * config.block_size, None)
@@ -47,7 +57,8 @@ class SimulatedWorker(Worker):
 
     def _publish(self, events: list[CacheEvent]) -> None:
         clock = self._virtual_clock
-        clock.call_at(clock.now + EVENT_LAG_SECONDS, partial(self._receive, events))
+        for view in self._views:
+            clock.call_at(clock.now + EVENT_LAG_SECONDS, partial(view._receive, events))
 
     def _receive(self, events: list[CacheEvent]) -> None:
         size = self.engine.config.block_size

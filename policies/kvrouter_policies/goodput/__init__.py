@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from kvrouter import Decision, Policy, Request
+from kvrouter import Claim, Decision, Policy, Request, Worker
 from kvrouter_policies.goodput.deadlines import Deadlines
 from kvrouter_policies.goodput.greedy import Greedy
 from kvrouter_policies.goodput.lane import has_target
@@ -21,3 +21,6 @@ class Goodput(Policy):
                 yield self._greedy.place(request)
         if new or queued:
             yield from self._deadlines.schedule(new, set(waiting), now)
+
+    def claims(self, worker: Worker) -> Iterator[Claim]:
+        return self._deadlines.claims(worker)

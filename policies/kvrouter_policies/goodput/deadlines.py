@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator
 from math import inf
 from operator import attrgetter
 
-from kvrouter import Decision, Refuse, Request, Worker
+from kvrouter import Claim, Decision, Refuse, Request, Worker
 from kvrouter_policies.goodput import handover
 from kvrouter_policies.goodput.greedy import PREFILL_HARM
 from kvrouter_policies.goodput.lane import SAFETY, Job, Lane
@@ -47,7 +47,7 @@ class Deadlines:
             self._replan(now)
         elif arrivals:
             for lane in self._lanes.values():
-                lane.measure()
+                lane.measure(now)
             for job in arrivals:
                 self._cost(job, now)
                 self._assign(job, now)
@@ -59,6 +59,11 @@ class Deadlines:
                         break
                     yield decision
                 del lane.jobs[0], self.queued[job.request]
+
+    def claims(self, worker: Worker) -> Iterator[Claim]:
+        if lane := self._lanes.get(worker):
+            slicing = [lane.slicing] if lane.slicing and worker.backlog_seconds() else []
+            yield from (Claim(job.request, job.costs[worker], job.late) for job in slicing + lane.jobs)
 
     def _admit(self, request: Request, now: float) -> Job | None:
         """One that is back from a slice returns to its lane."""
@@ -102,7 +107,7 @@ class Deadlines:
                 self._assign(job, now)
 
     def _lane(self, worker: Worker) -> Lane:
-        return self._lanes.get(worker) or self._lanes.setdefault(worker, Lane(worker))
+        return self._lanes.get(worker) or self._lanes.setdefault(worker, Lane(worker, self._planned_at))
 
     def _cost(self, job: Job, now: float) -> None:
         request, first = job.request, not job.workers

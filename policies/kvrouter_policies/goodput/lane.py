@@ -4,7 +4,7 @@ from bisect import insort
 from math import inf
 from operator import attrgetter
 
-from kvrouter import SLO, Request, Warm, Worker
+from kvrouter import SLO, Claim, Request, Warm, Worker
 from kvrouter_policies.goodput.streams import Streams
 
 # With no more prefill queued than this, a worker could run dry before the policy is asked again.
@@ -57,6 +57,14 @@ class Job:
         self.rank = self.late, -self.request.slo.priority, done > self.refusable_at, order
 
 
+def _claimed(claim: Claim, now: float) -> Job:
+    """Another replica's. It never ranks higher here than there, so no two wait for each other."""
+    job = Job(claim.request, now)
+    job.cost = claim.seconds
+    job.set_rank(now, claim.late)
+    return job
+
+
 def _room(worker: Worker) -> float:
     return worker.free_kv_tokens - HEADROOM * worker.mean_output_tokens * worker.decoding
 
@@ -69,15 +77,16 @@ def has_room(worker: Worker, request: Request) -> bool:
 
 
 class Lane:
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, now: float) -> None:
         self.worker = worker
         self.jobs: list[Job] = []
         self.slicing: Job | None = None  # its slice is on the worker now
         self.asleep_until = 0.0  # nothing can be sent before then
-        self.measure()
+        self.measure(now)
 
-    def measure(self) -> None:
+    def measure(self, now: float) -> None:
         worker = self.worker
+        self._claimed = [_claimed(claim, now) for claim in worker.claims]
         self.backlog, self.in_flight = worker.backlog_seconds(), worker.in_flight
         self.step, self._decoding = worker.step_seconds(), worker.decoding
         self.answer_seconds = worker.mean_output_tokens * self.step
@@ -98,6 +107,10 @@ class Lane:
                 break
             ahead += other.costs[worker]
             lacking += other.tokens
+        for other in self._claimed:
+            if other.rank <= job.rank:
+                ahead += other.cost
+                lacking += other.tokens
         # Prefill gets only the time that the streams can spare.
         tpot = job.request.slo.tpot
         share = max(1 - self.step / tpot, 0.1) if tpot and self._decoding else 1.0
@@ -122,6 +135,8 @@ class Lane:
         backlog = worker.backlog_seconds()
         if backlog > (0 if self.slicing else LOW_BACKLOG_SECONDS):
             self.asleep_until = now + (backlog - LOW_BACKLOG_SECONDS) / 2
+            return False
+        if any(_claimed(claim, now).rank < job.rank for claim in worker.claims):
             return False
         if not has_room(worker, request):
             job.blocked_since.setdefault(worker, now)

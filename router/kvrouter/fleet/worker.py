@@ -46,6 +46,7 @@ class Worker:
         self.dispatches: Counter[Leg] = Counter()
         self.prompt_tokens = self.predicted_cached_tokens = 0
         self.readers: set[Flight] = set()  # the decode legs of its prefills, on other workers
+        self.claims: Sequence[Any] = ()  # for policies; the worker never reads them
         self._clock = clock
 
     def __repr__(self) -> str:

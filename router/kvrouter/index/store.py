@@ -1,7 +1,7 @@
 """Keeps a worker's cache mirror in Redis, so that a new router starts warm. Requests never wait for it.
 
 The copy is a log: a snapshot, then what has changed. Only the replica that holds the worker's lease writes.
-The layout is described in docs/index.md. Changing it needs a new FORMAT_VERSION and a migration.
+The layout is described in docs/replicas.md. Changing it needs a new FORMAT_VERSION and a migration.
 """
 
 import asyncio

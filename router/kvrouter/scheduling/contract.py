@@ -7,7 +7,7 @@ Later releases may add members and kinds of decision.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -92,6 +92,10 @@ class Worker(Protocol):
     @property
     def flights(self) -> Collection[Flight]:
         """This router's and its replicas'. Of a replica's request only size, times and targets are known."""
+
+    @property
+    def claims(self) -> Sequence[Claim]:
+        """What the policy holds for this worker in other replicas, as of a few milliseconds ago."""
 
     @property
     def in_flight(self) -> int:
@@ -190,6 +194,15 @@ class Refuse:
 Decision = Send | Warm | Refuse
 
 
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """A request that is held for a worker."""
+
+    request: Request
+    seconds: float  # of prefill that it still needs there
+    late: bool = False  # it is expected to miss its first token's target
+
+
 class Policy:
     """Override `choose` to place requests one by one, or `schedule` to hold, reorder, warm or refuse them."""
 
@@ -207,3 +220,7 @@ class Policy:
             worker = self.choose(request, request.workers or request.decoders)
             prefiller = self.choose(request, request.prefillers) if worker in request.decoders else None
             yield Send(request, worker, prefiller)
+
+    def claims(self, worker: Worker) -> Iterable[Claim]:
+        """The requests held for this worker, most urgent first. Other replicas see them as its `claims`."""
+        return ()

@@ -12,14 +12,11 @@ from redis.asyncio import Redis
 from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Worker
 from kvrouter.index.redis_link import FAILURES, RETRY_SECONDS, TIMEOUT_SECONDS, RedisLink
-from kvrouter.scheduling.peers import LoadReport, Peers
+from kvrouter.scheduling.peers import HEARTBEAT_SECONDS, PROGRESS_SECONDS, LoadReport, Peers
 from kvrouter.scheduling.queue import Scheduler
 
 log = logging.getLogger("kvrouter.scheduling")
 
-# A leg's start, first token and end are reported at once; the growth of answers, this often.
-PROGRESS_SECONDS = 0.05
-HEARTBEAT_SECONDS = 0.5
 # The pause after a report, for each of its flights. It keeps reading them to a few percent of a core.
 SECONDS_PER_FLIGHT = 50e-6
 
@@ -29,10 +26,8 @@ _decode = msgspec.msgpack.Decoder(LoadReport).decode
 
 class Gossip:
     def __init__(self, link: RedisLink, registry: Registry, scheduler: Scheduler) -> None:
-        self.peers = Peers(link.replica, registry, time.monotonic)
-        self.link, self._registry = link, registry
-        self._channel = link.channel
-        self._changed: set[Worker] = set()
+        self.peers = Peers(link.replica, registry, scheduler, time.monotonic)
+        self.link = link
         self._due = asyncio.Event()
         scheduler.on_load_change = self._note_change
 
@@ -53,40 +48,28 @@ class Gossip:
 
     def _note_change(self, worker: Worker) -> None:
         if self.peers:
-            self._changed.add(worker)
+            self.peers.changed.add(worker)
             self._due.set()
 
     async def _listen(self, redis: Redis) -> None:
         async with redis.pubsub() as channel:
-            await channel.subscribe(self._channel)
+            await channel.subscribe(self.link.channel)
             # This replica hears its own heartbeat, so silence means that the connection is dead.
             while message := await channel.get_message(timeout=TIMEOUT_SECONDS):
                 if message["type"] == "message":
-                    peers = len(self.peers)
                     with suppress(msgspec.DecodeError):
                         self.peers.take(_decode(message["data"]))
-                    if len(self.peers) > peers:
-                        self._changed.update(self._registry.workers)
+                    if self.peers.changed:
                         self._due.set()
                 await asyncio.sleep(0)
         raise TimeoutError
 
     async def _speak(self, redis: Redis) -> None:
-        progress_at = heartbeat_at = 0.0
         while True:
-            now, workers, self._changed = time.monotonic(), self._changed, set()
             self._due.clear()
-            beat = now >= heartbeat_at
-            if beat:
-                heartbeat_at = now + HEARTBEAT_SECONDS
-                self.peers.forget_silent()
-            if self.peers and (beat or now >= progress_at):
-                progress_at = now + PROGRESS_SECONDS
-                workers.update(each for each in self._registry.workers if beat or each.own_requests)
-            if workers or beat:
-                report = self.peers.report(workers)
-                await redis.publish(self._channel, _encode(report))
-                flights = sum(len(load.flights) for load in report.workers.values())
+            if report := self.peers.report():
+                await redis.publish(self.link.channel, _encode(report))
+                flights = sum(len(load.flights) + len(load.claims) for load in report.workers.values())
                 await asyncio.sleep(min(flights * SECONDS_PER_FLIGHT, HEARTBEAT_SECONDS))
             with suppress(TimeoutError):
                 async with asyncio.timeout(PROGRESS_SECONDS if self.peers else HEARTBEAT_SECONDS):

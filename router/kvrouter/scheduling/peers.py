@@ -4,7 +4,6 @@ A report holds all of a replica's flights on the workers that it names, so a los
 Times travel as ages, since replicas share no clock.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -13,15 +12,31 @@ from kvrouter.fleet.ledger import Clock, Flight, Leg
 from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Worker
 from kvrouter.prompt.keys import Prompt
-from kvrouter.scheduling.contract import SLO
-from kvrouter.scheduling.queue import Ticket
+from kvrouter.scheduling.contract import SLO, Claim
+from kvrouter.scheduling.queue import Scheduler, Ticket
 
-# After this much silence a replica's requests count only as far as the workers report them.
-FORGET_SECONDS = 3.0
+# A leg's start, first token and end are reported at once; the growth of answers and queues, this often.
+PROGRESS_SECONDS = 0.05
+HEARTBEAT_SECONDS = 0.5
+# After this much silence a replica's requests count only as far as the workers report them. Its claims go
+# sooner, since they hold others back.
+FORGET_SECONDS, CLAIM_SECONDS = 3.0, 1.0
 MAX_PEERS = 256
 
 
+class RequestReport(Struct, array_like=True, gc=False):
+    prompt_tokens: int
+    age: float
+    streamed: bool
+    ttft: float | None
+    tpot: float | None
+    itl: float | None
+    priority: int
+    max_wait: float
+
+
 class FlightReport(Struct, array_like=True, gc=False):
+    request: RequestReport
     number: int
     leg: Leg
     sent: bool  # a decode leg is not, while its prefill runs
@@ -29,16 +44,12 @@ class FlightReport(Struct, array_like=True, gc=False):
     new_tokens: float
     generated_tokens: int
     first_token_age: float | None
-    age: float
-    streamed: bool
-    ttft: float | None
-    tpot: float | None
-    itl: float | None
     prefiller: str
 
 
 class WorkerReport(Struct, omit_defaults=True):
     flights: list[FlightReport] = []
+    claims: list[tuple[RequestReport, float, bool]] = []
     # Since the last report: the keys of each prompt that no event will confirm, and for the audit,
     # the prompt tokens sent and those taken to be cached.
     modelled: list[list[int]] = []
@@ -55,20 +66,33 @@ class LoadReport(Struct):
 class _Peer:
     heard_at: float
     flights: dict[Worker, dict[int, Flight]] = field(default_factory=dict)
+    claims: dict[Worker, list[Claim]] = field(default_factory=dict)
 
 
 class Peers:
-    def __init__(self, replica: str, registry: Registry, clock: Clock) -> None:
-        self._replica, self._clock = replica, clock
+    def __init__(self, replica: str, registry: Registry, scheduler: Scheduler, clock: Clock) -> None:
+        self.changed: set[Worker] = set()  # since the last report
+        self._replica, self._scheduler, self._clock = replica, scheduler, clock
         self._workers = {worker.name: worker for worker in registry.workers}
         self._peers: dict[str, _Peer] = {}
         self._reported: dict[Worker, tuple[int, int]] = {}
+        self._claimed: set[Worker] = set()
+        self._progress_at = self._heartbeat_at = 0.0
 
     def __len__(self) -> int:
         return len(self._peers)
 
-    def report(self, workers: Iterable[Worker]) -> LoadReport:
-        return LoadReport(self._replica, {worker.name: self._report(worker) for worker in workers})
+    def report(self) -> LoadReport | None:
+        """None if none is due."""
+        now, changed, self.changed = self._clock(), self.changed, set()
+        if beat := now >= self._heartbeat_at:
+            self._heartbeat_at = now + HEARTBEAT_SECONDS
+            self.forget_silent()
+        if self._peers and (beat or now >= self._progress_at):
+            self._progress_at = now + PROGRESS_SECONDS
+            changed.update(each for each in self._workers.values() if beat or self._is_busy(each))
+        reports = {name: self._report(worker) for name, worker in self._workers.items() if worker in changed}
+        return LoadReport(self._replica, reports) if reports or beat else None
 
     def take(self, report: LoadReport) -> None:
         if report.replica == self._replica:
@@ -77,21 +101,34 @@ class Peers:
             if len(self._peers) >= MAX_PEERS:
                 return
             self._peers[report.replica] = _Peer(0.0)
+            self.changed.update(self._workers.values())
         peer = self._peers[report.replica]
         peer.heard_at = self._clock()
         for name, load in report.workers.items():
             if worker := self._workers.get(name):
                 self._mirror(worker, peer.flights.setdefault(worker, {}), load.flights)
+                self._claim(
+                    worker,
+                    peer,
+                    [Claim(self._ticket(each), seconds, late) for each, seconds, late in load.claims],
+                )
                 for keys in load.modelled:
                     worker.cache.credit_modelled(keys)
                 worker.audit.count(load.prompt_tokens, load.cached_tokens, own=False)
+        self._scheduler.run()
 
     def forget_silent(self) -> None:
         for name, peer in list(self._peers.items()):
-            if peer.heard_at + FORGET_SECONDS < self._clock():
+            silence = self._clock() - peer.heard_at
+            for worker in peer.claims if silence > CLAIM_SECONDS else ():
+                self._claim(worker, peer, [])
+            if silence > FORGET_SECONDS:
                 del self._peers[name]
                 for worker, flights in peer.flights.items():
                     self._mirror(worker, flights, [])
+
+    def _is_busy(self, worker: Worker) -> bool:
+        return bool(worker.own_requests or worker in self._claimed or self._scheduler.claims(worker))
 
     def _report(self, worker: Worker) -> WorkerReport:
         now, report = self._clock(), WorkerReport()
@@ -99,9 +136,10 @@ class Peers:
             if flight.mirrored:
                 continue
             ticket: Ticket = flight.request
-            slo, first, prefill = ticket.slo, flight.first_token_at, ticket.plan and ticket.plan.prefill
+            first, prefill = flight.first_token_at, ticket.plan and ticket.plan.prefill
             report.flights.append(
                 FlightReport(
+                    _describe(ticket, now),
                     flight.number,
                     flight.leg,
                     worker.ledger.was_sent(flight),
@@ -109,25 +147,29 @@ class Peers:
                     flight.new_tokens,
                     flight.generated_tokens,
                     None if first is None else now - first,
-                    now - ticket.arrival,
-                    ticket.streamed,
-                    slo.ttft,
-                    slo.tpot,
-                    slo.itl,
                     prefill.worker.name if prefill and flight.leg is Leg.DECODE else "",
                 )
             )
             if not flight.shared and (keys := worker.cache.modelled_keys(flight.prompt)):
                 report.modelled.append(keys)
             flight.shared = True
+        report.claims = [
+            (_describe(each, now), seconds, late) for each, seconds, late in self._scheduler.claims(worker)
+        ]
+        (self._claimed.add if report.claims else self._claimed.discard)(worker)
         totals = worker.audit.totals
         before, self._reported[worker] = self._reported.get(worker, totals), totals
         report.prompt_tokens, report.cached_tokens = totals[0] - before[0], totals[1] - before[1]
         return report
 
+    def _claim(self, worker: Worker, peer: _Peer, claims: list[Claim]) -> None:
+        if claims or peer.claims.get(worker):
+            peer.claims[worker] = claims
+            worker.claims = [claim for each in self._peers.values() for claim in each.claims.get(worker, ())]
+
     def _mirror(self, worker: Worker, known: dict[int, Flight], reports: list[FlightReport]) -> None:
         ledger, now = worker.ledger, self._clock()
-        for number in known.keys() - {report.number for report in reports}:
+        for number in sorted(known.keys() - {report.number for report in reports}):
             flight = known.pop(number)
             ledger.close(flight, completed=True)
             for prefiller in flight.request.prefillers:
@@ -142,12 +184,24 @@ class Peers:
 
     def _open(self, worker: Worker, report: FlightReport) -> Flight:
         """Its owner estimates the progress of an answer that is not streamed, so here all count as seen."""
-        prompt, tokens = Prompt(batched_tokens=report.prompt_tokens), report.prompt_tokens
-        slo = SLO(ttft=report.ttft, tpot=report.tpot, itl=report.itl)
-        ticket = Ticket("", prompt, self._clock() - report.age, slo, streamed=report.streamed)
-        flight = Flight(ticket, report.leg, prompt, tokens, report.new_tokens, True, False, mirrored=True)
+        ticket, tokens = self._ticket(report.request), report.prompt_tokens
+        flight = Flight(
+            ticket, report.leg, ticket.prompt, tokens, report.new_tokens, True, False, mirrored=True
+        )
         worker.ledger.open(flight)
         if prefiller := self._workers.get(report.prefiller):
             ticket.prefillers = (prefiller,)
             prefiller.readers.add(flight)
         return flight
+
+    def _ticket(self, of: RequestReport) -> Ticket:
+        slo = SLO(ttft=of.ttft, tpot=of.tpot, itl=of.itl, priority=of.priority, max_wait=of.max_wait)
+        return Ticket(
+            "", Prompt(batched_tokens=of.prompt_tokens), self._clock() - of.age, slo, streamed=of.streamed
+        )
+
+
+def _describe(ticket: Ticket, now: float) -> RequestReport:
+    slo, age = ticket.slo, now - ticket.arrival
+    targets = slo.ttft, slo.tpot, slo.itl, slo.priority, slo.max_wait
+    return RequestReport(ticket.prompt_tokens, age, ticket.streamed, *targets)

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from operator import attrgetter
 
 from kvrouter.fleet.ledger import Clock, Flight, Leg
@@ -17,6 +18,7 @@ log = logging.getLogger("kvrouter.scheduling")
 
 TICK_SECONDS = 0.025
 MAX_WAITING = 10_000
+MAX_CLAIMS = 64  # on one worker, that other replicas are told of
 # After this many in one round, all that wait bypass the policy.
 MAX_POLICY_FAILURES = 3
 # Of the memory of a worker that also decodes.
@@ -146,14 +148,27 @@ class Scheduler:
             try:
                 return self._carry_out(self._policy, self.waiting)
             except Exception:
-                if not self.policy_failures:
-                    log.exception("The policy failed; whenever it does, the least loaded worker is used")
-                self.policy_failures += 1
+                self._count_failure()
                 # The newest request is the likeliest cause. The others stay with the policy.
                 self._carry_out(_LeastLoaded(), list(self.waiting)[-1:])
             if not self.waiting:
                 return None
         return self._carry_out(_LeastLoaded(), self.waiting)
+
+    def claims(self, worker: Worker) -> list[tuple[Ticket, float, bool]]:
+        try:
+            claims = islice(self._policy.claims(worker), MAX_CLAIMS)
+            return [
+                (c.request, float(c.seconds), bool(c.late)) for c in claims if isinstance(c.request, Ticket)
+            ]
+        except Exception:
+            self._count_failure()
+            return []
+
+    def _count_failure(self) -> None:
+        if not self.policy_failures:
+            log.exception("The policy failed; whenever it does, the least loaded worker is used")
+        self.policy_failures += 1
 
     def _follow_fleet(self) -> None:
         self._registry.review(self._clock())

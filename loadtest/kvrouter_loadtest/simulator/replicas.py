@@ -1,0 +1,51 @@
+"""Simulated routers that tell one another of their load: what `kvrouter.scheduling.gossip` does live."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from kvrouter import Policy
+from kvrouter.fleet.registry import Registry
+from kvrouter.fleet.worker import Worker
+from kvrouter.scheduling.peers import Peers
+from kvrouter.scheduling.queue import Scheduler
+from kvrouter_loadtest.engine import VirtualClock
+from kvrouter_loadtest.simulator.fleet import Fleet
+from kvrouter_loadtest.simulator.worker import MODEL, SimulatedWorker
+
+# Until a report is written, and again until it is read. An estimate.
+HOP_SECONDS = 0.002
+
+
+class Replica:
+    def __init__(
+        self, fleet: Fleet, policy: Policy, clock: VirtualClock, others: Sequence["Replica"]
+    ) -> None:
+        """`others` is the list of all replicas, which this one is about to join."""
+        self.workers: list[SimulatedWorker] = [
+            SimulatedWorker(n, role, fleet.engine, clock, others[0].workers[n] if others else None)
+            for n, role in enumerate(fleet.roles)
+        ]
+        registry = Registry(self.workers)
+        for worker in self.workers:
+            registry.set_models(worker, [{"id": MODEL}])
+            registry.set_healthy(worker, True)
+        self.scheduler = Scheduler(policy, registry, lambda: clock.now, always_split=fleet.always_split)
+        self._peers = Peers(str(len(others)), registry, self.scheduler, lambda: clock.now)
+        self._clock, self._others = clock, others
+        if fleet.replicas > 1:
+            self.scheduler.on_load_change = self._note_change
+
+    def tick(self) -> None:
+        self.scheduler.run()
+        if len(self._others) > 1:
+            self._speak()
+
+    def _note_change(self, worker: Worker) -> None:
+        if not self._peers.changed:
+            self._clock.call_at(self._clock.now + HOP_SECONDS, self._speak)
+        self._peers.changed.add(worker)
+
+    def _speak(self) -> None:
+        if report := self._peers.report():
+            for other in self._others:
+                self._clock.call_at(self._clock.now + HOP_SECONDS, partial(other._peers.take, report))
