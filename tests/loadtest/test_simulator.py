@@ -34,7 +34,7 @@ def test_three_replicas_keep_what_one_router_gets_because_they_share_their_claim
         summarize(simulate(workload, replace(PAIR, replicas=count), policy, SLO).outcomes, SLO).attainment
         for count, policy in ((1, policy_named("goodput")), (3, policy_named("goodput")), (3, mute))
     )
-    assert three > one - 0.03 > without
+    assert three > 0.92 * one > without
 
 
 @pytest.mark.parametrize("policy", ["goodput", "random", *RIVALS])

@@ -3,12 +3,13 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
+
+from tests.support.ports import free_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 START_SECONDS = 600
@@ -37,13 +38,6 @@ def vllm_python():
     return required_path("KVROUTER_VLLM_PYTHON", "the python of an environment that has vLLM")
 
 
-def free_ports(count):
-    """All are held until the last is found, so that no two are equal."""
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [held.getsockname()[1] for held in sockets]
-
-
 class Worker:
     """One `vllm serve` with KV events and replay. `role` is a NIXL kv_role, or None for no connector."""
 
@@ -51,8 +45,8 @@ class Worker:
         self.role = role
         self.args = list(args)
 
-    def start(self, log, ports):
-        port, events_port, replay_port, side_channel_port = ports
+    def start(self, log):
+        port, events_port, replay_port, side_channel_port = (free_port() for _ in range(4))
         self.log = log
         self.url = f"http://127.0.0.1:{port}"
         self.events = f"tcp://127.0.0.1:{events_port}"
@@ -102,10 +96,9 @@ class Worker:
 @contextmanager
 def running(log_folder, *workers):
     """Starts the workers side by side, yields them once all are healthy, and stops them."""
-    ports = free_ports(4 * len(workers))
     with ExitStack() as stack:
         for number, worker in enumerate(workers):
-            worker.start(log_folder / f"vllm-{number}.log", ports[4 * number : 4 * number + 4])
+            worker.start(log_folder / f"vllm-{number}.log")
             stack.callback(worker.stop)
         deadline = time.monotonic() + START_SECONDS
         for worker in workers:

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import httpx
 
-from tests.support.redis_server import free_port
+from tests.support.ports import free_port
 from tests.support.stage import RouterClient, until
 
 

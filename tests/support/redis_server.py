@@ -7,10 +7,7 @@ import time
 
 import redis
 
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+from tests.support.ports import free_port
 
 
 class RedisServer:
