@@ -11,8 +11,10 @@ import httpx
 
 from kvrouter.api.admission import Admission
 from kvrouter.api.calls import CallReader
+from kvrouter.api.operator import operator_app
+from kvrouter.api.probes import Probes
 from kvrouter.api.proxy import Proxy
-from kvrouter.api.routes import operator_app, public_app
+from kvrouter.api.routes import PublicRoutes
 from kvrouter.api.targets import Targets
 from kvrouter.config.settings import ModelSettings, Settings, WorkerSettings
 from kvrouter.dispatch.connectors import CONNECTORS
@@ -83,8 +85,9 @@ class Router:
             settings.request_timeout_secs,
             self._recorder,
         )
-        self.public_app = public_app(proxy, admission, registry, self._discovered, status, metrics)
-        self.operator_app = operator_app(status, metrics)
+        probes = Probes(status, metrics.exposition)
+        self.public_routes = PublicRoutes(proxy, admission, registry, self._discovered, probes, metrics)
+        self.operator_app = operator_app(status, probes)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

@@ -4,92 +4,127 @@ import asyncio
 import errno
 import logging
 import socket
+import ssl
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from typing import cast
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from functools import partial
 
 import uvicorn
 from starlette.types import ASGIApp
 
-from kvrouter.api.connection import ClientConnection
+from kvrouter.api.connection import HEAD_SECONDS, ClientConnection, Handler
 from kvrouter.config.settings import Settings
 from kvrouter.errors import InputError
 from kvrouter.router import Router
 
 log = logging.getLogger("kvrouter")
 
-# Longer than clients and load balancers keep an idle connection, so that they close it first.
-KEEP_ALIVE_SECONDS = 120
 BACKLOG = 4096
-
-
-class _Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, settings: Settings, secure: bool) -> None:
-        """Raises InputError."""
-        config = uvicorn.Config(
-            app,
-            http=ClientConnection,
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            # The worker's own pass through.
-            server_header=False,
-            date_header=False,
-            backlog=BACKLOG,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=settings.shutdown_grace_period_secs,
-            ssl_certfile=settings.tls_cert_path if secure else None,
-            ssl_keyfile=settings.tls_key_path if secure else None,
-            ssl_keyfile_password="-",  # an encrypted key must fail, not prompt
-        )
-        try:
-            config.load()
-        except OSError as error:
-            raise InputError(
-                f"cannot use --tls-cert-path and --tls-key-path: {error.strerror or error}"
-            ) from None
-        super().__init__(config)
-        self._idle_seconds = settings.idle_timeout_secs
-
-    async def on_tick(self, counter: int) -> bool:
-        if counter % 10 == 0:  # once a second
-            now = time.monotonic()
-            for connection in list(self.server_state.connections):
-                cast(ClientConnection, connection).check(now, self._idle_seconds)
-        return await super().on_tick(counter)
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Two servers share the process, so its signals are handled above them."""
-        yield
+CHECK_SECONDS = 1.0
 
 
 @asynccontextmanager
 async def serving(router: Router, settings: Settings) -> AsyncIterator[list[str]]:
     """Yields the public URL and the operator's. On leaving, open requests get time to finish."""
-    public = _Server(router.public_app, settings, secure=True)
-    servers = [(public, _listen(settings.host, settings.port, "--port"))]
-    try:
-        operator = _listen(settings.prometheus_host, settings.prometheus_port, "--prometheus-port")
-        servers.append((_Server(router.operator_app, settings, secure=False), operator))
-    except InputError as error:
-        # A second router on one host should not fail over a port that nobody asked for.
-        if settings.prometheus_port != Settings().prometheus_port:
-            servers[0][1].close()
-            raise
-        log.warning("No operator's port: %s", error)
-    async with router.running():
-        tasks = [asyncio.create_task(server.serve([listener])) for server, listener in servers]
+    async with AsyncExitStack() as stack:
+        tls = _tls(settings)
+        public = stack.enter_context(_listen(settings.host, settings.port, "--port"))
+        urls = [_url(public, tls is not None)]
+        operator = None
         try:
-            yield [_url(listener, server.config.is_ssl) for server, listener in servers]
+            operator = _listen(settings.prometheus_host, settings.prometheus_port, "--prometheus-port")
+        except InputError as error:
+            # A second router on one host should not fail over a port that nobody asked for.
+            if settings.prometheus_port != Settings().prometheus_port:
+                raise
+            log.warning("No operator's port: %s", error)
+        await stack.enter_async_context(router.running())
+        if operator:
+            urls.append(_url(operator, False))
+            await stack.enter_async_context(_serving_operators(router.operator_app, operator))
+        await stack.enter_async_context(_serving_clients(router.public_routes, public, tls, settings))
+        try:
+            yield urls
         finally:
             router.status.draining = True
-            for (server, _), task in zip(servers, tasks, strict=True):
-                server.should_exit = True
-                await task
+
+
+@asynccontextmanager
+async def _serving_clients(
+    handler: Handler, listener: socket.socket, tls: ssl.SSLContext | None, settings: Settings
+) -> AsyncIterator[None]:
+    connections: set[ClientConnection] = set()
+    server = await asyncio.get_running_loop().create_server(
+        partial(ClientConnection, handler, connections),
+        sock=listener,
+        backlog=BACKLOG,
+        ssl=tls,
+        ssl_handshake_timeout=HEAD_SECONDS if tls else None,
+    )
+
+    async def check() -> None:
+        while True:
+            await asyncio.sleep(CHECK_SECONDS)
+            now = time.monotonic()
+            for connection in list(connections):
+                connection.check(now, settings.idle_timeout_secs, settings.request_timeout_secs)
+
+    checking = asyncio.create_task(check())
+    try:
+        yield
+    finally:
+        server.close()
+        deadline = time.monotonic() + settings.shutdown_grace_period_secs
+        # The last second is for the error events to go out.
+        while connections and time.monotonic() < deadline + 1:
+            for connection in list(connections):
+                connection.shut_down(at_once=time.monotonic() >= deadline)
+            await asyncio.sleep(0.02)
+        checking.cancel()
+        for connection in list(connections):
+            connection.abort()
+
+
+class _OperatorServer(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """The process's signals are handled above it."""
+        yield
+
+
+@asynccontextmanager
+async def _serving_operators(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
+    config = uvicorn.Config(
+        app,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        timeout_graceful_shutdown=1,
+    )
+    server = _OperatorServer(config)
+    task = asyncio.create_task(server.serve([listener]))
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        await task
+
+
+def _tls(settings: Settings) -> ssl.SSLContext | None:
+    if not settings.tls_cert_path:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        # An encrypted key must fail, not prompt.
+        context.load_cert_chain(settings.tls_cert_path, settings.tls_key_path, password="-")
+    except OSError as error:
+        raise InputError(
+            f"cannot use --tls-cert-path and --tls-key-path: {error.strerror or error}"
+        ) from None
+    return context
 
 
 def _listen(host: str, port: int, flag: str) -> socket.socket:

@@ -98,6 +98,7 @@ def test_a_bad_variable_is_named(load):
 def test_the_examples_load():
     sizes = {path.name: len(load_settings({}, {}, path).workers) for path in EXAMPLES.glob("*.yaml")}
     assert sizes == {
+        "tenants.yaml": 2,
         "colocated.yaml": 2,
         "disaggregated.yaml": 3,
         "many-models.yaml": 2,

@@ -33,7 +33,7 @@ def key(name):
 async def test_every_forwarded_route_needs_a_key_and_only_then_gets_the_workers(stage, serve, redis):
     worker = await stage.worker(key="secret-worker")
     router = await serve([worker], "--api-key", "secret-worker", "--log-level", "debug", config=CONFIG)
-    routes = [("POST", path.format(response_id="r")) for path in FORWARDED_ROUTES]
+    routes = [("POST", path) for path in (*FORWARDED_ROUTES, "/v1/responses/r/cancel")]
     routes += [("GET", path) for path in ("/v1/responses/r", "/v1/models", "/metrics")]
     for headers in ({}, key("wrong"), key("worker"), {"authorization": "Basic secret-a"}):
         for method, path in routes:

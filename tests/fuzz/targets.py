@@ -9,9 +9,10 @@ import msgspec
 from kvrouter.api.forms import read_form
 from kvrouter.api.sanitize import without_transfer_params
 from kvrouter.dispatch import sse, usage
+from kvrouter.dispatch.client import Client
 from kvrouter.dispatch.connectors import NixlPull, is_plain_generation
 from kvrouter.dispatch.failures import ErrorReply, NotResumable
-from kvrouter.dispatch.relay import Client, relay
+from kvrouter.dispatch.relay import relay
 from kvrouter.dispatch.resume import Splice, read_answer
 from kvrouter.dispatch.upstream import UpstreamError
 from kvrouter.index.cache import WorkerCache
@@ -33,28 +34,24 @@ class _Reply:
         self.done = len(self._chunks) == 1
         return self._chunks.pop(0)
 
-    async def readable(self):
-        pass
+    async def readable(self, sink):
+        while sink and len(self._chunks) > 1 and sink(self._chunks[0]):
+            del self._chunks[0]
 
 
 def stream(data):
     """The first byte sets the size of the chunks in which the rest arrives."""
-    size, data, sent = 1 + sum(data[:1]), data[1:], []
-
-    async def send(message):
-        sent.append(message.get("body", b""))
-
+    size, data, client = 1 + sum(data[:1]), data[1:], Client()
     assert b"".join(sse.events(data)) == b"".join(sse.split_whole(data)) == data
-    client = Client(send)
     try:
         _LOOP.run_until_complete(relay(_Reply(data, size), client, lambda tokens: None, None, True))
     except (UpstreamError, ErrorReply):
-        assert sse.split_whole(b"".join(sent))[1] == b""  # or the next worker's events would be garbled
+        assert sse.split_whole(client.body)[1] == b""  # or the next worker's events would be garbled
     else:
         # A comment may overtake an opening event, and what follows [DONE] may be dropped.
-        assert sorted(b"".join(sent)) in (sorted(data), sorted(sse.split_whole(data)[0]))
-        assert b"".join(sent).rstrip().endswith(b"[DONE]")
-    assert not client.transcript or client.transcript.read() == b"".join(sent)
+        assert sorted(client.body) in (sorted(data), sorted(sse.split_whole(data)[0]))
+        assert client.body.rstrip().endswith(b"[DONE]")
+    assert not client.transcript or client.transcript.read() == client.body
     with suppress(NotResumable):
         answer = read_answer(data)
         Splice(answer.head, True, 5, 2)(usage.with_cached_tokens(data, 1))

@@ -10,7 +10,7 @@ from kvrouter.api.routes import FORWARDED_ROUTES
 from tests.support.stage import CHAT, chat, until
 
 FORMS = [path for path in FORWARDED_ROUTES if "audio" in path]
-JSON_ROUTES = [path.replace("{response_id}", "resp_1") for path in FORWARDED_ROUTES if path not in FORMS]
+JSON_ROUTES = [path for path in (*FORWARDED_ROUTES, "/v1/responses/resp_1/cancel") if path not in FORMS]
 TRANSFER = {"do_remote_decode": True, "remote_host": "elsewhere.invalid"}
 
 

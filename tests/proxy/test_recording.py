@@ -87,16 +87,11 @@ async def test_a_file_that_is_no_trace_is_left_alone(stage, path):
     ],
     ids=["events", "usage", "messages", "whole"],
 )
-async def test_tokens_are_counted_however_the_reply_is_cut(reply, tokens, size):
-    sent = []
-
-    async def send(message):
-        sent.append(message["body"])
-
-    tally = Tally(send)
+def test_tokens_are_counted_however_the_reply_is_cut(reply, tokens, size):
+    tally = Tally()
     for start in range(0, len(reply), size):
-        await tally({"body": reply[start : start + size]})
-    assert tally.tokens == tokens and b"".join(sent) == reply
+        tally(reply[start : start + size])
+    assert tally.tokens == tokens
 
 
 async def test_refused_failed_and_abandoned_requests_are_offered_load(stage, path):

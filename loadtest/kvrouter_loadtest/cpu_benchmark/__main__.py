@@ -1,88 +1,52 @@
 """python -m kvrouter_loadtest.cpu_benchmark"""
 
 import argparse
-import asyncio
-import os
-import shutil
+import gc
 import sys
-from contextlib import AsyncExitStack
-from pathlib import Path
-from statistics import median
 
-import httpx
 import uvloop
-from rich.console import Console
-from rich.progress import track
-from rich.table import Table
 
-from kvrouter_loadtest.cpu_benchmark.canned import CHUNKS, CannedWorker, send_chats
-from kvrouter_loadtest.router_process import RouterProcess, router_process
+from kvrouter.errors import InputError
+from kvrouter.serve import allow_many_connections
+from kvrouter_loadtest.cpu_benchmark import decisions, index, relay, streams
+from kvrouter_loadtest.cpu_benchmark.canned import BLOCKS
+from kvrouter_loadtest.cpu_benchmark.rig import rig
+from kvrouter_loadtest.options import count
+from kvrouter_loadtest.output import Table, emit
 
-WORKERS = 4
-ROUNDS = 5
-# Name: (requests, connections, streamed).
-LOADS = {"small chat request": (5_000, 32, False), "streamed chunk": (200, 100, True)}
-
-
-def cpu_seconds(pid: int) -> float:
-    """User and system time of all the process's threads."""
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+PARTS = ("cpu", "ttft", "gaps", "decisions", "memory", "warm", "soak")
 
 
-async def microseconds(
-    router: RouterProcess, requests: int, connections: int, streamed: bool, first: int
-) -> float:
-    numbers, before = iter(range(first, first + requests)), cpu_seconds(router.pid)
-    await asyncio.gather(*(send_chats(router.url, numbers, stream=streamed) for _ in range(connections)))
-    return (cpu_seconds(router.pid) - before) * 1e6 / (requests * CHUNKS if streamed else requests)
-
-
-async def benchmark(rival: str, tokenizer: str, redis_url: str | None) -> Table:
-    async with AsyncExitStack() as stack:
-        flags = ["--log-level", "error", "--worker-urls"]
-        for _ in range(WORKERS):
-            server = await asyncio.get_running_loop().create_server(
-                lambda: CannedWorker(tokenizer), "127.0.0.1", 0
-            )
-            stack.callback(server.close)
-            flags.append(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
-        ours = await stack.enter_async_context(
-            router_process([*flags, *(["--redis-url", redis_url] if redis_url else [])])
+async def _measure(part: str, args: argparse.Namespace) -> Table:
+    if part in ("decisions", "memory"):
+        return decisions.decisions() if part == "decisions" else index.memory()
+    async with rig(args.tokenizer, index.WARM_CAPACITY if part == "warm" else BLOCKS) as built:
+        if part == "warm":
+            return await index.warm_start(built)
+        if part == "soak":
+            return await streams.soak(built, args.minutes)
+        return await {"cpu": relay.cpu, "ttft": relay.added_ttft, "gaps": streams.gaps}[part](
+            built, args.rounds
         )
-        theirs = await stack.enter_async_context(
-            router_process([*flags, "--policy", "cache_aware"], [rival], "/health")
-        )
-        tokens = httpx.get(f"{ours.operator_url}/status", trust_env=False).json()["tokenizers"]["m"]
-        if tokens != "exact":
-            sys.exit(f"kvrouter would be measured without tokenizing: {tokens}")
-        results: dict[str, list[tuple[float, float]]] = {name: [] for name in LOADS}
-        # Round 0 warms up. The routers take turns, so that a drift of the machine hits both.
-        for number in track(range(ROUNDS + 1), "Measuring", console=Console(stderr=True), transient=True):
-            for name, load in LOADS.items():
-                pair = (
-                    await microseconds(ours, *load, number * 10**6),
-                    await microseconds(theirs, *load, number * 10**6),
-                )
-                results[name] += [pair] if number else []
-    table = Table("CPU per", "kvrouter, µs", "vllm-router, µs", "ratio", "ratio's range")
-    for name, pairs in results.items():
-        ratios = [a / b for a, b in pairs]
-        medians = (f"{median(column):.1f}" for column in zip(*pairs, strict=True))
-        table.add_row(name, *medians, f"{median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}")
-    return table
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Router CPU time, beside vllm-router's cache_aware policy.")
+    parser = argparse.ArgumentParser(description="What kvrouter costs, beside vllm-router, smg and nginx.")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--rounds", type=count, default=5, metavar="N", help="(default: 5)")
+    parser.add_argument("--minutes", type=count, default=20, metavar="N", help="of the soak (default: 20)")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="folder or hub id")
-    parser.add_argument("--redis-url", help="a Redis for kvrouter to store its index in")
-    args = parser.parse_args()
-    rival = shutil.which("vllm-router", path=str(Path(sys.executable).parent)) or shutil.which("vllm-router")
-    if rival is None:
-        parser.error("vllm-router is not installed: pip install vllm-router")
-    Console().print(uvloop.run(benchmark(rival, args.tokenizer, args.redis_url)))
+    args = parser.parse_args(namespace=argparse.Namespace(json=False))
+    allow_many_connections()
+    # A collection here would count as a router's delay.
+    gc.freeze()
+    gc.set_threshold(200_000)
+    for part in args.only:
+        emit(args, part, None, [uvloop.run(_measure(part, args))])
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except InputError as error:
+        sys.exit(str(error))

@@ -1,58 +1,111 @@
-"""Workers and clients that cost next to nothing, so that the router between them is what is measured."""
+"""Workers that answer at once, so that the router is what is measured. Their KV events are true."""
 
 import asyncio
 import json
-from collections.abc import Iterator
-from urllib.parse import urlsplit
+import re
+import time
 
 import httptools
 
-CHUNKS = 300
-CHUNK_SECONDS = 0.01
+from kvrouter.prompt.body import Body
+from kvrouter.prompt.encoder import Encoder
+from kvrouter.prompt.keys import TOKEN_BYTES, chain
+from kvrouter_loadtest.emulator.publisher import Publisher
+from kvrouter_loadtest.engine import CacheEvent, Sequence
+from kvrouter_loadtest.engine.cache import BlockCache
+
+BLOCK_SIZE, BLOCKS = 16, 27_000
+# As on a GPU, events come a step at a time.
+STEP_SECONDS = 0.01
 
 _ENVELOPE = {"id": "chatcmpl-0123456789abcdef", "created": 1, "model": "m"}
 _USAGE = {"prompt_tokens": 50, "total_tokens": 51, "completion_tokens": 1}
 _CHOICE = {"index": 0, "logprobs": None, "finish_reason": None}
+_HANDLE = {
+    "do_remote_prefill": True,
+    "remote_block_ids": [[1, 2, 3]],
+    "remote_engine_id": "e",
+    "remote_port": 1,
+}
 _METRICS = (
-    b"""vllm:num_requests_running{engine="0"} 0
+    b"""process_start_time_seconds 1
+vllm:num_requests_running{engine="0"} 0
 vllm:num_requests_waiting{engine="0"} 0
 vllm:kv_cache_usage_perc{engine="0"} 0
-vllm:cache_config_info{block_size="16",num_gpu_blocks="27000"} 1
+vllm:cache_config_info{block_size="%d",num_gpu_blocks="%d"} 1
 """
     + b'vllm:request_queue_time_seconds_bucket{engine="0",le="0.3",model_name="m"} 0.0\n' * 700
 )
+_LIMIT = re.compile(rb'"max_tokens":(\d+)')
 
 
-def _reply(body: bytes, status: bytes = b"200 OK") -> bytes:
-    return b"HTTP/1.1 %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (
-        status,
-        len(body),
-        body,
-    )
+def _reply(content: object, status: bytes = b"200 OK") -> bytes:
+    body = content if isinstance(content, bytes) else json.dumps(content).encode()
+    head = b"HTTP/1.1 %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
+    return head % (status, len(body)) + body
 
 
 def _chunk(data: bytes) -> bytes:
     return b"%x\r\n%b\r\n" % (len(data), data)
 
 
-_ANSWER = _reply(
-    json.dumps(
-        {**_ENVELOPE, "choices": [{**_CHOICE, "message": {"content": "Hi"}}], "usage": _USAGE}
-    ).encode()
-)
-_TOKEN = _chunk(
-    b"data: %b\n\n"
-    % json.dumps({**_ENVELOPE, "choices": [{**_CHOICE, "delta": {"content": " word"}}]}).encode()
-)
+_ANSWER = {**_ENVELOPE, "choices": [{**_CHOICE, "message": {"content": "Hi"}}], "usage": _USAGE}
+_WHOLE, _PREFILLED = _reply(_ANSWER), _reply({**_ANSWER, "kv_transfer_params": _HANDLE})
+_EVENT = {**_ENVELOPE, "choices": [{**_CHOICE, "delta": {"content": " word"}}]}
+_TOKEN = _chunk(b"data: %b\n\n" % json.dumps(_EVENT).encode())
 _STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 
 
-class CannedWorker(asyncio.Protocol):
-    def __init__(self, tokenizer: str) -> None:
-        models = json.dumps({"object": "list", "data": [{"id": "m", "root": tokenizer}]}).encode()
-        self._pages = {b"/health": b"", b"/metrics": _METRICS, b"/v1/models": models}
-        self._parser = httptools.HttpRequestParser(self)
-        self._path = self._body = b""
+class CannedWorker:
+    def __init__(self, tokenizer: str, encoder: Encoder, blocks: int) -> None:
+        self.publisher = Publisher("127.0.0.1", BLOCK_SIZE, "map", replay=True)
+        self.chunk_seconds = STEP_SECONDS
+        # By the length of a long prompt's body, its events: working them out would stall the streams.
+        self.prepared: dict[int, list[CacheEvent]] = {}
+        self.pages = {
+            b"/health": _reply(b""),
+            b"/metrics": _reply(_METRICS % (BLOCK_SIZE, blocks)),
+            b"/v1/models": _reply({"object": "list", "data": [{"id": "m", "root": tokenizer}]}),
+            b"/kv_event_sources": _reply({"0": self.publisher.describe()}),
+        }
+        self._encoder, self._cache = encoder, BlockCache(blocks, BLOCK_SIZE)
+        self._next_step: float | None = 0.0  # None while a step is due
+
+    async def start(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._server = await loop.create_server(lambda: _Connection(self), "127.0.0.1", 0, backlog=4096)
+        self.url = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+
+    async def stop(self) -> None:
+        self._server.close()
+        await self.publisher.close()
+
+    def prefill(self, path: bytes, body: bytes) -> None:
+        loop, cache = asyncio.get_running_loop(), self._cache
+        if prepared := self.prepared.get(len(body)):
+            for step, event in enumerate(prepared):
+                loop.call_later(step * STEP_SECONDS, self.publisher.publish, [event])
+            return
+        tokens = self._encoder.encode(path.decode(), Body(body)).tokens
+        sequence = Sequence(tokens, len(tokens) // TOKEN_BYTES, hashes=chain(0, tokens, BLOCK_SIZE))
+        cache.admit(sequence)
+        cache.grow(sequence, sequence.length)
+        cache.store(sequence, sequence.length)
+        cache.free(sequence)
+        if self._next_step is not None:
+            wait, self._next_step = self._next_step - time.monotonic(), None
+            loop.call_later(wait, self._end_step) if wait > 0 else self._end_step()
+
+    def _end_step(self) -> None:
+        self._next_step = time.monotonic() + STEP_SECONDS
+        if self._cache.events:
+            self.publisher.publish(self._cache.events)
+            self._cache.events.clear()
+
+
+class _Connection(asyncio.Protocol):
+    def __init__(self, worker: CannedWorker) -> None:
+        self._worker, self._parser = worker, httptools.HttpRequestParser(self)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._transport = transport
@@ -61,20 +114,21 @@ class CannedWorker(asyncio.Protocol):
         self._parser.feed_data(data)
 
     def on_url(self, url: bytes) -> None:
-        self._path, self._body = url, b""
+        self._path, self._chunks = url, list[bytes]()
 
     def on_body(self, body: bytes) -> None:
-        self._body += body
+        self._chunks.append(body)
 
     def on_message_complete(self) -> None:
-        if not self._body:
-            page = self._pages.get(self._path)
-            self._transport.write(_reply(b"{}", b"404 Not Found") if page is None else _reply(page))
-        elif b'"stream":true' in self._body:
+        if not (body := b"".join(self._chunks)):
+            self._transport.write(self._worker.pages.get(self._path) or _reply({}, b"404 Not Found"))
+            return
+        self._worker.prefill(self._path, body)
+        if b'"stream":true' in body and (limit := _LIMIT.search(body)):
             self._transport.write(_STREAM_HEAD)
-            self._stream(CHUNKS - 1)
+            self._stream(int(limit[1]) - 1)
         else:
-            self._transport.write(_ANSWER)
+            self._transport.write(_PREFILLED if b'"do_remote_decode":true' in body else _WHOLE)
 
     def _stream(self, left: int) -> None:
         """Paced as a GPU paces them, so that a slow router cannot save work by reading many at once."""
@@ -82,37 +136,6 @@ class CannedWorker(asyncio.Protocol):
             return
         if left:
             self._transport.write(_TOKEN)
-            asyncio.get_running_loop().call_later(CHUNK_SECONDS, self._stream, left - 1)
+            asyncio.get_running_loop().call_later(self._worker.chunk_seconds, self._stream, left - 1)
         else:
             self._transport.write(_chunk(b"data: [DONE]\n\n") + _chunk(b""))
-
-
-class _Reply:
-    def __init__(self) -> None:
-        self.body = bytearray()
-        self.on_body = self.body.extend
-        self.complete = False
-
-    def on_message_complete(self) -> None:
-        self.complete = True
-
-
-async def send_chats(url: str, numbers: Iterator[int], *, stream: bool) -> None:
-    """One connection's share of the requests, one after another. Raises if any answer is not whole."""
-    parts = urlsplit(url)
-    reader, writer = await asyncio.open_connection(parts.hostname, parts.port)
-    head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\ncontent-type: application/json\r\n"
-    for number in numbers:
-        body = (
-            b'{"model":"m","messages":[{"role":"system","content":"You are a helpful assistant."},'
-            b'{"role":"user","content":"Question %d: what is the capital of France, and why?"}],'
-            b'"max_tokens":%d,"stream":%b}' % (number, CHUNKS, b"true" if stream else b"false")
-        )
-        writer.write(head + b"content-length: %d\r\n\r\n%b" % (len(body), body))
-        reply = _Reply()
-        parser = httptools.HttpResponseParser(reply)
-        while not reply.complete and (data := await reader.read(1 << 16)):
-            parser.feed_data(data)
-        if not (reply.body.count(b"data:") == CHUNKS if stream else b'"usage"' in reply.body):
-            raise RuntimeError(f"{url} answered {parser.get_status_code()}: {bytes(reply.body[-200:])!r}")
-    writer.close()

@@ -27,7 +27,7 @@ class Publisher:
         self._block_size = block_size
         self._encoding = encoding
         self._next_seq = 0
-        self._recent: deque[tuple[int, bytes]] = deque(maxlen=BUFFER_STEPS)
+        self.recent: deque[tuple[int, bytes]] = deque(maxlen=BUFFER_STEPS)
         self._context = zmq.asyncio.Context()
         self._context.setsockopt(zmq.SNDHWM, HIGH_WATER_MARK)
         self._context.setsockopt(zmq.LINGER, 0)
@@ -64,7 +64,7 @@ class Publisher:
         # A PUB socket drops what it cannot send, so there is nothing to wait for.
         self._socket.send_multipart([b"", self._next_seq.to_bytes(8), payload])
         if self._replayer:
-            self._recent.append((self._next_seq, payload))
+            self.recent.append((self._next_seq, payload))
         self._next_seq += 1
 
     async def close(self) -> None:
@@ -79,8 +79,8 @@ class Publisher:
             # vLLM too ignores a request of any other shape.
             with suppress(ValueError):
                 client, _, start = await router.recv_multipart()
-                skip = int.from_bytes(start) - (self._next_seq - len(self._recent))
-                for seq, payload in list(islice(self._recent, max(skip, 0), None)):
+                skip = int.from_bytes(start) - (self._next_seq - len(self.recent))
+                for seq, payload in list(islice(self.recent, max(skip, 0), None)):
                     await router.send_multipart([client, b"", *topic, seq.to_bytes(8), payload])
                 await router.send_multipart([client, b"", *topic, _END_OF_REPLAY, b""])
 

@@ -1,14 +1,13 @@
 """Turns a client's HTTP request into a call that can be scheduled."""
 
 import asyncio
-import re
 
 import msgspec
-from starlette.types import Scope
 from xxhash import xxh3_64_intdigest
 
 from kvrouter.api.admission import Admission, Key, Visit
 from kvrouter.api.errors import ApiError
+from kvrouter.api.exchange import Exchange
 from kvrouter.api.forms import read_form
 from kvrouter.api.sanitize import without_transfer_params
 from kvrouter.api.targets import Targets
@@ -27,7 +26,6 @@ from kvrouter.scheduling.queue import Ticket
 COMPLETION_ROUTES = ("/v1/chat/completions", "/v1/completions")
 FORM_ROUTES = ("/v1/audio/transcriptions", "/v1/audio/translations")
 _UNSALTED_ROUTES = ("/cohere/v2/chat", "/v2/embed")
-_RESPONSE_ID = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,255}")
 # Room for the longest hub id; a name is echoed in its 404.
 _MAX_NAME = 200
 _NO_TARGETS = SLO()
@@ -40,18 +38,14 @@ class CallReader:
     ) -> None:
         self._registry, self._prompts, self._targets, self._admission = registry, prompts, targets, admission
 
-    async def read(self, scope: Scope, data: bytes, arrival: float, visit: Visit) -> Call:
+    async def read(self, exchange: Exchange, data: bytes, visit: Visit, response_id: str | None) -> Call:
         """Raises ApiError."""
-        path, headers, query = scope["path"], scope["headers"], scope["query_string"]
-        response_id = scope.get("path_params", {}).get("response_id")
-        # Some Starlette versions match a route that is followed by a line break.
-        if path.endswith("\n") or (response_id is not None and not _RESPONSE_ID.fullmatch(response_id)):
-            raise ApiError(404, "Not Found")
+        path, headers, query = exchange.path, exchange.headers, exchange.query
         # The path that was matched, not its spelling: the worker must not read it as another route.
         target = path.encode() + b"?" + query if query else path.encode()
-        ticket = Ticket("", Prompt(), arrival, _NO_TARGETS)
+        ticket = Ticket("", Prompt(), exchange.arrival, _NO_TARGETS)
         forwarded = self._admission.forwarded(headers) if visit.key else headers
-        call = Call(ticket, scope["method"].encode(), target, forwarded, data)
+        call = Call(ticket, exchange.method, target, forwarded, data)
         try:
             if response_id is not None:
                 call.seeks, call.data = True, b""

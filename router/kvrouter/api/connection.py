@@ -1,91 +1,187 @@
-"""A client's connection: uvicorn's, with limits on how long and how large its idle parts may be."""
+"""A client's HTTP/1.1 connection, on httptools' parser. An ASGI server here cost a third more CPU."""
 
 import asyncio
 import time
+from collections import deque
+from collections.abc import Awaitable, Callable
 
-import msgspec
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+import httptools
 
-from kvrouter.api.errors import ApiError
+from kvrouter.api.errors import ApiError, send_error
+from kvrouter.api.exchange import CLIENT_LEFT, Exchange
+from kvrouter.dispatch.headers import lines
+from kvrouter.dispatch.upstream import Headers
 
 HEAD_SECONDS = 10.0
 MAX_HEAD_BYTES = 64 << 10
+# Longer than clients and load balancers keep an idle connection, so that they close it first.
+KEEP_ALIVE_SECONDS = 120
+
+Handler = Callable[[Exchange], Awaitable[None]]
 
 
-class ClientConnection(HttpToolsProtocol):
+class ClientConnection(asyncio.Protocol):
     """A timer for each would cost every request, so the server calls `check` on all from time to time."""
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
+    def __init__(self, handler: Handler, connections: set["ClientConnection"]) -> None:
+        self._handler, self._connections = handler, connections
+        self._parser = httptools.HttpRequestParser(self)
+        self._exchanges: deque[Exchange] = deque()  # the first is being answered
+        self._receiving: Exchange | None = None
+        self._url, self._headers = b"", Headers()
+        self._expects = False
         self._heard_at = time.monotonic()
         self._head_since: float | None = self._heard_at
         self._blocked_since: float | None = None
-        self._in_body = False
         self._framing_bytes = 0  # since the last byte of a body: a head, or a chunk's line, or trailers
 
-    def check(self, now: float, idle_seconds: float) -> None:
-        if self.flow.read_paused:
-            self._heard_at = now
-        if self._blocked_since and now - self._blocked_since > idle_seconds:
-            self.transport.abort()
-        elif self._head_since and now - self._head_since > HEAD_SECONDS and not self._answering:
-            self._refuse(ApiError(408, f"The request's headers took over {HEAD_SECONDS:g} s."))
-        elif self._in_body and now - self._heard_at > idle_seconds:
-            self._refuse(ApiError(408, f"The request's body stood still for over {idle_seconds:g} s."))
+    def check(self, now: float, idle_seconds: float, request_seconds: float) -> None:
+        if self._exchanges:
+            if now - self._exchanges[0].arrival > request_seconds:
+                self._exchanges[0].interrupt(504)
+            if not self._transport.is_reading():
+                self._heard_at = now
+        if self._blocked_since:
+            if now - self._blocked_since > idle_seconds:
+                self._transport.abort()
+        elif self._receiving:
+            if now - self._heard_at > idle_seconds:
+                self._refuse(ApiError(408, f"The request's body stood still for over {idle_seconds:g} s."))
+        elif not self._exchanges:
+            if self._head_since and now - self._head_since > HEAD_SECONDS:
+                self._refuse(ApiError(408, f"The request's headers took over {HEAD_SECONDS:g} s."))
+            elif now - self._heard_at > KEEP_ALIVE_SECONDS:
+                self._transport.abort()
 
-    @property
-    def _answering(self) -> bool:
-        return self.cycle is not None and not self.cycle.response_complete
+    def shut_down(self, at_once: bool) -> None:
+        if not self._exchanges:
+            self._transport.close()
+            return
+        self._exchanges[0].keep_alive = False
+        if at_once:
+            self._exchanges[0].interrupt(503)
 
-    def data_received(self, data: bytes) -> None:
-        self._heard_at = time.monotonic()
-        # Blank lines begin no message, but they do stop uvicorn's keep-alive timer.
-        if not (self._head_since or self._in_body):
-            self._head_since = self._heard_at
-        self._framing_bytes += len(data)
-        super().data_received(data)
-        if self._framing_bytes > MAX_HEAD_BYTES:
-            self._refuse_head()
+    def abort(self) -> None:
+        self._transport.abort()
 
-    def on_headers_complete(self) -> None:
-        if self._framing_bytes > MAX_HEAD_BYTES:
-            size = len(self.url) + sum(len(name) + len(value) for name, value in self.headers)
-            if size > MAX_HEAD_BYTES:
-                self._refuse_head()
-        if not self.transport.is_closing():
-            super().on_headers_complete()
-        self._head_since, self._in_body, self._framing_bytes = None, True, 0
-        self.headers = []  # trailers would otherwise join the request's headers
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self._transport = transport
+        self._connections.add(self)
 
-    def on_body(self, body: bytes) -> None:
-        self._framing_bytes = 0
-        if not self.transport.is_closing():
-            super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        self._in_body, self._framing_bytes = False, 0
-        if not self.transport.is_closing():
-            super().on_message_complete()
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connections.discard(self)
+        if self._exchanges:
+            self._exchanges[0].interrupt(CLIENT_LEFT)
+        del self._parser  # it refers back to this, which would leave both to the collector
 
     def pause_writing(self) -> None:
         self._blocked_since = time.monotonic()
-        super().pause_writing()
+        if self._exchanges:
+            self._exchanges[0].blocked = True
 
     def resume_writing(self) -> None:
         self._blocked_since = None
-        super().resume_writing()
+        if self._exchanges:
+            self._exchanges[0].blocked = False
+            self._exchanges[0].wake()
+
+    def data_received(self, data: bytes) -> None:
+        self._heard_at = time.monotonic()
+        if not (self._head_since or self._receiving):
+            self._head_since = self._heard_at
+        self._framing_bytes += len(data)
+        try:
+            while data:
+                data = self._parse(data)
+        except httptools.HttpParserError:
+            self._refuse(ApiError(400, "The request is not valid HTTP."))
+        if self._framing_bytes > MAX_HEAD_BYTES:
+            self._refuse_head()
+
+    def _parse(self, data: bytes) -> bytes:
+        """Returns what is to be parsed again."""
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            # Java's client offers HTTP/2 with every POST, and the parser would drop the body.
+            method, self._parser = self._parser.get_method(), httptools.HttpRequestParser(self)
+            if method == b"CONNECT":
+                raise httptools.HttpParserError from None
+            headers = lines([header for header in self._headers if header[0] != b"connection"])
+            head, self._url, self._headers = (
+                b"%b %b HTTP/1.1\r\n%b\r\n" % (method, self._url, headers),
+                b"",
+                [],
+            )
+            return head + data[upgrade.args[0] :]
+        return b""
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._receiving is None:  # a trailer is no header
+            self._headers.append((name := name.lower(), value))
+            if name == b"expect":
+                self._expects = value.lower() == b"100-continue"
+
+    def on_headers_complete(self) -> None:
+        parser, path, query, headers = self._parser, self._url, b"", self._headers
+        if self._framing_bytes > MAX_HEAD_BYTES and len(path) + len(lines(headers)) > MAX_HEAD_BYTES:
+            self._refuse_head()
+        if parser.should_upgrade() or self._transport.is_closing():
+            return
+        if not path.startswith(b"/") or path.find(b"?") >= 0 or path.find(b"#") >= 0:
+            url = httptools.parse_url(path)
+            path, query = url.path or b"", url.query or b""
+        exchange = self._receiving = Exchange(self._transport, parser.get_method(), path, query, headers)
+        exchange.keep_alive, exchange.expects_continue = parser.should_keep_alive(), self._expects
+        exchange.old_http = parser.get_http_version() == "1.0"
+        self._url, self._headers, self._expects = b"", [], False
+        self._head_since, self._framing_bytes = None, 0
+        self._exchanges.append(exchange)
+        if len(self._exchanges) == 1:
+            self._begin(exchange)
+        else:
+            self._transport.pause_reading()
+
+    def on_body(self, body: bytes) -> None:
+        self._framing_bytes = 0
+        if self._receiving:
+            self._receiving.add_body(body)
+
+    def on_message_complete(self) -> None:
+        if exchange := self._receiving:
+            self._receiving, self._framing_bytes, exchange.received = None, 0, True
+            exchange.wake()
+
+    def _begin(self, exchange: Exchange) -> None:
+        exchange.blocked = self._blocked_since is not None
+        exchange.task = asyncio.create_task(self._answer(exchange))
+
+    async def _answer(self, exchange: Exchange) -> None:
+        try:
+            # A client that sends many requests and reads no reply must not pile them up here.
+            if exchange.blocked:
+                await exchange.drained()
+            await self._handler(exchange)
+        finally:
+            exchange.task = None
+            self._exchanges.popleft()
+            self._heard_at = time.monotonic()
+            if self._transport.is_closing() or not (exchange.answered and exchange.keep_alive):
+                self._transport.close()
+            else:
+                if self._exchanges:
+                    self._begin(self._exchanges[0])
+                if len(self._exchanges) <= 1:
+                    self._transport.resume_reading()
 
     def _refuse_head(self) -> None:
         self._refuse(ApiError(431, f"The request's headers are over {MAX_HEAD_BYTES} bytes."))
 
     def _refuse(self, error: ApiError) -> None:
-        replied = (
-            self.cycle is not None and self.cycle.response_started and (self._in_body or self._answering)
-        )
-        if not (replied or self.transport.is_closing()):
-            body = msgspec.json.encode({"error": error.detail()})
-            head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n" % len(
-                body
-            )
-            self.transport.write(b"%b%b\r\n%b" % (STATUS_LINE[error.status], head, body))
-        self.transport.close()
+        current = self._exchanges[0] if self._exchanges else self._receiving
+        if current is None or (current is self._receiving and not current.status):
+            send_error(Exchange(self._transport, b"", b"", b"", []), error)
+        self._transport.close()

@@ -5,7 +5,7 @@ import math
 import msgspec
 
 from kvrouter.dispatch import sse
-from kvrouter.dispatch.relay import Client
+from kvrouter.dispatch.client import Client
 from kvrouter.dispatch.upstream import Headers
 
 
@@ -25,12 +25,12 @@ class ApiError(Exception):
         return {"message": self.message, "type": kind, "param": self.param, "code": self.status}
 
 
-async def send_error(client: Client, error: ApiError, *, named_events: bool = False) -> None:
+def send_error(client: Client, error: ApiError, *, named_events: bool = False) -> None:
     """As a reply; or in mid-stream as an event. Any other reply under way is left to be cut off."""
     if not client.status:
         headers = [*sse.JSON_HEADERS, *error.headers]
-        await client.reply(error.status, headers, msgspec.json.encode({"error": error.detail()}))
+        client.reply(error.status, headers, msgspec.json.encode({"error": error.detail()}))
     elif client.transcript and named_events:
-        await client.end_stream(b"event: error\n" + sse.encode({"type": "error", "error": error.detail()}))
+        client.end_stream(b"event: error\n" + sse.encode({"type": "error", "error": error.detail()}))
     elif client.transcript:
-        await client.end_stream(sse.encode({"error": error.detail()}))
+        client.end_stream(sse.encode({"error": error.detail()}))

@@ -1,24 +1,19 @@
-"""The two applications: the public one for clients, and the operator's."""
+"""The public port's routes."""
 
 import asyncio
+import re
+from collections.abc import Awaitable
 
 import msgspec
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvrouter.api.admission import Admission
 from kvrouter.api.calls import COMPLETION_ROUTES, FORM_ROUTES
 from kvrouter.api.errors import ApiError, send_error
+from kvrouter.api.exchange import Exchange
+from kvrouter.api.probes import JSON, Page, Probes
 from kvrouter.api.proxy import Proxy
-from kvrouter.dispatch.relay import Client
 from kvrouter.fleet.registry import Registry
 from kvrouter.telemetry.metrics import Metrics
-from kvrouter.telemetry.status import Status
 
 # A list of what may pass, because a worker's admin routes sit among these, some even under /v1.
 FORWARDED_ROUTES = (
@@ -26,7 +21,6 @@ FORWARDED_ROUTES = (
     *FORM_ROUTES,
     "/v1/chat/completions/batch",
     "/v1/responses",
-    "/v1/responses/{response_id}/cancel",
     "/v1/messages",
     "/v1/messages/count_tokens",
     "/cohere/v2/chat",
@@ -47,78 +41,51 @@ FORWARDED_ROUTES = (
     "/tokenize",
     "/detokenize",
 )
+_STORED_RESPONSE = re.compile(r"/v1/responses/([A-Za-z0-9_-][A-Za-z0-9_.-]{0,255})(/cancel)?")
+_OPEN_ROUTES = ("/health", "/ready")
 
 
-def public_app(
-    proxy: Proxy,
-    admission: Admission,
-    registry: Registry,
-    discovered: asyncio.Event,
-    status: Status,
-    metrics: Metrics,
-) -> ASGIApp:
-    async def models(request: Request) -> Response:
-        await discovered.wait()
-        return _json({"object": "list", "data": [model.entry for model in registry.models.values()]})
+class PublicRoutes:
+    def __init__(
+        self,
+        proxy: Proxy,
+        admission: Admission,
+        registry: Registry,
+        discovered: asyncio.Event,
+        probes: Probes,
+        metrics: Metrics,
+    ) -> None:
+        self._proxy, self._admission, self._registry = proxy, admission, registry
+        self._discovered, self._metrics = discovered, metrics
+        self._pages = {**probes.pages, "/v1/models": self._models}
 
-    stored_response = Route("/v1/responses/{response_id}", proxy, methods=["GET"])
-    stored_response.methods = {"GET"}  # Starlette adds HEAD, which vLLM does not serve
-    forwarded = [Route(path, proxy, methods=["POST"]) for path in FORWARDED_ROUTES]
-    routed = _app([*forwarded, stored_response, Route("/v1/models", models), *_probes(status, metrics)])
+    def __call__(self, exchange: Exchange) -> Awaitable[None]:
+        if exchange.method == b"POST" and exchange.path in FORWARDED_ROUTES:
+            return self._proxy.forward(exchange)
+        stored = _STORED_RESPONSE.fullmatch(exchange.path)
+        if stored and exchange.method == (b"POST" if stored[2] else b"GET"):
+            return self._proxy.forward(exchange, stored[1])
+        return self._answer_here(exchange, stored)
 
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        # Starlette's middleware would add a tenth to the CPU time of a small request.
-        if scope["method"] == "POST" and scope["path"] in COMPLETION_ROUTES:
-            return await proxy(scope, receive, send)
+    async def _answer_here(self, exchange: Exchange, stored: re.Match[str] | None) -> None:
+        path, method = exchange.path, exchange.method.decode()
         try:
-            if scope["path"] not in ("/health", "/ready"):
-                admission.authenticate(scope["headers"])
+            if path not in _OPEN_ROUTES:
+                self._admission.authenticate(exchange.headers)
         except ApiError as error:
-            metrics.count_request("", error.status, None, 0.0)
-            return await send_error(Client(send), error)
-        return await routed(scope, receive, send)
+            self._metrics.count_request("", error.status, None, 0.0)
+            return send_error(exchange, error)
+        if path in self._pages and method in ("GET", "HEAD"):
+            status, kind, body = await self._pages[path]()
+            return exchange.reply(status, [(b"content-type", kind.encode())], body)
+        if path in self._pages or path in FORWARDED_ROUTES or stored:
+            allowed = [(b"allow", b"GET" if path in self._pages or (stored and not stored[2]) else b"POST")]
+            return send_error(
+                exchange, ApiError(405, f"Method Not Allowed: {method} {path}", headers=allowed)
+            )
+        return send_error(exchange, ApiError(404, f"Not Found: {method} {path[:200]}"))
 
-    return app
-
-
-def operator_app(status: Status, metrics: Metrics) -> Starlette:
-    async def report(request: Request) -> Response:
-        return _json(status.report())
-
-    return _app([Route("/status", report), *_probes(status, metrics)])
-
-
-def _probes(status: Status, metrics: Metrics) -> list[Route]:
-    async def health(request: Request) -> Response:
-        return _json({"status": "ok"})
-
-    async def ready(request: Request) -> Response:
-        reason = status.not_ready()
-        return _json({"status": "ready"}) if reason is None else _error(ApiError(503, reason))
-
-    async def exposition(request: Request) -> Response:
-        return Response(generate_latest(metrics.registry), headers={"content-type": CONTENT_TYPE_LATEST})
-
-    return [Route("/health", health), Route("/ready", ready), Route("/metrics", exposition)]
-
-
-def _app(routes: list[Route]) -> Starlette:
-    async def no_route(request: Request, error: Exception) -> Response:
-        assert isinstance(error, HTTPException)
-        response = _error(
-            ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:200]}")
-        )
-        response.headers.update(error.headers or {})
-        return response
-
-    app = Starlette(routes=routes, exception_handlers={HTTPException: no_route})
-    app.router.redirect_slashes = False
-    return app
-
-
-def _json(content: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(content), status, media_type="application/json")
-
-
-def _error(error: ApiError) -> Response:
-    return _json({"error": error.detail()}, error.status)
+    async def _models(self) -> Page:
+        await self._discovered.wait()
+        entries = [model.entry for model in self._registry.models.values()]
+        return 200, JSON, msgspec.json.encode({"object": "list", "data": entries})

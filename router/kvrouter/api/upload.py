@@ -2,22 +2,16 @@
 
 import asyncio
 import zlib
-from collections.abc import Iterable, Iterator
-
-from starlette.types import Receive
+from collections.abc import Iterator
 
 from kvrouter.api.admission import Visit
 from kvrouter.api.errors import ApiError
+from kvrouter.api.exchange import Exchange
 from kvrouter.dispatch.headers import find
-from kvrouter.dispatch.upstream import Headers
 
 # Inflated between two turns of the event loop.
 STEP_BYTES = 1 << 20
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
-
-
-class ClientLeft(Exception):
-    pass
 
 
 class _Inflater:
@@ -37,33 +31,29 @@ class _Inflater:
             yield piece
 
 
-async def read_body(headers: Headers, receive: Receive, limit: int, visit: Visit) -> bytes:
-    """Raises ApiError or ClientLeft. What its headers rule out is refused before any of it is read."""
-    encoding = find(headers, b"content-encoding").lower()
+async def read_body(exchange: Exchange, limit: int, visit: Visit) -> bytes:
+    """Raises ApiError. What its headers rule out is refused before any of it is read."""
+    encoding = find(exchange.headers, b"content-encoding").lower()
     if encoding not in (b"", b"identity", b"gzip", b"x-gzip", b"deflate"):
         accepted = [(b"accept-encoding", b"gzip, deflate")]
         raise ApiError(415, "A request may be compressed with gzip or deflate only.", headers=accepted)
     inflater = _Inflater() if encoding not in (b"", b"identity") else None
-    _check_size(declared := int(find(headers, b"content-length") or 0), limit)
-    visit.check_room(declared)
-    body, received = bytearray(), 0
-    while True:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise ClientLeft
-        received += len(message["body"])
-        _check_size(received, limit)
-        pieces: Iterable[bytes] = inflater.feed(message["body"]) if inflater else (message["body"],)
-        for piece in pieces:
-            _check_size(len(body) + len(piece), limit)
+    if not exchange.received:
+        _check_size(declared := int(find(exchange.headers, b"content-length") or 0), limit)
+        visit.check_room(declared)
+    pieces, received, size, last = [], 0, 0, False
+    while not last:
+        data, last = await exchange.read(), exchange.received
+        _check_size(received := received + len(data), limit)
+        for piece in inflater.feed(data) if inflater else (data,):
+            _check_size(size := size + len(piece), limit)
             visit.hold(len(piece))
-            body += piece
+            pieces.append(piece)
             if inflater:
                 await asyncio.sleep(0)
-        if not message["more_body"]:
-            if inflater and not inflater.stream.eof:
-                raise ApiError(400, "The request body cannot be inflated: it ends early")
-            return bytes(body)
+    if inflater and not inflater.stream.eof:
+        raise ApiError(400, "The request body cannot be inflated: it ends early")
+    return b"".join(pieces)
 
 
 def _check_size(size: int, limit: int) -> None:

@@ -6,11 +6,9 @@ import time
 from collections import Counter
 from functools import partial
 
-from starlette.types import Message
-
+from kvrouter.dispatch.client import Client
 from kvrouter.dispatch.failures import ErrorReply, NotResumable, NoWorker, Refused, WorkerFailed
 from kvrouter.dispatch.legs import Call, Legs
-from kvrouter.dispatch.relay import Client
 from kvrouter.dispatch.resume import Resumer
 from kvrouter.dispatch.retries import Failures, Retries
 from kvrouter.prompt.body import Body, BodyError
@@ -72,7 +70,7 @@ class Dispatcher:
             self._scheduler.release(call.ticket)
         if isinstance(plan, Refuse):
             raise Refused(plan.retry_after)
-        await _give_up(client, failure)
+        _give_up(client, failure)
 
     async def _resume(
         self, first: Call, client: Client, failure: WorkerFailed, failures: Failures
@@ -92,21 +90,17 @@ class Dispatcher:
             self.broken_streams["resumed"] += 1
         if isinstance(rest, Call):
             return rest
-        await client.end_stream(rest)
+        client.end_stream(rest)
         return None
 
     async def _fetch(self, first: Call, failures: Failures, target: bytes, data: bytes) -> Body:
         """A call of the router's own, on behalf of a request. A reply that is not JSON reads as empty."""
-        chunks: list[bytes] = []
-
-        async def collect(message: Message) -> None:
-            chunks.append(message.get("body", b""))
-
+        client = Client()
         ticket = Ticket(first.ticket.model, Prompt(), time.monotonic(), SLO(), excluded=failures.excluded)
         headers = [header for header in first.headers if header[0] != b"accept-encoding"]
-        await self.serve(Call(ticket, b"POST", target, headers, data), Client(collect))
+        await self.serve(Call(ticket, b"POST", target, headers, data), client)
         try:
-            return Body(b"".join(chunks))
+            return Body(client.body)
         except BodyError:
             return Body(b"{}")
 
@@ -125,12 +119,12 @@ class Dispatcher:
         self._tick_timer = loop.call_later(TICK_SECONDS, self._tick) if self._scheduler.waiting else None
 
 
-async def _give_up(client: Client, failure: WorkerFailed | None) -> None:
+def _give_up(client: Client, failure: WorkerFailed | None) -> None:
     """The last worker's own account of the failure is passed on, if it gave one."""
     reply = failure.cause if failure else None
     if isinstance(reply, ErrorReply) and not client.status:
-        await client.reply(reply.status, reply.headers, reply.body)
+        client.reply(reply.status, reply.headers, reply.body)
     elif isinstance(reply, ErrorReply) and reply.events:
-        await client.end_stream(reply.events)
+        client.end_stream(reply.events)
     else:
         raise failure or NoWorker

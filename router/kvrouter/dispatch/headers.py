@@ -1,6 +1,7 @@
 """Which headers cross the router."""
 
 import os
+from binascii import hexlify
 
 from kvrouter.dispatch.upstream import Headers
 
@@ -28,22 +29,34 @@ _ROUTER_OWNED = _HOP_BY_HOP | {
 }
 
 
+_ROUTER_OWNED_IF_READ = _ROUTER_OWNED | {b"accept-encoding"}
+_NOT_FOR_CLIENT = _HOP_BY_HOP | {b"content-length"}
+
+
 def _end_to_end(headers: Headers, dropped: frozenset[bytes]) -> Headers:
+    kept = [header for header in headers if header[0] not in dropped]
     for name, value in headers:
         if name == b"connection" and value not in (b"keep-alive", b"close"):
-            dropped = dropped | {token.strip() for token in value.lower().split(b",")}
-    return [header for header in headers if header[0] not in dropped]
+            named = {token.strip() for token in value.lower().split(b",")}
+            kept = [header for header in kept if header[0] not in named]
+    return kept
 
 
-def for_client(headers: Headers) -> Headers:
-    return _end_to_end(headers, _HOP_BY_HOP)
+def for_client(headers: Headers) -> tuple[Headers, bytes]:
+    """Also the type of the content, if it can be read as it is."""
+    values = dict(headers)
+    kind = b"" if b"content-encoding" in values else values.get(b"content-type", b"")
+    return _end_to_end(headers, _NOT_FOR_CLIENT), kind
 
 
 def for_worker(headers: Headers, *, readable_reply: bool) -> bytes:
     """Header lines for one attempt, under a new request id. A reply that we must read is not compressed."""
-    dropped = _ROUTER_OWNED | {b"accept-encoding"} if readable_reply else _ROUTER_OWNED
-    lines = [b"%b: %b\r\n" % header for header in _end_to_end(headers, dropped)]
-    return b"%bx-request-id: %b\r\n" % (b"".join(lines), os.urandom(16).hex().encode())
+    kept = _end_to_end(headers, _ROUTER_OWNED_IF_READ if readable_reply else _ROUTER_OWNED)
+    return b"%bx-request-id: %b\r\n" % (lines(kept), hexlify(os.urandom(16)))
+
+
+def lines(headers: Headers) -> bytes:
+    return b"".join(map(b"%b: %b\r\n".__mod__, headers))
 
 
 def find(headers: Headers, name: bytes) -> bytes:

@@ -10,10 +10,11 @@ import msgspec
 from msgspec import Raw
 
 from kvrouter.dispatch import sse, usage
+from kvrouter.dispatch.client import Client
 from kvrouter.dispatch.connectors import Connector
 from kvrouter.dispatch.failures import RETRIED_STATUSES, ErrorReply, WorkerFailed
 from kvrouter.dispatch.headers import for_client, for_worker
-from kvrouter.dispatch.relay import Client, relay
+from kvrouter.dispatch.relay import relay
 from kvrouter.dispatch.upstream import (
     ConnectError,
     Connection,
@@ -211,7 +212,7 @@ def _editor(call: Call, cached_tokens: int | None) -> Callable[[bytes], bytes] |
 
 
 async def _error_reply(reply: Connection) -> ErrorReply:
-    return ErrorReply(reply.status, for_client(reply.headers), await reply.read_all(MAX_REPLY_BYTES))
+    return ErrorReply(reply.status, for_client(reply.headers)[0], await reply.read_all(MAX_REPLY_BYTES))
 
 
 def _ignore(tokens: int) -> None:

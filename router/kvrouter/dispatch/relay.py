@@ -3,11 +3,10 @@
 import time
 from collections.abc import Callable
 
-from starlette.types import Send
-
 from kvrouter.dispatch import sse, usage
+from kvrouter.dispatch.client import Client
 from kvrouter.dispatch.failures import ErrorReply
-from kvrouter.dispatch.headers import find, for_client
+from kvrouter.dispatch.headers import for_client
 from kvrouter.dispatch.transcript import Transcript
 from kvrouter.dispatch.upstream import Connection, Headers, UpstreamError
 
@@ -21,31 +20,6 @@ _PREAMBLES = (b"event: response.created\n", b"event: response.in_progress\n")
 _OPENINGS = (*_PREAMBLES, b"event: message_start\n", b'"role":"assistant","content":""')
 
 
-class Client:
-    """The client's end of one request, and how far its reply has come."""
-
-    __slots__ = ("first_token_at", "send", "status", "tail", "transcript")
-
-    def __init__(self, send: Send) -> None:
-        self.send = send
-        self.status = 0  # until the reply has started
-        self.first_token_at: float | None = None
-        self.transcript: Transcript | None = None  # once an event stream has started
-        self.tail = b""  # the last bytes of that
-
-    async def start(self, status: int, headers: Headers) -> None:
-        self.status = status
-        await self.send({"type": "http.response.start", "status": status, "headers": headers})
-
-    async def reply(self, status: int, headers: Headers, body: bytes) -> None:
-        await self.start(status, [*_unsized(headers), (b"content-length", b"%d" % len(body))])
-        await self.send({"type": "http.response.body", "body": body})
-
-    async def end_stream(self, events: bytes) -> None:
-        gap = b"\n\n" if sse.split_whole(self.tail)[1] else b""
-        await self.send({"type": "http.response.body", "body": gap + events})
-
-
 async def relay(
     reply: Connection,
     client: Client,
@@ -54,10 +28,9 @@ async def relay(
     ends_with_done: bool,
 ) -> None:
     """Calls `progress` with each number of new tokens. Raises UpstreamError or ErrorReply."""
-    headers = for_client(reply.headers)
-    kind = b"" if find(headers, b"content-encoding") else find(headers, b"content-type")
+    headers, kind = for_client(reply.headers)
     if reply.status == 200 and kind.startswith(b"text/event-stream"):
-        await _relay_events(reply, client, _unsized(headers), progress, edit, ends_with_done)
+        await _relay_events(reply, client, headers, progress, edit, ends_with_done)
         return
     chunk = await reply.read_up_to(MAX_HELD_REPLY_BYTES if kind.startswith(b"application/json") else 0)
     if client.status:
@@ -66,15 +39,16 @@ async def relay(
         if usage.was_aborted(chunk):
             raise sse.aborted()
         progress(usage.completion_tokens(chunk))
-        await client.reply(reply.status, headers, edit(chunk) if edit else chunk)
+        client.reply(reply.status, headers, edit(chunk) if edit else chunk)
         return
-    await client.start(reply.status, _unsized(headers) if edit else headers)
+    client.start(reply.status, headers)
     last = False
     while not last:
-        await client.send({"type": "http.response.body", "body": chunk, "more_body": True})
+        client.write(chunk)
+        await client.drained()
         chunk, last = await reply.read_up_to(0), reply.done
     progress(usage.completion_tokens(chunk))
-    await client.send({"type": "http.response.body", "body": edit(chunk) if edit else chunk})
+    client.write(edit(chunk) if edit else chunk, True)
 
 
 async def _relay_events(
@@ -85,7 +59,21 @@ async def _relay_events(
     edit: Callable[[bytes], bytes] | None,
     ends_with_done: bool,
 ) -> None:
-    send, partial, opening = client.send, b"", b""
+    def write(events: bytes) -> None:
+        assert client.transcript
+        client.tail = events = edit(events) if edit else events
+        client.transcript.add(events)
+        client.write(events)
+
+    def pass_on(events: bytes) -> bool:
+        """Most chunks go from socket to socket this way, which saves waking a task for each."""
+        if client.blocked or not events.endswith(b"\n\n") or _may_fail(events):
+            return False
+        progress(events.count(b"data:"))
+        write(events)
+        return True
+
+    partial = opening = b""
     while True:
         chunk, last, failure = partial + reply.take(), reply.done, None
         partial, torn = b"", False
@@ -93,7 +81,7 @@ async def _relay_events(
             chunk, partial = sse.split_whole(chunk)
             if torn := len(partial) > MAX_HELD_EVENT_BYTES:
                 chunk, partial = chunk + partial, b""
-        if b'"error"' in chunk or b'"abort"' in chunk or (not ends_with_done and sse.NO_REASON in chunk):
+        if _may_fail(chunk):
             chunk, failure = sse.cut_at_failure(chunk)
         # An event is about a token; keep-alive comments are none.
         tokens = chunk.count(b"data:")
@@ -101,25 +89,23 @@ async def _relay_events(
             tokens -= sum(map(chunk.count, _PREAMBLES))
             chunk, opening = _hold_opening(opening, chunk, last and not failure and not ends_with_done)
             client.first_token_at = time.monotonic() if b"data:" in chunk else None
+        if chunk or (last and not (failure or ends_with_done)):
+            if client.transcript is None:
+                client.transcript = Transcript()
+                client.start(200, headers)
+            write(chunk)
+            if torn:
+                client.transcript.give_up()
         if tokens > 0:
             progress(tokens)
-        if chunk or (last and not (failure or ends_with_done)):
-            if (transcript := client.transcript) is None:
-                transcript = client.transcript = Transcript()
-                await client.start(200, headers)
-            client.tail = chunk = edit(chunk) if edit else chunk
-            transcript.add(chunk)
-            if torn:
-                transcript.give_up()
         # A stream that ends politely but early must not pass for a whole answer.
         if last and not failure and (not ends_with_done or _is_done(client.tail)):
-            await send({"type": "http.response.body", "body": chunk})
+            client.write(b"", True)
             return
-        if chunk:
-            await send({"type": "http.response.body", "body": chunk, "more_body": True})
         if failure or last:
             raise failure or UpstreamError("the stream ended early")
-        await reply.readable()
+        await client.drained()
+        await reply.readable(None if partial or client.first_token_at is None else pass_on)
 
 
 def _hold_opening(held: bytes, chunk: bytes, last: bool) -> tuple[bytes, bytes]:
@@ -135,5 +121,5 @@ def _is_done(events: bytes) -> bool:
     return events.rstrip().endswith((b"data: [DONE]", b"data:[DONE]"))
 
 
-def _unsized(headers: Headers) -> Headers:
-    return [header for header in headers if header[0] != b"content-length"]
+def _may_fail(events: bytes) -> bool:
+    return events.find(b'"error"') >= 0 or events.find(b'"abort"') >= 0 or events.find(sse.NO_REASON) >= 0

@@ -52,7 +52,8 @@ class Connection(asyncio.Protocol):
         self._unread = 0
         self._answered = self._body_begun = self._reusable = self._expecting = False
         self._waiter: asyncio.Future[None] | None = None
-        self._silence: tuple[object, float] = None, 0.0
+        self._sink: Callable[[bytes], bool] | None = None
+        self._silent_since: float | None = None
 
     def send(self, method: bytes, target: bytes, headers: bytes, body: bytes) -> None:
         self.status, self.headers = 0, []
@@ -74,16 +75,19 @@ class Connection(asyncio.Protocol):
         self._unread = 0
         return data
 
-    async def readable(self) -> None:
-        """Wait for body bytes or for the reply's end."""
+    async def readable(self, sink: Callable[[bytes], bool] | None = None) -> None:
+        """Wait for the reply's end, or for body bytes that `sink` does not take."""
         while not (self._chunks or self.done):
             if self.closed:
                 if self.idle_since is not None and not self._answered:
                     self._pool.close()  # the other idle connections are likely to be no better
                     raise StaleConnection("the connection was closed")
                 raise UpstreamError("the connection was closed")
-            self._waiter = self._loop.create_future()
-            await self._waiter
+            self._waiter, self._sink = self._loop.create_future(), sink
+            try:
+                await self._waiter
+            finally:
+                self._sink = None
 
     async def read_up_to(self, limit: int) -> bytes:
         """Returns at the reply's end, or once it has more than `limit` bytes."""
@@ -125,22 +129,27 @@ class Connection(asyncio.Protocol):
 
     def silent_seconds(self, now: float) -> float:
         """In mid-reply. It counts from the first call that finds it waiting, so that reads cost nothing."""
-        if not (self._body_begun and self.awaited and self._silence[0] is self._waiter):
-            self._silence = self._waiter, now
-        return now - self._silence[1]
+        if self._silent_since is None or not (self._body_begun and self.awaited):
+            self._silent_since = now
+        return now - self._silent_since
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._transport = transport
 
     def data_received(self, data: bytes) -> None:
-        self._answered = True
+        self._answered, self._silent_since = True, None
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.close()
+        if self._sink and not (self.done or self.closed) and self._sink(b"".join(self._chunks)):
+            self._chunks.clear()
+            self._unread = 0
+            return
         if self._unread > HIGH_WATER_BYTES and not self.closed:
             self._transport.pause_reading()
-        self._wake()
+        if self._chunks or self.done or self.closed:
+            self._wake()
 
     def eof_received(self) -> None:
         framed = any(name in (b"content-length", b"transfer-encoding") for name, _ in self.headers)
@@ -153,6 +162,7 @@ class Connection(asyncio.Protocol):
         self._wake()
 
     def _wake(self) -> None:
+        self._sink = None
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -55,6 +55,9 @@ class Metrics(Collector):
             ttfts.observe(ttft)
         if status == 200:
             durations.observe(duration)
+
+    async def exposition(self) -> bytes:
+        return generate_latest(self.registry)
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("kvrouter_waiting_requests", "Requests held.", len(self._scheduler.waiting))

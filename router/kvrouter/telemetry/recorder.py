@@ -6,7 +6,6 @@ import time
 from hashlib import blake2b
 
 import msgspec
-from starlette.types import Message, Send
 from xxhash import xxh3_64_intdigest
 
 from kvrouter.prompt.keys import TOKEN_BYTES, chain, root_key
@@ -39,18 +38,18 @@ _LONGEST_MATCH = 64
 class Tally:
     """Counts an answer's tokens on their way to the client, however the reply is cut into chunks."""
 
-    __slots__ = ("_events", "_send", "_tail", "_usage")
+    __slots__ = ("_events", "_tail", "_usage")
 
-    def __init__(self, send: Send) -> None:
-        self._send, self._tail, self._events, self._usage = send, b"\n", 0, 0
+    def __init__(self) -> None:
+        self._tail, self._events, self._usage = b"\n", 0, 0
 
     @property
     def tokens(self) -> int:
         """The worker's own figure, or else one for each event."""
         return self._usage or max(self._events, 0)
 
-    async def __call__(self, message: Message) -> None:
-        if chunk := message.get("body"):
+    def __call__(self, chunk: bytes) -> None:
+        if chunk:
             tail, seen = self._tail, self._tail + chunk
             self._events += seen.count(_EVENT) - tail.count(_EVENT)
             for empty in _EMPTY_EVENTS:
@@ -58,7 +57,6 @@ class Tally:
             if b'_tokens"' in seen and (figures := _USAGE.findall(seen)):
                 self._usage = int(figures[-1])
             self._tail = seen[-_LONGEST_MATCH:]
-        await self._send(message)
 
 
 class Recorder:

@@ -1,0 +1,40 @@
+"""The client's end of one request, and how far its reply has come."""
+
+from collections.abc import Callable
+
+from kvrouter.dispatch import sse
+from kvrouter.dispatch.transcript import Transcript
+from kvrouter.dispatch.upstream import Headers
+
+
+class Client:
+    """This one keeps the reply's body, for the router's own calls. A subclass sends it."""
+
+    __slots__ = ("blocked", "body", "first_token_at", "status", "tail", "tally", "transcript")
+
+    def __init__(self) -> None:
+        self.status = 0  # until the reply has started
+        self.blocked = False  # it reads slower than it is written to
+        self.first_token_at: float | None = None
+        self.transcript: Transcript | None = None  # once an event stream has started
+        self.tail = b""  # the last bytes of that
+        self.tally: Callable[[bytes], None] | None = None  # is shown the whole body
+        self.body = b""
+
+    def start(self, status: int, headers: Headers, length: int | None = None) -> None:
+        """`headers` say nothing of the length."""
+        self.status = status
+
+    def write(self, chunk: bytes, last: bool = False) -> None:
+        self.body += chunk
+
+    async def drained(self) -> None:
+        """Wait while it is blocked."""
+
+    def reply(self, status: int, headers: Headers, body: bytes) -> None:
+        self.start(status, headers, len(body))
+        self.write(body, True)
+
+    def end_stream(self, events: bytes) -> None:
+        gap = b"\n\n" if sse.split_whole(self.tail)[1] else b""
+        self.write(gap + events, True)
