@@ -106,3 +106,9 @@ async def test_warming_fills_the_cache_and_leaves_the_usage_true(stage):
     assert slices == [1024, 1152, 2176, 3200]
     assert (usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]) == (3000, 128)
     assert router.idle()
+
+
+def test_no_slice_is_offered_that_would_cache_nothing_new():
+    core, tokens = Core("colocated"), list(range(40))
+    request = core.submit(tokens)
+    assert (core.workers[0].cached_tokens(request), core.workers[0].prefix_within(request, 0.0)) == (32, 0)

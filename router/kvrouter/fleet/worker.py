@@ -166,7 +166,7 @@ class Worker:
         cached, size = self.cached_tokens(request), self.cache.state.block_size
         new = self.ledger.latency.tokens_within(max(seconds, 0), cached) if seconds < math.inf else math.inf
         blocks = int(min(cached + max(new, size), request.prompt.length)) // size
-        return blocks * size if self.report.caches_prefixes else 0
+        return blocks * size if self.report.caches_prefixes and blocks * size > cached else 0
 
     def step_seconds(self, request: HasPrompt | None = None, *, mixed: bool = False) -> float:
         if request is None:

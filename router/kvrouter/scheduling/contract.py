@@ -147,7 +147,7 @@ class Worker(Protocol):
     def prefix_within(self, request: Request, seconds: float, /) -> int:
         """The longest prefix, in whole blocks, that it could have cached after so much prefill.
 
-        That is at least one block more than it has, or 0 if its prefix cache is turned off.
+        That is at least one block more than it has, or 0 if there is no such block or no prefix cache.
         """
 
     def step_seconds(self, request: Request | None = None, /, *, mixed: bool = False) -> float:
