@@ -35,7 +35,9 @@ async def router_process(
     ports = ["--port", str(port), "--prometheus-port", str(operator_port)]
     # The user's own settings, a production Redis above all, must not reach this router.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("KVROUTER_")}
-    process = await asyncio.create_subprocess_exec(*command, *ports, *flags, env=environment)
+    process = await asyncio.create_subprocess_exec(
+        *command, *ports, *flags, env=environment, stdout=asyncio.subprocess.DEVNULL
+    )
     try:
         url = f"http://127.0.0.1:{port}"
         await _wait_ready(process, url + ready_path)

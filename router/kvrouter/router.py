@@ -22,23 +22,26 @@ from kvrouter.dispatch.dispatcher import Dispatcher
 from kvrouter.dispatch.legs import Legs
 from kvrouter.dispatch.resume import Resumer
 from kvrouter.dispatch.retries import Retries
-from kvrouter.dispatch.upstream import IDLE_SECONDS, Pool
 from kvrouter.dispatch.watchdog import Watchdog
 from kvrouter.errors import InputError
 from kvrouter.fleet.monitor import Monitor
 from kvrouter.fleet.registry import Registry, base_entry
 from kvrouter.fleet.reports import event_source
+from kvrouter.fleet.upstream import IDLE_SECONDS, Pool
 from kvrouter.fleet.worker import Worker
 from kvrouter.index.feed import Feed
 from kvrouter.index.redis_link import RedisLink
 from kvrouter.index.redis_url import read_redis_url
+from kvrouter.processes import Sibling
 from kvrouter.prompt.reader import PromptReader, TokenizerSource
+from kvrouter.scheduling.channels import LocalChannel, RedisChannel
 from kvrouter.scheduling.contract import Policy
 from kvrouter.scheduling.gossip import Gossip
 from kvrouter.scheduling.queue import Scheduler
 from kvrouter.tasks import cancel_all
 from kvrouter.telemetry.metrics import Metrics
 from kvrouter.telemetry.recorder import Recorder
+from kvrouter.telemetry.siblings import SiblingMetrics
 from kvrouter.telemetry.status import Status
 
 log = logging.getLogger("kvrouter")
@@ -49,7 +52,9 @@ DISCOVERY_SECONDS = 2.0
 
 
 class Router:
-    def __init__(self, settings: Settings, policy: Policy, prompts: PromptReader) -> None:
+    def __init__(
+        self, settings: Settings, policy: Policy, prompts: PromptReader, sibling: Sibling | None = None
+    ) -> None:
         self._settings, self._prompts = settings, prompts
         self._discovered = asyncio.Event()
         url = settings.redis_url
@@ -68,12 +73,15 @@ class Router:
         self._watchdog = Watchdog(
             self._pools, registry, settings.stall_timeout_secs, settings.idle_timeout_secs
         )
-        self._gossip = gossip = Gossip(redis, registry, scheduler) if redis else None
+        channel = (
+            RedisChannel(redis) if redis else LocalChannel(*sibling.sockets("load")) if sibling else None
+        )
+        self._gossip = gossip = Gossip(channel, registry, scheduler) if channel else None
         admission = Admission(settings)
         metrics = Metrics(
-            registry, self._monitors, scheduler, dispatcher, gossip, lambda: admission.total.held_bytes
+            registry, self._monitors, scheduler, dispatcher, gossip, redis, lambda: admission.total.held_bytes
         )
-        self.status = status = Status(settings.policy, self._monitors, prompts, scheduler, gossip)
+        self.status = status = Status(settings.policy, self._monitors, prompts, scheduler, gossip, redis)
         self._recorder = Recorder(settings.record) if settings.record else None
         proxy = Proxy(
             admission,
@@ -85,7 +93,8 @@ class Router:
             settings.request_timeout_secs,
             self._recorder,
         )
-        probes = Probes(status, metrics.exposition)
+        self._siblings = SiblingMetrics(metrics.page, *sibling.sockets("metrics")) if sibling else None
+        probes = Probes(status, (self._siblings or metrics).exposition)
         self.public_routes = PublicRoutes(proxy, admission, registry, self._discovered, probes, metrics)
         self.operator_app = operator_app(status, probes)
 
@@ -97,6 +106,7 @@ class Router:
             *(monitor.run() for monitor in self._monitors),
         ]
         loops += self._gossip.loops() if self._gossip else []
+        loops += [self._siblings.run()] if self._siblings else []
         tasks = list(map(asyncio.create_task, loops))
         try:
             yield
@@ -131,7 +141,15 @@ class Router:
         feed = Feed(worker.name, worker.cache, self._redis)
         on_dead = self._pools[worker].fail_unanswered
         return Monitor(
-            worker, client, feed, source, self.registry, self._prepare_tokenizer, on_dead, self._prompts.doubt
+            worker,
+            client,
+            Pool(worker.name, self._tls),
+            feed,
+            source,
+            self.registry,
+            self._prepare_tokenizer,
+            on_dead,
+            self._prompts.doubt,
         )
 
     def _prepare_tokenizer(self, worker: Worker) -> None:

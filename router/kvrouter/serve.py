@@ -14,6 +14,8 @@ from msgspec import NODEFAULT, inspect
 
 from kvrouter.config.load import load_settings
 from kvrouter.config.settings import Settings
+from kvrouter.listeners import Listeners, listen
+from kvrouter.processes import Sibling, supervise
 from kvrouter.scheduling.contract import Policy
 from kvrouter.scheduling.plugins import load_policy
 
@@ -63,8 +65,21 @@ def run(args: argparse.Namespace) -> int:
     # Imported late, like the server, to keep --help quick.
     import uvloop
 
-    uvloop.run(_serve(settings, policy))
-    return 0
+    listeners = listen(settings)
+    if settings.processes == 1:
+        uvloop.run(_serve(settings, policy, listeners[0]))
+        return 0
+
+    def serve(sibling: Sibling) -> None:
+        own = listeners.pop(sibling.number)
+        close_listeners()
+        uvloop.run(_serve(settings, policy, own, sibling))
+
+    def close_listeners() -> None:
+        for each in listeners:
+            each.close()
+
+    return supervise(settings.processes, serve, close_listeners)
 
 
 def _level(settings: Settings) -> int:
@@ -78,21 +93,29 @@ def allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-async def _serve(settings: Settings, policy: Policy) -> None:
+async def _serve(
+    settings: Settings, policy: Policy, listeners: Listeners, sibling: Sibling | None = None
+) -> None:
     from kvrouter.prompt.reader import PromptReader
     from kvrouter.router import Router
     from kvrouter.server import serving
 
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
-    signals = (signal.SIGINT, signal.SIGTERM)
+    signals = () if sibling else (signal.SIGINT, signal.SIGTERM)
     for number in signals:
         loop.add_signal_handler(number, stop.set)
-    async with serving(Router(settings, policy, PromptReader()), settings) as urls:
+    if sibling:
+        loop.add_reader(sibling.lifeline, stop.set)
+        if sibling.number:
+            log.setLevel(max(log.level, logging.WARNING))  # the first says the same
+    async with serving(Router(settings, policy, PromptReader(), sibling), settings, listeners):
         # Requests in flight would otherwise set off a collection every few dozen requests.
         gc.freeze()
         gc.set_threshold(20_000)
-        log.info("Listening on %s", ", with /status on ".join(urls))
+        log.info("Listening on %s", ", with /status on ".join(listeners.urls(bool(settings.tls_cert_path))))
         await stop.wait()
         log.info("Stopping once open requests have ended; a second signal stops at once")
+        if sibling:
+            loop.remove_reader(sibling.lifeline)
         for number in signals:
             loop.add_signal_handler(number, os._exit, 1)

@@ -1,8 +1,6 @@
 """Serves a router on its two ports."""
 
 import asyncio
-import errno
-import logging
 import socket
 import ssl
 import time
@@ -16,36 +14,26 @@ from starlette.types import ASGIApp
 from kvrouter.api.connection import HEAD_SECONDS, ClientConnection, Handler
 from kvrouter.config.settings import Settings
 from kvrouter.errors import InputError
+from kvrouter.listeners import BACKLOG, Listeners
 from kvrouter.router import Router
 
-log = logging.getLogger("kvrouter")
-
-BACKLOG = 4096
 CHECK_SECONDS = 1.0
 
 
 @asynccontextmanager
-async def serving(router: Router, settings: Settings) -> AsyncIterator[list[str]]:
-    """Yields the public URL and the operator's. On leaving, open requests get time to finish."""
+async def serving(router: Router, settings: Settings, listeners: Listeners) -> AsyncIterator[None]:
+    """On leaving, open requests get time to finish."""
     async with AsyncExitStack() as stack:
+        stack.callback(listeners.close)
         tls = _tls(settings)
-        public = stack.enter_context(_listen(settings.host, settings.port, "--port"))
-        urls = [_url(public, tls is not None)]
-        operator = None
-        try:
-            operator = _listen(settings.prometheus_host, settings.prometheus_port, "--prometheus-port")
-        except InputError as error:
-            # A second router on one host should not fail over a port that nobody asked for.
-            if settings.prometheus_port != Settings().prometheus_port:
-                raise
-            log.warning("No operator's port: %s", error)
         await stack.enter_async_context(router.running())
-        if operator:
-            urls.append(_url(operator, False))
-            await stack.enter_async_context(_serving_operators(router.operator_app, operator))
-        await stack.enter_async_context(_serving_clients(router.public_routes, public, tls, settings))
+        if listeners.operator:
+            await stack.enter_async_context(_serving_operators(router.operator_app, listeners.operator))
+        await stack.enter_async_context(
+            _serving_clients(router.public_routes, listeners.public, tls, settings)
+        )
         try:
-            yield urls
+            yield
         finally:
             router.status.draining = True
 
@@ -125,21 +113,3 @@ def _tls(settings: Settings) -> ssl.SSLContext | None:
             f"cannot use --tls-cert-path and --tls-key-path: {error.strerror or error}"
         ) from None
     return context
-
-
-def _listen(host: str, port: int, flag: str) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=BACKLOG)
-    except OSError as error:
-        cause = (
-            f"the port is in use (choose another with {flag})"
-            if error.errno == errno.EADDRINUSE
-            else error.strerror
-        )
-        raise InputError(f"cannot listen on {host}:{port}: {cause}") from None
-
-
-def _url(listener: socket.socket, secure: bool) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"{'https' if secure else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"

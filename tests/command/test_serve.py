@@ -8,7 +8,7 @@ import sys
 import httpx
 import pytest
 
-from tests.support.redis_server import free_port
+from tests.support.ports import free_port
 from tests.support.scripted import DONE, token
 from tests.support.stage import CHAT, chat, until
 

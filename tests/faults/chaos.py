@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 import uvloop
 
-from kvrouter.dispatch.upstream import Pool, UpstreamError
+from kvrouter.fleet.upstream import Pool, UpstreamError
 from kvrouter_loadtest.emulator import emulated_fleet
 from kvrouter_loadtest.engine import EngineConfig
 from kvrouter_loadtest.workload import WORD_IDS

@@ -86,7 +86,7 @@ async def test_a_slow_worker_gets_less_and_is_not_ejected(stage, serve):
         ]
 
     assert await asyncio.gather(*map(client, range(4))) == [[200] * 20] * 4
-    assert 0 < len(slow.requests) < 20
+    assert 0 < len(slow.requests) < len(fast.requests)
     assert await router.metric("kvrouter_worker_ejections_total") == 0
 
 

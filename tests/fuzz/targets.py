@@ -14,7 +14,7 @@ from kvrouter.dispatch.connectors import NixlPull, is_plain_generation
 from kvrouter.dispatch.failures import ErrorReply, NotResumable
 from kvrouter.dispatch.relay import relay
 from kvrouter.dispatch.resume import Splice, read_answer
-from kvrouter.dispatch.upstream import UpstreamError
+from kvrouter.fleet.upstream import UpstreamError
 from kvrouter.index.cache import WorkerCache
 from kvrouter.index.events import decode_batch
 from kvrouter.index.tiers import Changes

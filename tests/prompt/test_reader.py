@@ -154,6 +154,8 @@ from kvrouter.prompt import reader
 assert not {"jinja2", "tokenizers", "huggingface_hub"} & set(sys.modules)
 
 class Stuck:
+    tokenizer = None
+
     def encode(self, path, body):
         threading.Event().wait()
 

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from kvrouter import Policy
-from kvrouter.dispatch import upstream
+from kvrouter.fleet import upstream
 from tests.support.scripted import DONE, event, token
 from tests.support.stage import CHAT, chat, raw_post, until
 

@@ -6,7 +6,8 @@ from kvrouter.errors import InputError
 from kvrouter.index.redis_link import RedisLink
 from kvrouter.index.redis_url import RedisUrl, read_redis_url
 from tests.support.certificates import Certificates
-from tests.support.redis_server import RedisServer, free_port
+from tests.support.ports import free_port
+from tests.support.redis_server import RedisServer
 from tests.support.scripted import stored
 from tests.support.stage import ids, until
 from tests.support.stored import stored_blocks

@@ -6,12 +6,14 @@ import threading
 import openai
 import pytest
 
+from kvrouter import SLO
 from kvrouter.prompt.encoder import Encoder
 from kvrouter.prompt.reader import PromptReader
 from kvrouter_loadtest.emulator import emulated_fleet
 from kvrouter_loadtest.engine import EngineConfig
 from kvrouter_loadtest.vocabulary import to_text
 from kvrouter_loadtest.workload import filler
+from tests.routing.core import Core
 from tests.support.scripted import DONE, stored, token
 from tests.support.stage import CHAT, COMPLETIONS, chat, ids, prompt_of, until
 
@@ -161,3 +163,15 @@ async def test_a_stalled_tokenizer_holds_up_nothing(stage):
     assert (await router.get("/health")).status_code == 200
     assert (await router.post(CHAT, json=chat(stream=True))).content == token() + DONE
     assert (await huge).status_code == 200
+
+
+@pytest.mark.parametrize("slo", [None, SLO(ttft=3, tpot=0.05)])
+def test_in_a_large_fleet_a_prompt_finds_its_holder_and_others_spread(slo):
+    core, system = Core(*["colocated"] * 200), ids(1024)
+    for number in range(200):
+        core.cache(system + ids(4096, number + 1), only=number)
+    for number in (3, 77, 199):
+        assert core.place(system + ids(4100, number + 1), slo=slo) == [number]
+    for seed in range(1000, 1100):
+        core.place(system + ids(4096, seed), slo=slo)
+    assert [max(worker.in_flight for worker in core.workers), len(core.scheduler.waiting)] == [1, 0]

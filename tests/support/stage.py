@@ -9,6 +9,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvrouter.config.load import load_settings
+from kvrouter.listeners import listen
 from kvrouter.prompt.keys import Prompt, pack
 from kvrouter.prompt.reader import PromptReader
 from kvrouter.router import Router
@@ -134,7 +135,9 @@ class Stage:
         policy = load_policy(policy) if isinstance(policy, str) else policy
         router = Router(settings, policy, prompts or PromptReader())
         stack = await self.stack.enter_async_context(AsyncExitStack())
-        running = RunningRouter(router, await stack.enter_async_context(serving(router, settings)), stack)
+        (listeners,) = listen(settings)
+        await stack.enter_async_context(serving(router, settings, listeners))
+        running = RunningRouter(router, listeners.urls(bool(settings.tls_cert_path)), stack)
         if wait:
             await until(running.ready)
             for worker in (*colocated, *prefill, *decode):

@@ -1,4 +1,4 @@
-"""Workers that answer at once, so that the router is what is measured. Their KV events are true."""
+"""Workers that do next to nothing, so that the router is what is measured. Their KV events are true."""
 
 import asyncio
 import json
@@ -17,6 +17,8 @@ from kvrouter_loadtest.engine.cache import BlockCache
 BLOCK_SIZE, BLOCKS = 16, 27_000
 # As on a GPU, events come a step at a time.
 STEP_SECONDS = 0.01
+# Of a long prefill. If it took no time, a router that learns would rightly ignore the caches.
+SECONDS_PER_TOKEN = 2e-6
 
 _ENVELOPE = {"id": "chatcmpl-0123456789abcdef", "created": 1, "model": "m"}
 _USAGE = {"prompt_tokens": 50, "total_tokens": 51, "completion_tokens": 1}
@@ -80,21 +82,24 @@ class CannedWorker:
         self._server.close()
         await self.publisher.close()
 
-    def prefill(self, path: bytes, body: bytes) -> None:
+    def prefill(self, path: bytes, body: bytes) -> float:
+        """Returns the seconds until it answers."""
         loop, cache = asyncio.get_running_loop(), self._cache
         if prepared := self.prepared.get(len(body)):
             for step, event in enumerate(prepared):
                 loop.call_later(step * STEP_SECONDS, self.publisher.publish, [event])
-            return
+            return 0.0
         tokens = self._encoder.encode(path.decode(), Body(body)).tokens
         sequence = Sequence(tokens, len(tokens) // TOKEN_BYTES, hashes=chain(0, tokens, BLOCK_SIZE))
         cache.admit(sequence)
+        seconds = (sequence.length - sequence.computed) * SECONDS_PER_TOKEN
         cache.grow(sequence, sequence.length)
         cache.store(sequence, sequence.length)
         cache.free(sequence)
         if self._next_step is not None:
             wait, self._next_step = self._next_step - time.monotonic(), None
             loop.call_later(wait, self._end_step) if wait > 0 else self._end_step()
+        return seconds
 
     def _end_step(self) -> None:
         self._next_step = time.monotonic() + STEP_SECONDS
@@ -123,7 +128,12 @@ class _Connection(asyncio.Protocol):
         if not (body := b"".join(self._chunks)):
             self._transport.write(self._worker.pages.get(self._path) or _reply({}, b"404 Not Found"))
             return
-        self._worker.prefill(self._path, body)
+        if (seconds := self._worker.prefill(self._path, body)) > 0.001:
+            asyncio.get_running_loop().call_later(seconds, self._answer, body)
+        else:
+            self._answer(body)
+
+    def _answer(self, body: bytes) -> None:
         if b'"stream":true' in body and (limit := _LIMIT.search(body)):
             self._transport.write(_STREAM_HEAD)
             self._stream(int(limit[1]) - 1)

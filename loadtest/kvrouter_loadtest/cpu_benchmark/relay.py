@@ -76,7 +76,8 @@ async def cpu(rig: Rig, rounds: int) -> Table:
             async with rig.contender(OURS, *_SLO) if name == WITH_SLO else rig.contender(name) as router:
                 await router.client.send_all([traffic.small_chat() for _ in range(1000)], 32)
                 for work, measure in WORKS.items():
-                    figures[work][name].append(await measure(router))
+                    if (name, measure) != (SMG, _ids):  # it takes no token ids
+                        figures[work][name].append(await measure(router))
             rig.forget_events()
         for name, flags in ((OURS, ()), (CACHE_AWARE, ("--kv-connector", "nixl"))):
             async with rig.contender(name, *flags, split=True) as router:

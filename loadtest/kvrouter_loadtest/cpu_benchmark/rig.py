@@ -25,7 +25,7 @@ OURS, CACHE_AWARE, KV_AWARE, SMG, NGINX, DIRECT = NAMES = (
     *("kvrouter", "vllm-router cache_aware", "vllm-router kv_aware", "smg cache_aware", "nginx", "direct"),
 )
 _NGINX = """
-daemon off; master_process off; error_log stderr; pid nginx.pid; events {{ worker_connections 4096; }}
+{user}daemon off; master_process off; error_log stderr; pid nginx.pid; events {{ worker_connections 4096; }}
 http {{
   access_log off; client_max_body_size 0; client_body_buffer_size 1m; keepalive_requests 1000000;
   client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
@@ -84,7 +84,8 @@ async def _server(port: int, *command: str) -> AsyncIterator[int]:
             await asyncio.sleep(0.05)
         yield process.pid
     finally:
-        process.kill()
+        with suppress(ProcessLookupError):
+            process.kill()
         await process.wait()
 
 
@@ -103,7 +104,7 @@ class Rig:
                     _free_port(),
                 )
                 (config := Path(self._folder, "nginx.conf")).write_text(
-                    _NGINX.format(servers=servers, port=port)
+                    _NGINX.format(user="user root root; " * (os.geteuid() == 0), servers=servers, port=port)
                 )
                 command = _program("nginx"), "-e", "stderr", "-p", self._folder, "-c", str(config)
                 url, pid = (

@@ -1,12 +1,11 @@
 """kvrouter's streams: their gaps while it is busy with other work, and their memory."""
 
 import asyncio
-import os
 import random
 import resource
 import time
 from collections.abc import Awaitable, Callable
-from itertools import count, pairwise
+from itertools import pairwise, repeat
 from statistics import median, quantiles
 
 from kvrouter.prompt.body import Body
@@ -23,7 +22,7 @@ STEP_BLOCKS = 8192 // BLOCK_SIZE
 LONG_PROMPTS_PER_SECOND, BLOCKS_PER_SECOND = 4, 100_000
 OPEN_STREAMS = 10_000
 
-_labels = count(2**63, 0x9E3779B97F4B)
+_labels = map(random.Random(0).getrandbits, repeat(64))
 _Work = Callable[[], Awaitable[object]]
 
 
@@ -57,9 +56,7 @@ async def publish_blocks(rig: Rig, blocks: int, per_second: float, capacity: int
     for step in range(blocks // STEP_BLOCKS):
         await asyncio.sleep(began + step * STEP_BLOCKS / per_second - time.monotonic())
         held.append([next(_labels) for _ in range(STEP_BLOCKS)])
-        events: list[CacheEvent] = [
-            BlocksStored(held[-1], None, os.urandom(2) + tokens[2:], f"{next(_labels)}")
-        ]
+        events: list[CacheEvent] = [BlocksStored(held[-1], None, tokens, f"{next(_labels)}")]
         if len(held) > len(rig.workers) * (capacity // STEP_BLOCKS // 2):
             events.insert(0, BlocksRemoved(held.pop(0)))
         rig.workers[step % len(rig.workers)].publisher.publish(events)

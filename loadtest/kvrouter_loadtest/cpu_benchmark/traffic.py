@@ -10,10 +10,10 @@ from itertools import count
 
 import msgspec
 
-from kvrouter.dispatch.upstream import Pool
+from kvrouter.fleet.upstream import Pool
 
 # Of Python's manual, which is the prompts' text: prose and code, as agents send.
-CHARS_PER_TOKEN = 3.9
+CHARS_PER_TOKEN = 4.1
 
 _numbers = count()
 _rng = random.Random(0)

@@ -10,7 +10,7 @@ from operator import attrgetter
 
 from kvrouter import Claim, Decision, Refuse, Request, Worker
 from kvrouter_policies.goodput import handover
-from kvrouter_policies.goodput.greedy import PREFILL_HARM
+from kvrouter_policies.goodput.greedy import MAX_WEIGHED, PREFILL_HARM
 from kvrouter_policies.goodput.lane import SAFETY, Job, Lane
 
 REPLAN_SECONDS = 0.15
@@ -46,10 +46,10 @@ class Deadlines:
             yield from self._prune(waiting, now)
             self._replan(now)
         elif arrivals:
-            for lane in self._lanes.values():
-                lane.measure(now)
             for job in arrivals:
                 self._cost(job, now)
+                for lane in filter(None, map(self._lanes.get, job.costs)):
+                    lane.measure(now)
                 self._assign(job, now)
         for lane in self._lanes.values():
             while lane.jobs and lane.asleep_until <= now:
@@ -58,7 +58,8 @@ class Deadlines:
                     if not (decision := self._decide(job, lane, now)):
                         break
                     yield decision
-                del lane.jobs[0], self.queued[job.request]
+                lane.pop()
+                del self.queued[job.request]
 
     def claims(self, worker: Worker) -> Iterator[Claim]:
         if lane := self._lanes.get(worker):
@@ -99,7 +100,8 @@ class Deadlines:
         planned: Counter[tuple[str, bool]] = Counter()
         for job in sorted(self.queued.values(), key=attrgetter("rank")):
             kind = job.request.model, job.late
-            within = planned[kind] < (MAX_PLANNED_LATE if job.late else MAX_PLANNED) * len(job.costs)
+            lanes = max(len(job.costs), *map(len, job.workers))
+            within = planned[kind] < (MAX_PLANNED_LATE if job.late else MAX_PLANNED) * lanes
             if within or any(not (worker.in_flight or self._lane(worker).jobs) for worker in job.costs):
                 planned[kind] += 1
                 if job.late and job.cost > LONG_SECONDS and job.request.arrival < now - REPLAN_SECONDS:
@@ -111,8 +113,11 @@ class Deadlines:
 
     def _cost(self, job: Job, now: float) -> None:
         request, first = job.request, not job.workers
-        job.workers = (*request.workers, *request.prefillers)
-        job.costs = {worker: worker.prefill_seconds(request) for worker in dict.fromkeys(job.workers)}
+        job.workers = request.workers, request.prefillers
+        weighed = dict.fromkeys(
+            worker for each in job.workers for worker in request.shortlist(each, MAX_WEIGHED)
+        )
+        job.costs = {worker: worker.prefill_seconds(request) for worker in weighed}
         job.cost, job.costed_at = min(job.costs.values()), now
         job.set_rank(now)
         if first:

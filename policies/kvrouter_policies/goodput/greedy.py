@@ -13,6 +13,8 @@ PREFILL_HARM = 3.0
 STALL_HARM = 0.3
 # Keeps a noisy model from calling everything a tie.
 MAX_TIE = 0.1
+# Of the workers that could take a leg.
+MAX_WEIGHED = 16
 
 
 class Option(Struct):
@@ -28,11 +30,15 @@ class Greedy:
         self._last_turn: WeakKeyDictionary[Worker, int] = WeakKeyDictionary()
 
     def place(self, request: Request) -> Send:
-        options = [_prefill(request, worker, worker.step_seconds(request)) for worker in request.workers]
+        workers = request.shortlist(request.workers, MAX_WEIGHED)
+        options = [_prefill(request, worker, worker.step_seconds(request)) for worker in workers]
         if request.prefillers:
             # A transfer costs the same from any prefiller, so the best one is best for every decoder.
-            prefill = self._best([_prefill(request, worker, 0.0) for worker in request.prefillers], request)
-            decoders = [each for each in request.decoders if each is not prefill.worker] or request.decoders
+            prefillers, decoders = (
+                request.shortlist(each, MAX_WEIGHED) for each in (request.prefillers, request.decoders)
+            )
+            prefill = self._best([_prefill(request, worker, 0.0) for worker in prefillers], request)
+            decoders = [each for each in decoders if each is not prefill.worker] or decoders
             options += [_split(request, prefill, decoder) for decoder in decoders]
         best = self._best(options, request)
         for worker in filter(None, (best.worker, best.prefiller)):
@@ -50,11 +56,14 @@ class Greedy:
         tied = [option for option, cost in zip(options, costs, strict=True) if cost <= limit]
         if len(tied) == 1:
             return tied[0]
+        loads = [option.worker.in_flight for option in tied]
+        fewest = min(loads)
+        if loads.count(fewest) == 1:
+            return tied[loads.index(fewest)]
         # Taking turns spreads new prefixes over all the caches of an idle fleet.
         return min(
-            tied,
+            (option for option, load in zip(tied, loads, strict=True) if load == fewest),
             key=lambda option: (
-                option.worker.in_flight,
                 -option.worker.cached_tokens(request),
                 self._last_turn.get(option.worker, -1),
             ),

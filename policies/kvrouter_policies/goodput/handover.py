@@ -3,6 +3,7 @@
 from math import inf
 
 from kvrouter import Request, Send, Worker
+from kvrouter_policies.goodput.greedy import MAX_WEIGHED
 from kvrouter_policies.goodput.lane import FULL_SHARE, has_room
 from kvrouter_policies.goodput.streams import hopeless_below
 
@@ -20,7 +21,7 @@ def send(request: Request, worker: Worker, typical_prefill: float) -> Send | Non
     )
     steps = {
         decoder: decoder.step_seconds(request)
-        for decoder in request.decoders
+        for decoder in request.shortlist(request.decoders, MAX_WEIGHED)
         if decoder is not worker and has_room(decoder, request) and not decoder.pinned_tokens
     }
     if worker not in request.decoders:

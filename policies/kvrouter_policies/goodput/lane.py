@@ -1,6 +1,7 @@
 """The requests that are meant for one worker, and what that worker should be sent next."""
 
 from bisect import insort
+from collections.abc import Sequence
 from math import inf
 from operator import attrgetter
 
@@ -37,7 +38,7 @@ class Job:
         # A retry may come long after its arrival.
         self.queued_at = self.served_at = now
         self.blocked_since: dict[Worker, float] = {}  # by the workers that had no room for it
-        self.workers: tuple[Worker, ...] = ()  # that could prefill it when it was costed
+        self.workers: tuple[Sequence[Worker], ...] = ()  # that could prefill it when it was costed
         # Seconds of prefill left, by worker, and the least of them.
         self.costs: dict[Worker, float] = {}
         self.cost = 0.0
@@ -47,7 +48,7 @@ class Job:
 
     @property
     def outdated(self) -> bool:
-        return self.workers != (*self.request.workers, *self.request.prefillers)
+        return self.workers != (self.request.workers, self.request.prefillers)
 
     def set_rank(self, now: float, late: bool = False) -> None:
         """By deadline, with long prefills behind. Then the late, and last those that would end too late."""
@@ -80,6 +81,7 @@ class Lane:
     def __init__(self, worker: Worker, now: float) -> None:
         self.worker = worker
         self.jobs: list[Job] = []
+        self._totals = 0.0, 0  # their seconds and tokens
         self.slicing: Job | None = None  # its slice is on the worker now
         self.asleep_until = 0.0  # nothing can be sent before then
         self.measure(now)
@@ -94,19 +96,26 @@ class Lane:
 
     def add(self, job: Job) -> None:
         insort(self.jobs, job, key=attrgetter("rank"))
+        self._totals = self._totals[0] + job.costs[self.worker], self._totals[1] + job.tokens
         if self.jobs[0] is job:
             self.asleep_until = 0.0
+
+    def pop(self) -> None:
+        del self.jobs[0]
+        self._totals = sum(job.costs[self.worker] for job in self.jobs), sum(job.tokens for job in self.jobs)
 
     def seconds_to_finish(self, job: Job, cost: float) -> float:
         """Until its first token, if it joined this lane."""
         ahead, lacking, worker = self.backlog, job.tokens - self._room, self.worker
         if (slicing := self.slicing) and slicing.rank <= job.rank:
             ahead += slicing.costs[worker]
-        for other in self.jobs:
-            if other.rank > job.rank:
+        # Most jobs join at the end.
+        ahead, lacking = ahead + self._totals[0], lacking + self._totals[1]
+        for other in reversed(self.jobs):
+            if other.rank <= job.rank:
                 break
-            ahead += other.costs[worker]
-            lacking += other.tokens
+            ahead -= other.costs[worker]
+            lacking -= other.tokens
         for other in self._claimed:
             if other.rank <= job.rank:
                 ahead += other.cost

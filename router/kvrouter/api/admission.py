@@ -6,7 +6,7 @@ from hashlib import blake2b, sha256
 
 from kvrouter.api.errors import ApiError
 from kvrouter.config.settings import ClientKey, Settings
-from kvrouter.dispatch.upstream import Headers
+from kvrouter.fleet.upstream import Headers
 
 # With no more open requests than this, a tenant is never over its share.
 MIN_SHARE = 4
@@ -76,7 +76,7 @@ class Visit:
 
 class Admission:
     def __init__(self, settings: Settings) -> None:
-        self.total = Usage(settings.max_waiting_bytes)
+        self.total = Usage(settings.max_waiting_bytes // settings.processes)
         names = dict.fromkeys(key.tenant for key in settings.client_keys)
         self.tenants = {name: Usage(self.total.max_bytes // min(len(names), 2)) for name in names}
         # Looked up by digest, so that the time taken tells nothing of a key.

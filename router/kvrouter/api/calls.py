@@ -14,8 +14,8 @@ from kvrouter.api.targets import Targets
 from kvrouter.dispatch.connectors import is_plain_generation
 from kvrouter.dispatch.headers import find
 from kvrouter.dispatch.legs import Call
-from kvrouter.dispatch.upstream import Headers
 from kvrouter.fleet.registry import Model, Registry
+from kvrouter.fleet.upstream import Headers
 from kvrouter.prompt.body import REMOVE, Body, BodyError, check_nesting
 from kvrouter.prompt.encoder import COMPLETIONS, RUNS_NO_MODEL
 from kvrouter.prompt.keys import Prompt
@@ -83,7 +83,8 @@ class CallReader:
             body = Body(body.edited({"request_id": REMOVE}))  # on this route it beats the router's header
         call.body, call.data = body, body.data
         ticket.model = model.name
-        ticket.prompt = await self._prompts.read(path, body, model.base, model.adapter)
+        block_size = model.workers[0].cache.state.block_size if model.workers else 0
+        ticket.prompt = await self._prompts.read(path, body, model.base, model.adapter, block_size)
         ticket.streamed = body.get("stream") is True
         limit = body.get("max_completion_tokens") if path != COMPLETIONS else None
         limit = limit or body.get("max_tokens") or body.get("max_output_tokens")

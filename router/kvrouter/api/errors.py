@@ -6,7 +6,7 @@ import msgspec
 
 from kvrouter.dispatch import sse
 from kvrouter.dispatch.client import Client
-from kvrouter.dispatch.upstream import Headers
+from kvrouter.fleet.upstream import Headers
 
 
 class ApiError(Exception):

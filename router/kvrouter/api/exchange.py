@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from kvrouter.dispatch.client import Client
 from kvrouter.dispatch.headers import lines
-from kvrouter.dispatch.upstream import HIGH_WATER_BYTES, Headers
+from kvrouter.fleet.upstream import HIGH_WATER_BYTES, Headers
 
 CLIENT_LEFT = 499  # nginx's status for it; never sent
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}

@@ -23,8 +23,15 @@ class Probes:
 
     async def _ready(self) -> Page:
         if reason := self._status.not_ready():
-            return 503, JSON, msgspec.json.encode({"error": ApiError(503, reason).detail()})
+            return _unavailable(reason)
         return 200, JSON, b'{"status":"ready"}'
 
     async def _metrics(self) -> Page:
-        return 200, CONTENT_TYPE_LATEST, await self._exposition()
+        try:
+            return 200, CONTENT_TYPE_LATEST, await self._exposition()
+        except OSError:
+            return _unavailable("Another of the router's processes does not answer.")
+
+
+def _unavailable(reason: str) -> Page:
+    return 503, JSON, msgspec.json.encode({"error": ApiError(503, reason).detail()})

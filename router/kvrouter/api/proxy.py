@@ -12,7 +12,7 @@ from kvrouter.api.upload import read_body
 from kvrouter.dispatch.dispatcher import Dispatcher
 from kvrouter.dispatch.failures import NotResumable, NoWorker, Refused, WorkerFailed
 from kvrouter.dispatch.legs import Call
-from kvrouter.dispatch.upstream import OutOfSockets
+from kvrouter.fleet.upstream import OutOfSockets
 from kvrouter.telemetry.metrics import Metrics
 from kvrouter.telemetry.recorder import Recorder, Tally
 

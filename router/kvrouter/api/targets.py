@@ -7,7 +7,7 @@ from msgspec import structs
 from kvrouter.api.admission import Visit
 from kvrouter.api.errors import ApiError
 from kvrouter.config.settings import Settings, SloClass
-from kvrouter.dispatch.upstream import Headers
+from kvrouter.fleet.upstream import Headers
 from kvrouter.scheduling.contract import SLO
 
 _CLASS_HEADER = b"x-slo-class"

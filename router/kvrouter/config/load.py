@@ -126,6 +126,8 @@ def _check(settings: Settings) -> None:
         read_redis_url(settings.redis_url)
     if settings.tls_key_path and not settings.tls_cert_path:
         raise InputError("--tls-key-path needs --tls-cert-path")
+    if settings.record and settings.processes > 1:
+        raise InputError("--record needs --processes 1: each process would give the same prompt other ids")
     _check_keys(settings)
     roles = {worker.role for worker in settings.workers}
     if not roles:

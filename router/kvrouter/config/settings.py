@@ -87,6 +87,7 @@ class Settings(Struct, forbid_unknown_fields=True):
     ca_cert_path: Annotated[str | None, _help("the authority to trust for https workers", "FILE")] = None
     host: Annotated[str, _help("address for clients", "HOST")] = "127.0.0.1"
     port: Annotated[_Port, _help("port for clients", "PORT")] = 30000
+    processes: Annotated[int, _help("how many cores to serve that port with", "N", ge=1, le=64)] = 1
     prometheus_host: Annotated[str, _help("address for operators", "HOST")] = "127.0.0.1"
     prometheus_port: Annotated[_Port, _help("port for operators: /metrics and /status", "PORT")] = 29000
     max_payload_size: Annotated[int, _help("largest request body", "BYTES", gt=0)] = 512 << 20

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from kvrouter.dispatch import sse
 from kvrouter.dispatch.transcript import Transcript
-from kvrouter.dispatch.upstream import Headers
+from kvrouter.fleet.upstream import Headers
 
 
 class Client:

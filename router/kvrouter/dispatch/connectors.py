@@ -47,6 +47,10 @@ class NixlPull:
 CONNECTORS: dict[str, type[Connector]] = {"nixl": NixlPull}
 
 
+_NEED_PROMPT_LOGITS = ("prompt_logprobs", "prompt_logprob_token_ids", "routed_experts_prompt_start")
+_RARE = frozenset({"n", "best_of", "use_beam_search", "echo", "prompt_embeds", *_NEED_PROMPT_LOGITS})
+
+
 def is_plain_generation(body: Body) -> bool:
     """One sequence, which needs nothing of the prompt but its KV.
 
@@ -56,17 +60,20 @@ def is_plain_generation(body: Body) -> bool:
     get = body.get
     limit, minimum = get("max_completion_tokens", get("max_tokens")), get("min_tokens", 0)
     return (
-        get("n", 1) == 1
-        and get("best_of", 1) == 1
-        and not (get("use_beam_search") or get("echo"))
-        and get("prompt_logprobs") is None
-        and get("prompt_logprob_token_ids") is None
-        and get("routed_experts_prompt_start") is None
-        and "prompt_embeds" not in body.fields
+        (_RARE.isdisjoint(body.fields) or _rare_fields_are_plain(body))
         and not _is_batch(body)
         and type(minimum) is int
         and (limit is None or (type(limit) is int and limit >= max(minimum, 1)))
-        and (get("stream") is True or (get("stream", False) is False and get("stream_options") is None))
+        and ((stream := get("stream", False)) is True or (stream is False and get("stream_options") is None))
+    )
+
+
+def _rare_fields_are_plain(body: Body) -> bool:
+    get = body.get
+    return (
+        get("n", 1) == get("best_of", 1) == 1
+        and not (get("use_beam_search") or get("echo") or "prompt_embeds" in body.fields)
+        and all(get(name) is None for name in _NEED_PROMPT_LOGITS)
     )
 
 

@@ -104,14 +104,14 @@ class Dispatcher:
         except BodyError:
             return Body(b"{}")
 
-    async def _decide(self, ticket: Ticket) -> Outcome:
+    def _decide(self, ticket: Ticket) -> asyncio.Future[Outcome]:
         loop = asyncio.get_running_loop()
         outcome: asyncio.Future[Outcome] = loop.create_future()
         # A cancelled wait may be decided before its task runs again; `serve` then releases the plan.
         self._scheduler.submit(ticket, lambda result: None if outcome.done() else outcome.set_result(result))
         if not outcome.done() and self._tick_timer is None:
             self._tick_timer = loop.call_later(TICK_SECONDS, self._tick)
-        return await outcome
+        return outcome
 
     def _tick(self) -> None:
         self._scheduler.run()

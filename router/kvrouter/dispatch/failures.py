@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvrouter.dispatch.upstream import Headers
+from kvrouter.fleet.upstream import Headers
 from kvrouter.fleet.worker import Worker
 
 # Another worker may do better. A busy one is never taken out.

@@ -3,7 +3,7 @@
 import os
 from binascii import hexlify
 
-from kvrouter.dispatch.upstream import Headers
+from kvrouter.fleet.upstream import Headers
 
 _HOP_BY_HOP = frozenset(
     {

@@ -15,7 +15,7 @@ from kvrouter.dispatch.connectors import Connector
 from kvrouter.dispatch.failures import RETRIED_STATUSES, ErrorReply, WorkerFailed
 from kvrouter.dispatch.headers import for_client, for_worker
 from kvrouter.dispatch.relay import relay
-from kvrouter.dispatch.upstream import (
+from kvrouter.fleet.upstream import (
     ConnectError,
     Connection,
     Headers,

@@ -4,10 +4,10 @@ import logging
 from dataclasses import dataclass, field
 
 from kvrouter.dispatch.failures import BUSY_STATUSES, RETRIED_STATUSES, WorkerFailed
-from kvrouter.dispatch.upstream import ConnectError, StaleConnection
 from kvrouter.fleet.ledger import Clock
 from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.standing import MAX_STRIKES, Standing
+from kvrouter.fleet.upstream import ConnectError, StaleConnection
 from kvrouter.fleet.worker import Worker
 from kvrouter.scheduling.queue import Plan
 

@@ -4,8 +4,8 @@ import asyncio
 import time
 from collections.abc import Mapping
 
-from kvrouter.dispatch.upstream import Pool
 from kvrouter.fleet.registry import Registry
+from kvrouter.fleet.upstream import Pool
 from kvrouter.fleet.worker import Worker
 
 # Nothing moves during one step, so a worker gets this many times its next prefill on top of the limit.

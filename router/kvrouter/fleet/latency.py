@@ -41,8 +41,11 @@ class ModelLatency:
         self.short_output_tokens = 1.0
         self._paid_until = 0.0
 
+    def sated(self, now: float) -> bool:
+        return self._paid_until > now + 1
+
     def wants_timing(self, now: float) -> bool:
-        if self._paid_until > now + 1:
+        if self.sated(now):
             return False
         self._paid_until = max(self._paid_until, now) + 1 / MAX_TIMINGS_PER_SECOND
         return True

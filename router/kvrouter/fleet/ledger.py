@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import count
 from typing import Any
@@ -47,15 +47,12 @@ class Flight:
     alone: bool = False  # no other prefill was queued ahead of it
     # The time and the ledger's totals when the span now being timed began.
     mark: tuple[float, float, float, float, int, int] = (0.0, 0.0, 0.0, 0.0, 0, 0)
+    attention_pairs: float = field(init=False)
+    blind: bool = field(init=False)  # nothing will show until its answer is complete
 
-    @property
-    def attention_pairs(self) -> float:
-        return self.new_tokens * (self.prompt_tokens - self.new_tokens / 2)
-
-    @property
-    def blind(self) -> bool:
-        """Nothing will show until its answer is complete."""
-        return not self.streamed and self.leg is not Leg.PREFILL
+    def __post_init__(self) -> None:
+        self.attention_pairs = self.new_tokens * (self.prompt_tokens - self.new_tokens / 2)
+        self.blind = not self.streamed and self.leg is not Leg.PREFILL
 
 
 class Ledger:
@@ -133,7 +130,9 @@ class Ledger:
         self._step_unseen(now)
 
     def step_seconds(self, tokens: int = 0, sequences: int = 0, mixed: bool = False) -> float:
-        context = self.context_tokens - self.passing_tokens + max(0, self.kv_correction)
+        context = (
+            self.context_tokens - self.passing_tokens + (self.kv_correction if self.kv_correction > 0 else 0)
+        )
         return self.latency.step(
             context + tokens, len(self.flights) + self.foreign_requests + sequences, mixed
         )
@@ -270,7 +269,7 @@ class Ledger:
         self._end_prefill(flight, now, computed=True)
         context, others = self.context_tokens - flight.prompt_tokens, len(self.flights) - 1
         # Beside other prefills, or behind others' requests, the wait cannot be told from the work.
-        if flight.timed and not self.prefilling and not self.foreign_requests:
+        if flight.timed and not (self.prefilling or self.foreign_requests or self.latency.model.sated(now)):
             seconds = now - flight.sent_at
             if flight.leg is Leg.DECODE:
                 self.latency.observe_transfer(flight.new_tokens, seconds, now)
@@ -294,7 +293,11 @@ class Ledger:
             return
         self.latency.model.count_request(flight.new_tokens, flight.generated_tokens)
         steps = flight.generated_tokens - (1 if flight.streamed else 0)
-        if self.foreign_requests or (flight.streamed and steps < MIN_TIMED_STEPS):
+        if (
+            self.foreign_requests
+            or (flight.streamed and steps < MIN_TIMED_STEPS)
+            or self.latency.model.sated(now)
+        ):
             return
         since, done_tokens, done_pairs, done_hidden, context, sequences = flight.mark
         work = Work(

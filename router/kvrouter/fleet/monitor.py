@@ -11,6 +11,7 @@ import httpx
 
 from kvrouter.fleet.registry import Registry, base_entry
 from kvrouter.fleet.reports import SCRAPE_SECONDS, read_event_sources, read_metrics, read_models
+from kvrouter.fleet.upstream import OutOfSockets, Pool, UpstreamError
 from kvrouter.fleet.worker import Worker
 from kvrouter.index.audit import Finding
 from kvrouter.index.events import EventSource
@@ -19,6 +20,9 @@ from kvrouter.index.feed import Feed
 log = logging.getLogger("kvrouter.fleet")
 
 SCRAPES_PER_PROBE = 8
+# Of all workers together. In a larger fleet each is scraped, and probed, less often.
+MAX_SCRAPES_PER_SECOND = 256
+MAX_PAGE_BYTES = 16 << 20
 RETRY_SECONDS = 0.5
 # A busy worker can be slow to answer; a refusal or an error status counts at once.
 MAX_TIMEOUTS = 3
@@ -33,6 +37,7 @@ class Monitor:
         self,
         worker: Worker,
         client: httpx.AsyncClient,
+        scrapes: Pool,
         feed: Feed,
         event_source: EventSource | None,
         registry: Registry,
@@ -43,7 +48,7 @@ class Monitor:
         self.worker, self.feed = worker, feed
         self.problem: str | None = None
         self.probed = asyncio.Event()
-        self._client, self._event_source = client, event_source
+        self._client, self._scrapes, self._event_source = client, scrapes, event_source
         self._registry, self._on_models, self._on_dead = registry, on_models, on_dead
         self._on_wrong_tokens = on_wrong_tokens
         self.findings: Counter[Finding] = Counter()
@@ -65,12 +70,13 @@ class Monitor:
     async def close(self) -> None:
         await self.feed.close()
         await self._client.aclose()
+        self._scrapes.close()
 
     async def _watch_load(self) -> None:
         """Returns when the next probe is due, which is at once if anything fails."""
         with suppress(httpx.HTTPError):
             for _ in range(SCRAPES_PER_PROBE):
-                await asyncio.sleep(SCRAPE_SECONDS)
+                await asyncio.sleep(max(SCRAPE_SECONDS, len(self._registry.workers) / MAX_SCRAPES_PER_SECOND))
                 if not self.worker.healthy or self.worker.report.asleep:
                     return
                 await self._scrape()
@@ -147,13 +153,29 @@ class Monitor:
         worker = self.worker
         # Every request of ours that was open at any moment of the scrape may be in it.
         ended_before = worker.ledger.ended_count
-        response = await self._client.get("/metrics")
-        report = read_metrics(response.content if response.is_success else b"")
+        report = read_metrics(await self._metrics_page())
         model = base_entry(worker.models)["id"]
         worker.cache.describe(model, report.block_size, report.capacity_tokens, report.started)
         worker.take_report(report, ended_before)
         if finding := worker.audit.review(report.cache_lookups, report.cache_hits, time.monotonic()):
             self._mend_index(finding, model)
+
+    async def _metrics_page(self) -> bytes:
+        """httpx would take several times as long as the page takes to parse."""
+        key = self._client.headers.get("authorization")
+        try:
+            async with asyncio.timeout(self._client.timeout.read):
+                reply = await self._scrapes.acquire()
+                try:
+                    reply.send(b"GET", b"/metrics", f"authorization: {key}\r\n".encode() if key else b"", b"")
+                    page = await reply.read_all(MAX_PAGE_BYTES)
+                finally:
+                    reply.release()
+        except TimeoutError:
+            raise httpx.ReadTimeout("") from None
+        except (UpstreamError, OutOfSockets) as error:
+            raise httpx.ReadError(f"/metrics cannot be read: {error}") from None
+        return page if reply.status == 200 else b""
 
     def _mend_index(self, finding: Finding, model: str) -> None:
         if finding is Finding.WRONG_TOKENS:

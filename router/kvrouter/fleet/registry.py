@@ -33,7 +33,7 @@ class Registry:
         self.spared: set[Worker] = set()
         self.ejections: Counter[Worker] = Counter()
         self.version = 0
-        self._limited: set[Worker] = set()
+        self.limited: set[Worker] = set()
         self._latencies: dict[str, ModelLatency] = {}
 
     def set_models(self, worker: Worker, entries: list[dict[str, Any]]) -> None:
@@ -50,7 +50,7 @@ class Registry:
                 worker.standing = Standing()
                 if any(other.healthy and other.in_flight for other in self.workers):
                     worker.standing.start_slowly()
-                    self._limited.add(worker)
+                    self.limited.add(worker)
             worker.healthy = healthy
             self._rebuild()
 
@@ -66,15 +66,14 @@ class Registry:
 
     def rest(self, worker: Worker, now: float) -> None:
         worker.standing.rest(now)
-        self._limited.add(worker)
+        self.limited.add(worker)
 
     def review(self, now: float) -> None:
         """Bring `spared` up to date."""
-        if self._limited:
-            self._limited = {worker for worker in self._limited if worker.standing.limited(now)}
-            spared = {worker for worker in self._limited if worker.standing.spared(worker.in_flight, now)}
-            self.version += spared != self.spared
-            self.spared = spared
+        self.limited = {worker for worker in self.limited if worker.standing.limited(now)}
+        spared = {worker for worker in self.limited if worker.standing.spared(worker.in_flight, now)}
+        self.version += spared != self.spared
+        self.spared = spared
 
     def _rebuild(self) -> None:
         """A model whose workers are all down stays known: that is a 503, not a 404."""

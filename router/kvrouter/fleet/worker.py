@@ -151,8 +151,9 @@ class Worker:
         return self.cache.match(request.prompt).gpu
 
     def prefill_seconds(self, request: HasPrompt) -> float:
-        tokens = _tokens(request.prompt)
-        new = tokens - _saved(self.cache.match(request.prompt))
+        prompt = request.prompt
+        tokens = prompt.length + prompt.batched_tokens
+        new = tokens - _saved(self.cache.match(prompt))
         return self.ledger.latency.prefill(new, new * (tokens - new / 2))
 
     def transfer_seconds(self, request: HasPrompt, prefiller: object) -> float:

@@ -1,8 +1,8 @@
 """The router's mirror of one worker's KV cache: truth from events, speed from guesses."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Sequence
-from itertools import takewhile
 
 import msgspec
 
@@ -50,7 +50,7 @@ class WorkerCache:
         self.state = CacheState()
         self.capacity_tokens = DEFAULT_CAPACITY_TOKENS
         self.counts: Counter[str] = Counter()
-        self.epoch = 0
+        self.epoch = self._unexpired = 0
         self.largest_store = 0  # in tokens; a step's new blocks come as one event
         self.clear()
 
@@ -91,17 +91,33 @@ class WorkerCache:
         if block_size and not self.state.exact:
             self._resize(block_size)
 
+    def lacks(self, key: int) -> bool:
+        return (
+            key not in self.tiers[0].held and key not in self._pending.held and key not in self.modelled.held
+        )
+
+    def depth(self, keys: Sequence[int], limit: int) -> int:
+        """How many of the first `limit` it has. A chain is evicted from its tail, so it has no holes."""
+        held, pending, modelled = self.tiers[0].held, self._pending.held, self.modelled.held
+        # The first block is tried first, since most workers lack it.
+        low = middle = 0
+        while low < limit:
+            if (key := keys[middle]) in held or key in pending or key in modelled:
+                low = middle + 1
+            else:
+                limit = middle
+            middle = (low + limit) >> 1
+        return low
+
     def match(self, prompt: Prompt) -> Hit:
-        size = self.state.block_size
+        state = self.state
+        size = state.block_size
         limit = (prompt.length - 1) // size  # the engine always computes the last token
         if limit <= 0:
             return MISS
-        keys = prompt.keys(self.state.model, size)
-        gpu, cpu, storage = self.tiers
-        held, pending, modelled = gpu.held, self._pending.held, self.modelled.held
-        blocks = min(len(list(takewhile(held.__contains__, keys))), limit) if keys[0] in held else 0
-        while blocks < limit and ((key := keys[blocks]) in pending or key in modelled or key in held):
-            blocks += 1
+        keys = prompt.keys(state.model, size)
+        _, cpu, storage = self.tiers
+        blocks = self.depth(keys, limit)
         if not (cpu.held or storage.held):
             return Hit(blocks * size)
         in_cpu = in_storage = 0
@@ -118,7 +134,7 @@ class WorkerCache:
         """Count blocks that no event will confirm, whichever replica dispatched them."""
         state = self.state
         if not state.exact:
-            state.allocated += sum(key not in self.modelled.held for key in keys)
+            state.allocated += len(keys) - len(self.modelled.held.keys() & keys)
         self.modelled.add(keys, state.allocated + self.capacity)
 
     def modelled_keys(self, prompt: Prompt) -> list[int]:
@@ -132,17 +148,20 @@ class WorkerCache:
         keys = prompt.keys(state.model, state.block_size)
         if not keys:
             return keys
-        held, pending, modelled = self.tiers[Medium.GPU].held, self._pending.held, self.modelled.held
+        held, new = self.tiers[Medium.GPU].held, keys[self.depth(keys, len(keys)) :]
         exact_keys = keys[: prompt.exact // state.block_size]
-        unreported = [key for key in exact_keys if key not in held]
+        reported = bisect_left(exact_keys, True, key=lambda key: key not in held) if keys[0] in held else 0
+        unreported = exact_keys[reported:]
         if unreported:
             self._unconfirmed.add(prompt.tokens[: prompt.exact * TOKEN_BYTES], exact_keys, now)
-        stand_ins = keys[len(exact_keys) :]
-        new = [key for key in unreported + stand_ins if key not in pending and key not in modelled]
         if state.exact:
             self._pending.add(unreported, now + GUESS_SECONDS)
-        self.credit_modelled(self.modelled_keys(prompt))
-        self.expire(now)
+        if modelled := keys[len(exact_keys) :] if state.exact else keys:
+            self.credit_modelled(modelled)
+        # Not every time, because finding the front of a dict gets slow after deletions there.
+        self._unexpired += len(keys) - reported
+        if self._unexpired > self.capacity >> 8:
+            self.expire(now)
         return new
 
     def computed(self, prompt: Prompt) -> None:
@@ -152,9 +171,10 @@ class WorkerCache:
         """
         if pending := self._pending.held:
             state = self.state
-            keys = [key for key in prompt.keys(state.model, state.block_size) if key in pending]
-            self._pending.discard(keys)
-            self.modelled.add(keys, state.allocated + self.capacity)
+            keys = prompt.keys(state.model, state.block_size)[: prompt.exact // state.block_size]
+            if keys and (keys[-1] in pending or keys[0] in pending):
+                self._pending.discard(keys := list(filter(pending.__contains__, keys)))
+                self.modelled.add(keys, state.allocated + self.capacity)
 
     def withdraw(self, keys: Collection[int]) -> None:
         """Take back the credit of a prompt that was not computed after all."""
@@ -162,6 +182,7 @@ class WorkerCache:
         self.modelled.discard(keys)
 
     def expire(self, now: float) -> None:
+        self._unexpired = 0
         self._pending.expire(now, self.capacity)
         self.modelled.expire(self.state.allocated, self.capacity)
         self._unconfirmed.expire(now, self.tiers[Medium.GPU].held)

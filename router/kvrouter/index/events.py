@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import compress
 from typing import Any
 
 import msgspec
@@ -78,6 +79,7 @@ _ARRAY_FIELDS = {
     ),
     "BlockRemoved": ("type", "block_hashes", "medium", "group_idx"),
 }
+_MEDIA = dict(Medium.__members__)
 _MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
 _unpack = msgspec.msgpack.Decoder().decode
 
@@ -121,9 +123,10 @@ def _stored(event: dict[str, Any]) -> Stored:
         group=_group(event),
         full_attention=kind is None or kind.endswith(("full_attention", "mla_attention")),
     )
-    for position, extras in enumerate(event.get("extra_keys") or ()):
+    extra_keys = event.get("extra_keys") or ()
+    for position, extras in compress(enumerate(extra_keys), extra_keys):
         # The list is untagged: the LoRA name comes first, and the only other string is the salt.
-        for extra in (extras or ())[1 if lora_name else 0 :]:
+        for extra in extras[1 if lora_name else 0 :]:
             if isinstance(extra, str):
                 stored.salt = extra
             elif stored.opaque_from is None:
@@ -132,11 +135,13 @@ def _stored(event: dict[str, Any]) -> Stored:
 
 
 def _hashes(hashes: list[Any]) -> list[int]:
+    if type(hashes) is list and set(map(type, hashes)) == {int}:
+        return hashes
     return [h if type(h) is int else int.from_bytes(h[-8:], "big") for h in hashes]
 
 
 def _medium(event: dict[str, Any]) -> Medium:
-    return Medium.__members__.get((event.get("medium") or "GPU").upper(), Medium.STORAGE)
+    return _MEDIA.get((event.get("medium") or "GPU").upper(), Medium.STORAGE)
 
 
 def _group(event: dict[str, Any]) -> int | None:

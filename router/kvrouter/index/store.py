@@ -10,6 +10,7 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import islice
 
 import msgspec
 from redis.exceptions import ResponseError
@@ -27,7 +28,7 @@ FLUSH_SECONDS = 0.1
 IDLE_SECONDS = 0.5
 # Blocks in an entry of a snapshot, and entries in one read.
 CHUNK, PAGE = 5000, 100
-# A new snapshot is due once the changes outweigh the last, in blocks. An entry weighs some itself.
+# A new snapshot is due once the changes weigh twice the last, in blocks. An entry weighs some itself.
 MIN_COMPACTED, ENTRY_WEIGHT = 50_000, 20
 MAX_READS = 3
 
@@ -166,13 +167,12 @@ class StoredCache:
         epoch, sets = self._cache.epoch, self._sets()
         self._state, self._room = b"", MIN_COMPACTED
         for blocks in sets.values():
-            blocks.journal = set()
+            blocks.journal = {}
         for name, blocks in sets.items():
-            labels = blocks.entries()
-            self._room += len(labels)
-            for start in range(0, len(labels), CHUNK):
-                changes = {name: blocks.dump(labels[start : start + CHUNK])}
-                await self._append(self._draft, _encode(Entry(changes=changes)))
+            entries = iter(blocks.entries().items())
+            while chunk := dict(islice(entries, CHUNK)):
+                self._room += 2 * len(chunk)
+                await self._append(self._draft, _encode(Entry(changes={name: blocks.dump(chunk)})))
         if epoch != self._cache.epoch:
             raise _Interrupted
         await self._write_changes(self._draft, commit=True)
@@ -184,7 +184,7 @@ class StoredCache:
         for name, blocks in self._sets().items():
             if blocks.journal:
                 self._room -= len(blocks.journal)
-                entry.changes[name], blocks.journal = blocks.dump(blocks.journal), set()
+                entry.changes[name], blocks.journal = blocks.dump(blocks.journal), {}
         changed = bool(entry.changes) or state != self._state
         if changed or now - self._written_at >= IDLE_SECONDS:
             self._room -= ENTRY_WEIGHT * changed

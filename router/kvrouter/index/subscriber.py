@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from typing import Any, TypeVar
 
 import zmq
 import zmq.asyncio
@@ -17,6 +18,7 @@ REPLAY_TIMEOUT_MS = 2000
 REPLAY_ROUNDS = 20
 MAX_QUEUED_BATCHES = 100_000
 _END_OF_REPLAY = b"\xff" * 8
+_Socket = TypeVar("_Socket", bound=zmq.Socket[Any])
 
 
 class Subscriber:
@@ -24,7 +26,8 @@ class Subscriber:
 
     def __init__(self, name: str, source: EventSource, cache: WorkerCache) -> None:
         self._name, self._source, self._cache = name, source, cache
-        self._live = _connect(zmq.SUB, source.endpoint)
+        # A plain socket, which receives at a third of the cost.
+        self._live: zmq.Socket[bytes] = _connect(zmq.Context.instance().socket(zmq.SUB), source.endpoint)
         self._live.subscribe(b"")
 
     def close(self) -> None:
@@ -47,7 +50,7 @@ class Subscriber:
 
     async def follow(self) -> None:
         while True:
-            frames = await self._live.recv_multipart()
+            frames = await self._receive()
             if len(frames) != 3:
                 self._cache.counts["unreadable"] += 1
                 continue
@@ -57,8 +60,21 @@ class Subscriber:
             if batch.seq > self._cache.state.seq + 1:
                 await self._replay()
             self._apply(batch)
-            # A ready socket never suspends, and streams must not wait for a backlog of events.
+
+    async def _receive(self) -> list[bytes]:
+        """It always suspends: streams must not wait for a backlog of events."""
+        live, loop = self._live, asyncio.get_running_loop()
+        if _has_input(live):
             await asyncio.sleep(0)
+        else:
+            readable = asyncio.Event()
+            loop.add_reader(descriptor := live.fileno(), readable.set)
+            try:
+                while await readable.wait() and not _has_input(live):
+                    readable.clear()
+            finally:
+                loop.remove_reader(descriptor)
+        return live.recv_multipart()
 
     def _shows_restart(self, batch: Batch) -> bool:
         """A duplicate repeats an old number with its old time; a new process counts again, later."""
@@ -105,7 +121,9 @@ class Subscriber:
     async def _replayed(self, start: int) -> AsyncGenerator[Batch]:
         assert self._source.replay_endpoint
         # A socket for each request, so that a late answer is never taken for the next one's.
-        with _connect(zmq.DEALER, self._source.replay_endpoint) as socket:
+        with _connect(
+            zmq.asyncio.Context.instance().socket(zmq.DEALER), self._source.replay_endpoint
+        ) as socket:
             await socket.send_multipart([b"", start.to_bytes(8, "big")])
             while await socket.poll(REPLAY_TIMEOUT_MS):
                 frames = await socket.recv_multipart()
@@ -121,8 +139,11 @@ def _batch(frames: list[bytes]) -> Batch:
     return decode_batch(int.from_bytes(frames[-2][-8:], "big"), frames[-1])
 
 
-def _connect(kind: int, endpoint: str) -> zmq.asyncio.Socket:
-    socket = zmq.asyncio.Context.instance().socket(kind)
+def _has_input(socket: zmq.Socket[bytes]) -> bool:
+    return socket.get(zmq.EVENTS) != 0
+
+
+def _connect(socket: _Socket, endpoint: str) -> _Socket:
     socket.linger = 0
     socket.rcvhwm = MAX_QUEUED_BATCHES
     socket.ipv6 = "[" in endpoint

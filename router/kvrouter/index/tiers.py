@@ -3,13 +3,21 @@
 Both can keep a journal of what changed, which the Redis store drains.
 """
 
-from collections import Counter, OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain, islice
-from operator import itemgetter
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import chain, compress, islice, repeat
+from operator import is_, itemgetter, not_
+from sys import getsizeof
 from typing import Any
 
 from msgspec import Struct
+
+# In blocks: a smaller cache is not worth shrinking, and copying a larger one would stall the streams.
+MIN_SHRUNK, MAX_SHRUNK = 4096, 1 << 17
+MAX_BYTES_A_KEY = 60
+
+# By label, its value now; None if it is gone.
+Journal = dict[int, Any]
 
 
 class Changes(Struct, omit_defaults=True):
@@ -28,7 +36,8 @@ class Tier:
     def __init__(self) -> None:
         self.labels: dict[int, int] = {}
         self.held: dict[int, int] = {}  # key -> how many labels vouch for it
-        self.journal: set[int] | None = None
+        self.journal: Journal | None = None
+        self._added = 0
         self._copies: dict[int, int] = {}  # label -> physical blocks beyond the first
         self._ancestors: dict[int, Sequence[int]] = {}
 
@@ -38,11 +47,12 @@ class Tier:
         for label, key in zip(hashes, keys, strict=True):
             if label not in labels:
                 labels[label] = key
-                held[key] = held.get(key, 0) + 1
+                held[key] = held[key] + 1 if key in held else 1
             elif copies:
                 self._copies[label] = self._copies.get(label, 0) + 1
         if self.journal is not None:
-            self.journal.update(hashes)
+            self.journal.update(zip(hashes, keys, strict=True))
+        self._shrink(len(hashes))
 
     def anchor(self, label: int, keys: Sequence[int]) -> None:
         """Hold a prefix of which only the last block's label is known.
@@ -55,16 +65,28 @@ class Tier:
             self.held[key] = self.held.get(key, 0) + 1
 
     def remove(self, hashes: Sequence[int]) -> None:
-        labels, copies = self.labels, self._copies
+        labels, held, copies, ancestors = self.labels, self.held, self._copies, self._ancestors
+        had_copies = bool(copies)
         for label in hashes:
             if label in copies:
                 _release(copies, label)
             elif (key := labels.pop(label, None)) is not None:
-                _release(self.held, key)
-                for ancestor in self._ancestors.pop(label, ()):
-                    _release(self.held, ancestor)
+                if (count := held.pop(key)) > 1:
+                    held[key] = count - 1
+                if ancestors:
+                    for ancestor in ancestors.pop(label, ()):
+                        _release(held, ancestor)
         if self.journal is not None:
-            self.journal.update(hashes)
+            self.journal.update(
+                zip(hashes, map(labels.get, hashes) if had_copies else repeat(None), strict=False)
+            )
+
+    def _shrink(self, added: int) -> None:
+        """A dict that turns over grows to twice the size that it needs. A copy has only what it needs."""
+        self._added += added
+        due = MIN_SHRUNK < (size := len(self.held)) < min(MAX_SHRUNK, 8 * self._added)
+        if due and getsizeof(self.held) > MAX_BYTES_A_KEY * size:
+            self.labels, self.held, self._added = dict(self.labels), dict(self.held), 0
 
     def trim(self, capacity: int) -> None:
         """More blocks than fit means that removals were lost: the oldest are the likeliest to be gone."""
@@ -76,15 +98,15 @@ class Tier:
                 self._copies.pop(label, None)
             self.remove(oldest)
 
-    def entries(self) -> list[int]:
-        return list(self.labels)
+    def entries(self) -> Journal:
+        return self.labels.copy()
 
-    def dump(self, labels: Iterable[int]) -> Changes:
-        changes = _changes(self.labels, labels)
-        changes.copies = {label: self._copies[label] for label in self._copies.keys() & changes.labels}
-        changes.ancestors = {
-            label: list(self._ancestors[label]) for label in self._ancestors.keys() & changes.labels
-        }
+    def dump(self, journal: Journal) -> Changes:
+        changes = _changes(journal)
+        if copies := self._copies:
+            changes.copies = {label: copies[label] for label in copies.keys() & changes.labels}
+        if ancestors := self._ancestors:
+            changes.ancestors = {label: list(ancestors[label]) for label in ancestors.keys() & changes.labels}
         return changes
 
     def load(self, changes: Changes) -> None:
@@ -100,15 +122,12 @@ class Tier:
         self.held = dict(Counter(chain(self.labels.values(), *self._ancestors.values())))
 
 
-def _changes(values: Mapping[int, float], labels: Iterable[int]) -> Changes:
-    changes = Changes()
-    for label in labels:
-        if (value := values.get(label)) is None:
-            changes.removed.append(label)
-        else:
-            changes.labels.append(label)
-            changes.values.append(int(value))
-    return changes
+def _changes(journal: Journal) -> Changes:
+    gone = list(map(is_, journal.values(), repeat(None)))
+    kept = list(map(not_, gone))
+    return Changes(
+        list(compress(journal, kept)), list(compress(journal.values(), kept)), list(compress(journal, gone))
+    )
 
 
 def _load(values: dict[int, Any], changes: Changes) -> None:
@@ -126,43 +145,47 @@ class Guesses:
     """Blocks that a worker should hold, each until a deadline, least recently used first."""
 
     def __init__(self) -> None:
-        self.held: OrderedDict[int, float] = OrderedDict()
-        self.journal: set[int] | None = None
+        # Not an OrderedDict, which takes twice the memory and which the collector would walk through.
+        self.held: dict[int, float] = {}
+        self.journal: Journal | None = None
 
     def __len__(self) -> int:
         return len(self.held)
 
     def add(self, keys: Sequence[int], deadline: float) -> None:
         held = self.held
+        for key in held.keys() & keys if held else ():
+            del held[key]
         # Tail first, which is the order in which the engine evicts.
-        for key in reversed(keys):
-            held[key] = deadline
-            held.move_to_end(key)
+        held.update(zip(reversed(keys), repeat(deadline)))
         if self.journal is not None:
-            self.journal.update(keys)
+            self.journal.update(zip(keys, repeat(deadline)))
 
     def discard(self, keys: Iterable[int]) -> None:
-        if self.held:
-            gone = [key for key in keys if self.held.pop(key, None) is not None]
+        if held := self.held:
+            gone = held.keys() & keys
+            for key in gone:
+                del held[key]
             if self.journal is not None:
-                self.journal.update(gone)
+                self.journal.update(dict.fromkeys(gone))
 
     def expire(self, now: float, capacity: int) -> None:
-        held = self.held
-        while held and (len(held) > capacity or held[next(iter(held))] < now):
-            key, _ = held.popitem(last=False)
-            if self.journal is not None:
-                self.journal.add(key)
+        gone, excess = list[int](), len(self.held) - capacity
+        for key, deadline in self.held.items():
+            if deadline >= now and len(gone) >= excess:
+                break
+            gone.append(key)
+        self.discard(gone)
 
-    def entries(self) -> list[int]:
-        return list(self.held)
+    def entries(self) -> Journal:
+        return self.held.copy()
 
-    def dump(self, keys: Iterable[int]) -> Changes:
-        return _changes(self.held, keys)
+    def dump(self, journal: Journal) -> Changes:
+        return _changes(journal)
 
     def load(self, changes: Changes) -> None:
         _load(self.held, changes)
 
     def loaded(self) -> None:
         """Restore the order of use."""
-        self.held = OrderedDict(sorted(self.held.items(), key=itemgetter(1)))
+        self.held = dict(sorted(self.held.items(), key=itemgetter(1)))

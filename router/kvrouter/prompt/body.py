@@ -30,7 +30,8 @@ def check_nesting(data: bytes) -> None:
     """Raises BodyError. A deep or very branched body costs far more than its size."""
     if len(data) > MAX_MARKS and len(data.translate(None, _NOT_MARKS)) > MAX_MARKS:
         raise BodyError(f"it has over {MAX_MARKS:,} brackets, commas and colons")
-    if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+    # Removing them is several times quicker than counting them.
+    if 2 * len(data) - len(data.replace(b"[", b"")) - len(data.replace(b"{", b"")) <= MAX_DEPTH:
         return
     if b"\\" in data:
         data = data.replace(b"\\\\", b"").replace(b'\\"', b"")

@@ -12,6 +12,7 @@ from kvrouter.prompt.request import Chat, Inexact
 # Some templates scan all messages for each message, and a render cannot be interrupted.
 MAX_MESSAGES = 4096
 MAX_MEDIA = 1024
+_SAMPLE_ROLES = ("user", "assistant", "user", "assistant", "user")
 
 # Marks are plain words so that they come through a template's filters unchanged.
 _MEDIA_MARK = "KVROUTERMEDIA"
@@ -79,6 +80,15 @@ class ChatFormat:
             raise Inexact(f"it has over {MAX_MEDIA} media parts")
         with_placeholders = text(lambda part: {"type": media_kind(part)}) if template.wants_parts else None
         return Rendered(_split_at_media(marked), with_placeholders)
+
+    def sample(self) -> str:
+        """A short conversation; empty if the template refuses it."""
+        try:
+            return self.render(
+                Chat(messages=[{"role": role, "content": "."} for role in _SAMPLE_ROLES])
+            ).pieces[0]
+        except Exception:
+            return ""
 
     def _variables(self, request: Chat) -> Json:
         """Weakest first: the server's defaults, the tools, chat_template_kwargs, the request's own fields."""

@@ -8,6 +8,7 @@ from typing import Any
 from kvrouter.prompt.body import Body
 from kvrouter.prompt.chat import ChatFormat
 from kvrouter.prompt.files import ModelFiles, TokenizerSource
+from kvrouter.prompt.history import MIN_CHARS, History
 from kvrouter.prompt.keys import TOKEN_BYTES, Prompt, pack
 from kvrouter.prompt.media import digest, stand_in
 from kvrouter.prompt.request import (
@@ -44,30 +45,31 @@ class Encoder:
         self._chat_format = chat
         self.status = status
         self._reasons: set[str] = set()
+        mark = tokenizer.mark_in(chat.sample()) if tokenizer and chat else None
+        self._history = History(tokenizer, mark) if tokenizer and mark else None
 
     def encode(self, path: str, body: Body) -> Prompt:
         """Never raises. Validation is the engine's job, so a malformed request is matched as text."""
         if path in RUNS_NO_MODEL:
             return Prompt()
+        salt = _salt(body)
         try:
-            prompt = self._exact(path, body)
+            prompt = self._exact(path, body, salt)
         except Exception as error:
             # Only the error's type is logged: templates and decoders quote the prompt in their messages.
             why = str(error) if isinstance(error, Inexact) else f"encoding raised {type(error).__name__}"
             self._stepped_down(why)
             prompt = None
         prompt = prompt or as_text(path, body)
-        if (raw := body.fields.get("cache_salt")) is not None:
-            salt = body.get("cache_salt") if len(raw) <= MAX_SALT_BYTES else digest(raw)
-            prompt.salt = salt if isinstance(salt, str) else ""
+        prompt.salt = salt
         return prompt
 
-    def _exact(self, path: str, body: Body) -> Prompt | None:
+    def _exact(self, path: str, body: Body, salt: str) -> Prompt | None:
         """None where the lack of a tokenizer or a template has already been reported."""
         if too_large(body):
             raise Inexact("its body is too large to decode")
         if path == CHAT:
-            return self._chat(self._chat_format, parse_chat(body)) if self._chat_format else None
+            return self._chat(self._chat_format, parse_chat(body), salt) if self._chat_format else None
         if path == COMPLETIONS:
             return self._completion(parse_completion(body))
         if path == GENERATE:
@@ -86,44 +88,59 @@ class Encoder:
         if len(batch) > MAX_BATCH or sum(map(len, batch)) > MAX_TEXT:
             raise Inexact("it is too long to tokenize")
         first, *others = (self._sequence(each, request) for each in batch)
-        return Prompt(pack(first), len(first), batched_tokens=sum(map(len, others)))
+        return Prompt(first, len(first) // TOKEN_BYTES, batched_tokens=sum(map(len, others)) // TOKEN_BYTES)
 
-    def _chat(self, chat_format: ChatFormat, request: Chat) -> Prompt:
+    def _chat(self, chat_format: ChatFormat, request: Chat, salt: str) -> Prompt:
         pieces, with_placeholders = chat_format.render(request)
         if sum(map(len, pieces)) > MAX_TEXT:
             raise Inexact("it is too long to tokenize")
+        text_only = len(pieces) == 1 and with_placeholders is None
+        as_it_is = request.truncate_prompt_tokens is None and not request.add_special_tokens
+        if self._history and text_only and as_it_is and len(pieces[0]) > MIN_CHARS:
+            return self._history.encode(pieces[0], salt)
         ids = self._sequence(pieces[0], request)
-        if len(pieces) == 1 and with_placeholders is None:
-            return Prompt(pack(ids), len(ids))
+        if text_only:
+            return Prompt(ids, len(ids) // TOKEN_BYTES)
         if request.truncate_prompt_tokens is not None:
             raise Inexact("it truncates a prompt with media")
         assert self.tokenizer
-        runs = [pack(ids)]
+        runs = [ids]
         for media, text in zip(pieces[1::2], pieces[2::2], strict=True):
-            runs += stand_in(media), pack(self.tokenizer.encode(text, False))
+            runs += stand_in(media), self.tokenizer.pack(text, False)
         engine_ids = ids if with_placeholders is None else self._sequence(with_placeholders, request)
-        return Prompt(b"".join(runs), exact=sum(takewhile(bool, map(eq, ids, engine_ids))))
+        return Prompt(b"".join(runs), exact=sum(takewhile(bool, map(eq, ids, engine_ids))) // TOKEN_BYTES)
 
-    def _sequence(self, given: str | list[int], request: Completion | Chat) -> list[int]:
+    def _sequence(self, given: str | list[int], request: Completion | Chat) -> bytes:
         before = after = 0
         limit, side = request.truncate_prompt_tokens, request.truncation_side
         if isinstance(given, str):
             assert self.tokenizer
-            given = self.tokenizer.encode(given, request.add_special_tokens)
+            tokens = self.tokenizer.pack(given, request.add_special_tokens)
             # With no side named, vLLM lets the tokenizer truncate, and that keeps BOS and EOS.
             if limit is not None and side is None and request.add_special_tokens:
                 before, after = self.tokenizer.frame()
+        else:
+            tokens = pack(given)
         # A limit of -1 means the worker's context length, which is not known here.
-        if limit is None or not 0 <= limit < len(given):
-            return given
+        if limit is None or not 0 <= limit < len(tokens) // TOKEN_BYTES:
+            return tokens
         if side == "right":
-            return given[:limit]
-        return given[:before] + given[len(given) - max(limit - before, after) :]
+            return tokens[: limit * TOKEN_BYTES]
+        return (
+            tokens[: before * TOKEN_BYTES] + tokens[len(tokens) - max(limit - before, after) * TOKEN_BYTES :]
+        )
 
     def _stepped_down(self, why: str) -> None:
         if why not in self._reasons and len(self._reasons) < MAX_REASONS:
             self._reasons.add(why)
             log.warning("A request is matched as text: %s. Others like it will not be logged.", why)
+
+
+def _salt(body: Body) -> str:
+    if (raw := body.fields.get("cache_salt")) is None:
+        return ""
+    salt = body.get("cache_salt") if len(raw) <= MAX_SALT_BYTES else digest(raw)
+    return salt if isinstance(salt, str) else ""
 
 
 def _generate(request: Generate) -> Prompt:

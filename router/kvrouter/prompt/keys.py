@@ -1,17 +1,23 @@
 """Block keys: an xxhash chain over token ids, so that equal keys mean an equal prefix."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
+from operator import itemgetter
+from struct import Struct
 
 from xxhash import xxh3_64_intdigest
 
 TOKEN_BYTES = 4
+_FIRST = itemgetter(0)
 
 
 def pack(token_ids: Iterable[int]) -> bytes:
     """Token ids as uint32s. Raises OverflowError or TypeError on anything else."""
-    return array("I", token_ids).tobytes()
+    packed = array("I")
+    packed.fromlist(token_ids if type(token_ids) is list else list(token_ids))  # quicker than the constructor
+    return packed.tobytes()
 
 
 def root_key(model: str, adapter: str, salt: str) -> int:
@@ -24,11 +30,18 @@ def root_key(model: str, adapter: str, salt: str) -> int:
 
 def chain(parent: int, tokens: bytes, block_size: int) -> list[int]:
     """One key for each full block of packed tokens."""
-    width = block_size * TOKEN_BYTES
-    return [
-        parent := xxh3_64_intdigest(tokens[start : start + width], parent)
-        for start in range(0, len(tokens) - width + 1, width)
-    ]
+    blocks, keys = len(tokens) // (width := block_size * TOKEN_BYTES), [parent]
+    # The list feeds itself: each key is the seed of the next. A loop in Python takes three times as long.
+    keys.extend(
+        map(xxh3_64_intdigest, map(_FIRST, _cutter(width)(memoryview(tokens)[: blocks * width])), keys)
+    )
+    del keys[0]
+    return keys
+
+
+@lru_cache(maxsize=16)
+def _cutter(width: int) -> Callable[[memoryview], Iterator[tuple[bytes]]]:
+    return Struct(f"{width}s").iter_unpack
 
 
 @dataclass(slots=True)
@@ -45,24 +58,27 @@ class Prompt:
     salt: str = ""
     # Tokens of a batch's other prompts. They count as work, but only the first prompt is matched.
     batched_tokens: int = 0
-    _keys: dict[tuple[str, int], list[int]] = field(default_factory=dict, repr=False, compare=False)
+    # By model, adapter and block size. A chain may be only begun.
+    _keys: dict[tuple[str, str, int], list[int]] = field(default_factory=dict, repr=False, compare=False)
+    length: int = field(init=False)
 
-    @property
-    def length(self) -> int:
-        return len(self.tokens) // TOKEN_BYTES
+    def __post_init__(self) -> None:
+        self.length = len(self.tokens) // TOKEN_BYTES
 
     def token_ids(self, count: int) -> list[int]:
         return array("I", self.tokens[: count * TOKEN_BYTES]).tolist()
 
-    def prefix(self, length: int) -> "Prompt":
-        """Its first tokens, which must be exact."""
-        keys = {(model, size): keys[: length // size] for (model, size), keys in self._keys.items()}
-        return Prompt(self.tokens[: length * TOKEN_BYTES], length, self.adapter, self.salt, _keys=keys)
+    def prefix(self, length: int, more: bytes = b"") -> "Prompt":
+        """Its first tokens, and `more`. All must be exact."""
+        keys = {kind: keys[: length // kind[2]] for kind, keys in list(self._keys.items())}
+        tokens = self.tokens[: length * TOKEN_BYTES] + more
+        return Prompt(tokens, len(tokens) // TOKEN_BYTES, self.adapter, self.salt, _keys=keys)
 
     def keys(self, model: str, block_size: int) -> list[int]:
         """The chain for workers of this base model and block size, computed once."""
-        keys = self._keys.get((model, block_size))
-        if keys is None:
-            keys = chain(root_key(model, self.adapter, self.salt), self.tokens, block_size)
-            self._keys[model, block_size] = keys
+        keys = self._keys.get(kind := (model, self.adapter, block_size)) or []
+        if len(keys) < self.length // block_size:
+            done = len(keys) * block_size * TOKEN_BYTES
+            parent = keys[-1] if keys else root_key(model, self.adapter, self.salt)
+            keys = self._keys[kind] = keys + chain(parent, self.tokens[done:], block_size)
         return keys

@@ -18,8 +18,8 @@ __all__ = ["PromptReader", "TokenizerSource"]
 
 log = logging.getLogger("kvrouter.prompt")
 
-# Up to this size a body is encoded on the loop: 0.2 ms with tokenizers 1.0, 4 ms with 0.23.
-INLINE_BYTES = 8 << 10
+# Up to these sizes a body is encoded on the loop: in 4 ms with tokenizers 0.23, and 1 ms with 1.0.
+INLINE_BYTES, COMPILED_INLINE_BYTES = 8 << 10, 64 << 10
 THREADS = 2
 MAX_QUEUED = 64
 DEADLINE_SECONDS = 1.0
@@ -119,8 +119,8 @@ class PromptReader:
         if loader := self._loaders.get(model):
             loader.doubted_until = monotonic() + DOUBT_SECONDS
 
-    async def read(self, path: str, body: Body, model: str, adapter: str) -> Prompt:
-        """Never raises, whatever the body holds."""
+    async def read(self, path: str, body: Body, model: str, adapter: str, block_size: int = 0) -> Prompt:
+        """Never raises, whatever the body holds. A long prompt is hashed off the loop too."""
         encoder = self._without_tokenizer
         if loader := self._loaders.get(model):
             while (
@@ -128,11 +128,14 @@ class PromptReader:
             ):
                 await asyncio.sleep(0.01)
             encoder = loader.encoder or encoder
+        compiled = encoder.tokenizer and encoder.tokenizer.compiled
         try:
-            if len(body.data) <= INLINE_BYTES:
+            if len(body.data) <= (COMPILED_INLINE_BYTES if compiled else INLINE_BYTES):
                 prompt = encoder.encode(path, body)
             else:
-                job = self._pool.submit(lambda: encoder.encode(path, body))
+                job = self._pool.submit(
+                    lambda: _with_keys(encoder.encode(path, body), model, adapter, block_size)
+                )
                 async with asyncio.timeout(DEADLINE_SECONDS):
                     prompt = await asyncio.wrap_future(job)
         except Exception as error:
@@ -155,6 +158,13 @@ class PromptReader:
                 why,
                 type(error).__name__,
             )
+
+
+def _with_keys(prompt: Prompt, model: str, adapter: str, block_size: int) -> Prompt:
+    prompt.adapter = adapter
+    if block_size:
+        prompt.keys(model, block_size)
+    return prompt
 
 
 def _has_text(path: str, body: Body) -> bool:

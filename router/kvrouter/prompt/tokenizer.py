@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from kvrouter.prompt.files import ModelFiles
+from kvrouter.prompt.keys import pack
 
 _split = msgspec.json.Decoder(dict[str, Raw]).decode
 
@@ -15,6 +16,7 @@ _split = msgspec.json.Decoder(dict[str, Raw]).decode
 _GPT2_TYPES = ("llama", "gpt2", "gptj", "gpt_neo", "opt", "phi", "starcoder2", "codegen", "dbrx", "jais2")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
+MIN_PACKED_CHARS = 1000
 # Few pieces merge with both of these.
 _ANCHORS = ("\n", "0")
 
@@ -48,14 +50,20 @@ class Tokenizer:
         # Truncation and padding saved in the file are left over from training: vLLM applies neither.
         edited = {**spec, **_rebuilt_stages(files), "truncation": None, "padding": None}
         loaded = library.Tokenizer.from_str(msgspec.json.encode(edited).decode())
+        in_spec = msgspec.json.decode(spec.get("added_tokens", b"[]"))
+        added = _added_tokens(files, in_spec)
         loaded.add_tokens(
             [
                 library.AddedToken(token["content"], **{f: token[f] for f in _FLAGS if f in token})
-                for token in _added_tokens(files, msgspec.json.decode(spec.get("added_tokens", b"[]")))
+                for token in added
             ]
         )
-        self._compiled = hasattr(loaded, "compile")
-        if self._compiled:
+        self._added = {token["content"]: token for token in in_spec + added}
+        self.compiled = hasattr(loaded, "compile")
+        if self.compiled:
+            import numpy
+
+            self._from_dlpack = numpy.from_dlpack
             library.set_max_threads(1)  # the router's own pool sets how many cores tokenizing may take
             loaded = loaded.compile()
         self._loaded = loaded
@@ -63,12 +71,40 @@ class Tokenizer:
     @_panics_as_errors
     def encode(self, text: str, special: bool) -> list[int]:
         """`special` adds the tokens that the model puts around a sequence, such as BOS."""
-        if self._compiled:
+        if self.compiled:
             encoding = self._loaded.encode(text, add_special_tokens=special)
         else:  # 0.23 holds the GIL in encode(), and releases it for a batch
             (encoding,) = self._loaded.encode_batch_fast([text], add_special_tokens=special)
         ids: list[int] = encoding.ids
         return ids
+
+    @_panics_as_errors
+    def pack(self, text: str, special: bool) -> bytes:
+        """The same, packed. For a long text a list would add half to the time, all of it under the GIL."""
+        if not self.compiled or len(text) < MIN_PACKED_CHARS:
+            return pack(self.encode(text, special))
+        ids = self._from_dlpack(self._loaded.encode(text, add_special_tokens=special).ids_dlpack)
+        return ids.astype("uint32", copy=False).tobytes()
+
+    def mark_in(self, text: str) -> str | None:
+        """The commonest added token in the text, of those before which any text can be cut."""
+
+        def is_safe(mark: str) -> bool:
+            token, starts = self._added[mark], tuple(mark[:size] for size in range(1, len(mark)))
+            if (
+                token.get("lstrip")
+                or token.get("single_word")
+                or token.get("normalized", not token.get("special"))
+            ):
+                return False
+            overlapping = (name for name in self._added if name.startswith(mark) and name != mark)
+            return not (
+                any(overlapping) or any(name.endswith(starts) or mark in name[1:] for name in self._added)
+            )
+
+        return max(
+            (mark for mark in self._added if mark in text and is_safe(mark)), key=text.count, default=None
+        )
 
     def encode_pieces(self, pieces: Iterable[str]) -> list[int]:
         """The ids behind a stream's events, one by one: a model may cut its text otherwise than we would."""

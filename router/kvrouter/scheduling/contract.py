@@ -9,7 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
+
+_Worker = TypeVar("_Worker", bound="Worker")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -53,6 +55,12 @@ class Request(Protocol):
     @property
     def decoders(self) -> Sequence[Worker]:
         """Those that may decode it after a transfer. A worker may be in more than one of these lists."""
+
+    def shortlist(self, workers: Sequence[_Worker], size: int, /) -> Sequence[_Worker]:
+        """At most `size` of these workers: those that have the most of its prompt, and others at random.
+
+        It takes far less time than asking each of a large fleet.
+        """
 
     @property
     def warmable_tokens(self) -> int:

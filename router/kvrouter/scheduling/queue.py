@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from operator import attrgetter
+from typing import Any
 
 from kvrouter.fleet.ledger import Clock, Flight, Leg
 from kvrouter.fleet.registry import Registry
+from kvrouter.fleet.shortlist import shortlist
 from kvrouter.fleet.worker import Role, Worker
 from kvrouter.prompt.keys import Prompt
 from kvrouter.scheduling import contract
@@ -49,6 +51,9 @@ class Unavailable:
 
 
 Outcome = Plan | Refuse | Unavailable
+_Candidates = tuple[Sequence[Worker], Sequence[Worker], Sequence[Worker]]
+_ARRIVAL = attrgetter("arrival")
+_NONE: _Candidates = ((), (), ())
 
 
 @dataclass(eq=False)
@@ -78,6 +83,9 @@ class Ticket:
     def warmable_tokens(self) -> int:
         return self.prompt.exact if self.plain else 0
 
+    def shortlist(self, workers: Sequence[Any], size: int) -> Sequence[Any]:
+        return shortlist(self.prompt, workers, size)
+
 
 class Scheduler:
     def __init__(self, policy: Policy, registry: Registry, clock: Clock, *, always_split: bool) -> None:
@@ -85,6 +93,7 @@ class Scheduler:
         self._policy, self._registry, self._clock = policy, registry, clock
         self._always_split = always_split
         self._fleet_version = registry.version
+        self._candidates: dict[tuple[str, bool], _Candidates] = {}  # for this version of the fleet
         self.policy_failures = 0
         self.on_load_change: Callable[[Worker], None] = lambda worker: None
 
@@ -171,15 +180,24 @@ class Scheduler:
         self.policy_failures += 1
 
     def _follow_fleet(self) -> None:
-        self._registry.review(self._clock())
+        if self._registry.limited:
+            self._registry.review(self._clock())
         if self._fleet_version != self._registry.version:
-            self._fleet_version = self._registry.version
+            self._fleet_version, self._candidates = self._registry.version, {}
             for ticket in list(self.waiting):
                 if not self.find_candidates(ticket):
                     self.waiting.pop(ticket)(Unavailable())
 
     def find_candidates(self, ticket: Ticket) -> bool:
         """Set the ticket's workers, prefillers and decoders. False if there are none."""
+        if ticket.excluded:
+            found = self._candidates_of(ticket)
+        elif (found := self._candidates.get(kind := (ticket.model, ticket.plain), _NONE)) is _NONE:
+            found = self._candidates[kind] = self._candidates_of(ticket)
+        ticket.workers, ticket.prefillers, ticket.decoders = found
+        return any(found)
+
+    def _candidates_of(self, ticket: Ticket) -> _Candidates:
         model = self._registry.models.get(ticket.model) if ticket.model else self._registry.any_model
         healthy = model.workers if model else ()
         workers, prefillers, decoders = [], [], []
@@ -199,17 +217,14 @@ class Scheduler:
                 for each in (workers, prefillers, decoders)
             )
         if ticket.plain and prefillers and decoders:
-            ticket.workers = () if self._always_split else tuple(workers)
-            ticket.prefillers, ticket.decoders = tuple(prefillers), tuple(decoders)
-            return True
+            return () if self._always_split else tuple(workers), tuple(prefillers), tuple(decoders)
         # A prefiller answers only when nothing else is up: a busy decoder must not push its work there.
         if not workers and all(worker.role is Role.PREFILL for worker in healthy):
             workers = prefillers
-        ticket.workers, ticket.prefillers, ticket.decoders = tuple(workers), (), ()
-        return bool(workers)
+        return tuple(workers), (), ()
 
     def _carry_out(self, policy: Policy, tickets: Iterable[Ticket]) -> None:
-        waiting = sorted(tickets, key=attrgetter("arrival"))
+        waiting = sorted(tickets, key=_ARRIVAL)
         decisions: Iterator[Decision] = policy.schedule(waiting, self._clock())
         for decision in decisions:
             ticket = decision.request

@@ -1,20 +1,42 @@
 """Prometheus metrics. Labels are bounded: configured workers, the models they list, and HTTP statuses."""
 
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from kvrouter.dispatch.dispatcher import Dispatcher
 from kvrouter.fleet.ledger import Leg
 from kvrouter.fleet.monitor import Monitor
 from kvrouter.fleet.registry import Registry
+from kvrouter.index.redis_link import RedisLink
 from kvrouter.scheduling.gossip import Gossip
 from kvrouter.scheduling.queue import Scheduler
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 30, 60, 120, 300)
+
+
+class _Histograms:
+    """By model."""
+
+    def __init__(self) -> None:
+        self._counts: dict[str, list[float]] = {}  # for each bucket, and last the sum
+
+    def observe(self, model: str, seconds: float) -> None:
+        counts = self._counts.get(model) or self._counts.setdefault(model, [0] * (len(_SECONDS) + 2))
+        counts[bisect_left(_SECONDS, seconds)] += 1
+        counts[-1] += seconds
+
+    def family(self, name: str, text: str) -> Metric:
+        family = HistogramMetricFamily(f"kvrouter_{name}_seconds", text, labels=["model"])
+        bounds = [*(str(float(bound)) for bound in _SECONDS), "+Inf"]
+        for model, counts in self._counts.items():
+            family.add_metric([model], list(zip(bounds, accumulate(counts), strict=False)), counts[-1])
+        return family
 
 
 class Metrics(Collector):
@@ -27,39 +49,41 @@ class Metrics(Collector):
         scheduler: Scheduler,
         dispatcher: Dispatcher,
         gossip: Gossip | None,
+        redis: RedisLink | None,
         waiting_bytes: Callable[[], int],
     ) -> None:
-        self._waiting_bytes = waiting_bytes
+        self._redis, self._waiting_bytes = redis, waiting_bytes
         self._fleet, self._monitors, self._scheduler = fleet, monitors, scheduler
         self._dispatcher, self._gossip = dispatcher, gossip
         self.registry = registry = CollectorRegistry()
-        registry.register(self)
         ProcessCollector(registry=registry)
-        requests = Counter("kvrouter_requests", "Ended requests.", ["model", "status"], registry=registry)
-        ttft, duration = (
-            Histogram(f"kvrouter_{name}_seconds", text, ["model"], buckets=_SECONDS, registry=registry)
-            for name, text in (
-                ("time_to_first_token", "From arrival to the first chunk of a streamed answer."),
-                ("request_duration", "From arrival to the end of a successful request."),
-            )
-        )
-        # labels() takes a lock and checks its arguments on every call.
-        self._series = lru_cache(maxsize=1024)(
-            lambda model, status: (requests.labels(model, status), ttft.labels(model), duration.labels(model))
-        )
+        # prometheus_client's own counters take a lock for every number.
+        self._requests: Counter[tuple[str, int]] = Counter()
+        self._ttfts, self._durations = _Histograms(), _Histograms()
+        registry.register(self)
 
     def count_request(self, model: str, status: int, ttft: float | None, duration: float) -> None:
-        requests, ttfts, durations = self._series(model, status)
-        requests.inc()
+        self._requests[model, status] += 1
         if ttft is not None:
-            ttfts.observe(ttft)
+            self._ttfts.observe(model, ttft)
         if status == 200:
-            durations.observe(duration)
+            self._durations.observe(model, duration)
 
-    async def exposition(self) -> bytes:
+    def page(self) -> bytes:
         return generate_latest(self.registry)
 
+    async def exposition(self) -> bytes:
+        return self.page()
+
     def collect(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily("kvrouter_requests", "Ended requests.", labels=["model", "status"])
+        for (model, status), count in self._requests.items():
+            requests.add_metric([model, str(status)], count)
+        yield requests
+        yield self._ttfts.family(
+            "time_to_first_token", "From arrival to the first chunk of a streamed answer."
+        )
+        yield self._durations.family("request_duration", "From arrival to the end of a successful request.")
         yield GaugeMetricFamily("kvrouter_waiting_requests", "Requests held.", len(self._scheduler.waiting))
         yield GaugeMetricFamily("kvrouter_waiting_bytes", "Of open requests' bodies.", self._waiting_bytes())
         retries = self._dispatcher.retries
@@ -79,10 +103,11 @@ class Metrics(Collector):
         for outcome, count in self._dispatcher.broken_streams.items():
             broken.add_metric([outcome], count)
         yield broken
-        if gossip := self._gossip:
+        if self._redis:
             yield GaugeMetricFamily(
-                "kvrouter_redis_up", "1 if Redis answers.", gossip.link.status == "connected"
+                "kvrouter_redis_up", "1 if Redis answers.", self._redis.status == "connected"
             )
+        if gossip := self._gossip:
             yield GaugeMetricFamily("kvrouter_peers", "Other replicas heard from.", len(gossip.peers))
         yield from self._workers()
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 
 from kvrouter.fleet.monitor import Monitor
+from kvrouter.index.redis_link import RedisLink
 from kvrouter.prompt.reader import PromptReader
 from kvrouter.scheduling.gossip import Gossip
 from kvrouter.scheduling.queue import Scheduler
@@ -20,9 +21,10 @@ class Status:
         prompts: PromptReader,
         scheduler: Scheduler,
         gossip: Gossip | None,
+        redis: RedisLink | None,
     ) -> None:
         self._policy, self._monitors, self._prompts = policy, monitors, prompts
-        self._scheduler, self._gossip = scheduler, gossip
+        self._scheduler, self._gossip, self._redis = scheduler, gossip, redis
         self._started: float | None = time.monotonic()  # None once it has been ready
         self.draining = False
 
@@ -48,7 +50,7 @@ class Status:
             "ready": self.not_ready() is None,
             "policy": self._policy,
             "waiting_requests": len(self._scheduler.waiting),
-            "redis": self._gossip.link.status if self._gossip else "not configured",
+            "redis": self._redis.status if self._redis else "not configured",
             "other_replicas": len(self._gossip.peers) if self._gossip else 0,
             "tokenizers": self._prompts.status(),
             "workers": [_worker(monitor) for monitor in self._monitors],

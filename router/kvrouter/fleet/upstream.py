@@ -62,9 +62,8 @@ class Connection(asyncio.Protocol):
         pool = self._pool
         head = b"%b %b%b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n"
         if not self._transport.is_closing():
-            self._transport.writelines(
-                (head % (method, pool.base, target, pool.host, len(body), headers), body)
-            )
+            head %= method, pool.base, target, pool.host, len(body), headers
+            self._transport.writelines((head, body))
 
     def take(self) -> bytes:
         """The body bytes that have arrived since the last call."""

@@ -1,0 +1,30 @@
+"""A few workers out of many, so that a decision need not weigh them all. No I/O."""
+
+import random
+from collections.abc import Sequence
+from itertools import chain
+
+from kvrouter.fleet.worker import Worker
+from kvrouter.prompt.keys import Prompt
+
+
+def shortlist(prompt: Prompt, workers: Sequence[Worker], size: int) -> Sequence[Worker]:
+    """Up to half are those that have the most of the prompt, and the rest are drawn at random."""
+    if len(workers) <= size:
+        return workers
+    state, start = workers[0].cache.state, random.randrange(len(workers))
+    keys, most = prompt.keys(state.model, state.block_size), size // 2
+    holders, depth, needed = list[Worker](), 0, keys[0] if keys else None
+    # One lookup a worker: for the block that would put it among the best so far.
+    for worker in chain(workers[start:], workers[:start]):
+        if needed is None:
+            break
+        if not worker.cache.lacks(needed):
+            if (own := worker.cache.depth(keys, len(keys))) > depth:
+                holders, depth = [], own
+            if own:
+                holders.append(worker)
+                needed = (
+                    keys[depth - 1] if len(holders) < most else keys[depth] if depth < len(keys) else None
+                )
+    return list(dict.fromkeys(holders + random.sample(workers, size - len(holders))))

@@ -1,0 +1,64 @@
+"""Runs the router as several processes on one port."""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from tempfile import TemporaryDirectory
+
+from kvrouter.errors import InputError
+
+
+@dataclass(frozen=True)
+class Sibling:
+    """One of the processes. They reach one another through sockets in a private folder."""
+
+    number: int
+    count: int
+    folder: str
+    lifeline: int  # becomes readable when it is time to stop
+
+    def sockets(self, purpose: str) -> tuple[str, list[str]]:
+        """Its own, and the others'."""
+        paths = [f"{self.folder}/{purpose}-{number}" for number in range(self.count)]
+        return paths.pop(self.number), paths
+
+
+def supervise(count: int, serve: Callable[[Sibling], None], started: Callable[[], None]) -> int:
+    """All stop when one does, so that whatever restarts the router sees it."""
+    stops = {signal.SIGINT, signal.SIGTERM}
+    signal.pthread_sigmask(signal.SIG_BLOCK, {*stops, signal.SIGCHLD})
+    lifeline, held = os.pipe()
+    with TemporaryDirectory(prefix="kvrouter-") as folder:
+        children = {_fork(serve, Sibling(number, count, folder, lifeline), held) for number in range(count)}
+        started()
+        failed = stopping = False
+        while children:
+            if (told := signal.sigwait({*stops, signal.SIGCHLD}) in stops) and stopping:
+                for child in children:
+                    os.kill(child, signal.SIGKILL)
+            while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                children.discard(ended[0])
+                failed |= ended[1] != 0
+            if not stopping and (told or len(children) < count):
+                stopping = True
+                os.close(held)
+    return int(failed)
+
+
+def _fork(serve: Callable[[Sibling], None], sibling: Sibling, held: int) -> int:
+    """The child keeps the signals blocked: a terminal sends them to all, and they must count once."""
+    if child := os.fork():
+        return child
+    try:
+        os.close(held)
+        serve(sibling)
+    except InputError as error:
+        print(f"kvrouter serve: {error}", file=sys.stderr)
+        os._exit(2)
+    except BaseException:
+        traceback.print_exc(file=sys.stderr)
+        os._exit(1)
+    os._exit(0)

@@ -1,0 +1,72 @@
+"""`--processes N`."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.support.processes import RouterProcess
+from tests.support.scripted import DONE, stored, token
+from tests.support.stage import chat, ids, raw_post, until
+
+
+def children(router):
+    pid = router.process.pid
+    return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+
+
+def ended(pid):
+    stat = Path(f"/proc/{pid}/stat")
+    return not stat.exists() or stat.read_text().rpartition(")")[2].split()[0] == "Z"
+
+
+@pytest.mark.parametrize("with_redis", [False, True])
+async def test_processes_share_their_load_and_count_as_one_router(stage, tmp_path, redis, with_redis):
+    async def begins(exchange):
+        exchange.start_stream()
+        exchange.write(token())
+
+    worker, flags = await stage.worker(begins, events={}), ["--redis-url", redis.url] * with_redis
+    router = await RouterProcess(stage.stack, tmp_path, [worker], "--processes", 3, *flags).start()
+    for _ in range(3):
+        await worker.publisher.subscribed()
+    await worker.publisher.publish(stored(ids(160)))
+    clients = [await router.connect(raw_post(chat(stream=True))) for _ in range(40)]
+    await router.reaches(40, "kvrouter_worker_in_flight_requests")
+
+    async def first_knows_all():
+        view = (await router.status())["workers"][0]
+        return view["replicas_requests"] > 0 and view["replicas_requests"] + view["in_flight_requests"] == 40
+
+    await until(first_knows_all)
+    assert (
+        await router.metric("kvrouter_worker_up"),
+        await router.metric("kvrouter_index_blocks", tier="gpu"),
+    ) == (1, 10)
+
+    async def finish(requests, clients):
+        for seen in requests:
+            seen.write(DONE)
+            seen.write(b"")
+        for reader, _ in clients:
+            await reader.readuntil(DONE)
+
+    await finish(worker.requests[:25], [])
+    await router.reaches(25, "kvrouter_requests_total", status="200")
+    assert await router.metric("kvrouter_request_duration_seconds_bucket", le="+Inf") == 25
+    for pid in (router.process.pid, *children(router)):
+        os.kill(pid, signal.SIGTERM)
+    await until(lambda: "Stopping" in router.log)
+    await finish(worker.requests[25:], clients)
+    assert await router.process.wait() == 0
+    assert "Traceback" not in router.log and not list(tmp_path.glob("kvrouter-*"))
+
+
+@pytest.mark.parametrize("victim", ["the supervisor", "a child"])
+async def test_all_stop_when_one_is_killed(stage, tmp_path, victim):
+    router = await RouterProcess(stage.stack, tmp_path, [await stage.worker()], "--processes", 2).start()
+    pids = children(router)
+    os.kill(pids[1] if victim == "a child" else router.process.pid, signal.SIGKILL)
+    assert await router.process.wait() != 0
+    await until(lambda: all(map(ended, pids)))
