@@ -7,6 +7,7 @@ import logging
 import os
 import resource
 import signal
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -112,6 +113,8 @@ async def _serve(
         # Requests in flight would otherwise set off a collection every few dozen requests.
         gc.freeze()
         gc.set_threshold(20_000)
+        # After each system call the loop waits this long for a tokenizing thread to give up the GIL.
+        sys.setswitchinterval(0.0002)
         log.info("Listening on %s", ", with /status on ".join(listeners.urls(bool(settings.tls_cert_path))))
         await stop.wait()
         log.info("Stopping once open requests have ended; a second signal stops at once")

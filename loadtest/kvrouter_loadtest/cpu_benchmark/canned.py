@@ -88,7 +88,7 @@ class CannedWorker:
         if prepared := self.prepared.get(len(body)):
             for step, event in enumerate(prepared):
                 loop.call_later(step * STEP_SECONDS, self.publisher.publish, [event])
-            return 0.0
+            return len(prepared) * STEP_SECONDS
         tokens = self._encoder.encode(path.decode(), Body(body)).tokens
         sequence = Sequence(tokens, len(tokens) // TOKEN_BYTES, hashes=chain(0, tokens, BLOCK_SIZE))
         cache.admit(sequence)

@@ -14,7 +14,7 @@ STALL_HARM = 0.3
 # Keeps a noisy model from calling everything a tie.
 MAX_TIE = 0.1
 # Of the workers that could take a leg.
-MAX_WEIGHED = 16
+MAX_WEIGHED = 12
 
 
 class Option(Struct):

@@ -19,7 +19,8 @@ def shortlist(prompt: Prompt, workers: Sequence[Worker], size: int) -> Sequence[
     for worker in chain(workers[start:], workers[:start]):
         if needed is None:
             break
-        if not worker.cache.lacks(needed):
+        held, pending, modelled = worker.cache.credited
+        if needed in held or (pending and needed in pending) or (modelled and needed in modelled):
             if (own := worker.cache.depth(keys, len(keys))) > depth:
                 holders, depth = [], own
             if own:

@@ -64,11 +64,15 @@ class WorkerCache:
 
     def clear(self) -> None:
         self.epoch += 1
-        self.tiers = (Tier(), Tier(), Tier())
-        # An LRU of the worker's size, for blocks that no event will ever confirm.
-        self.modelled = Guesses()
         self._pending = Guesses()
         self._unconfirmed = UnconfirmedPrompts()
+        self.adopt((Tier(), Tier(), Tier()), Guesses())
+
+    def adopt(self, tiers: tuple[Tier, Tier, Tier], modelled: Guesses) -> None:
+        """`modelled` is an LRU of the worker's size, for blocks that no event will ever confirm."""
+        self.tiers, self.modelled = tiers, modelled
+        # All that counts as being on the GPU, close at hand for a scan of a large fleet.
+        self.credited = tiers[Medium.GPU].held, self._pending.held, modelled.held
 
     def restart(self, outcome: str = "restart") -> None:
         """Forget its blocks and its sequence numbers, as when the worker is a new process."""
@@ -91,14 +95,9 @@ class WorkerCache:
         if block_size and not self.state.exact:
             self._resize(block_size)
 
-    def lacks(self, key: int) -> bool:
-        return (
-            key not in self.tiers[0].held and key not in self._pending.held and key not in self.modelled.held
-        )
-
     def depth(self, keys: Sequence[int], limit: int) -> int:
         """How many of the first `limit` it has. A chain is evicted from its tail, so it has no holes."""
-        held, pending, modelled = self.tiers[0].held, self._pending.held, self.modelled.held
+        held, pending, modelled = self.credited
         # The first block is tried first, since most workers lack it.
         low = middle = 0
         while low < limit:

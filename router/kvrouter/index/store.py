@@ -27,7 +27,7 @@ FLUSH_SECONDS = 0.1
 # With nothing to write, the lease is renewed or asked for this often, which also notices an emptied Redis.
 IDLE_SECONDS = 0.5
 # Blocks in an entry of a snapshot, and entries in one read.
-CHUNK, PAGE = 5000, 100
+CHUNK, PAGE = 2000, 250
 # A new snapshot is due once the changes weigh twice the last, in blocks. An entry weighs some itself.
 MIN_COMPACTED, ENTRY_WEIGHT = 50_000, 20
 MAX_READS = 3
@@ -121,7 +121,8 @@ class StoredCache:
         # With no start time and no events, nothing could ever show that the worker had restarted.
         checkable = stored and (stored.started is not None or stored.exact)
         if stored and checkable and (stored.model, stored.started, -1) == (own.model, own.started, own.seq):
-            cache.state, cache.tiers, cache.modelled = stored, tiers, modelled
+            cache.state = stored
+            cache.adopt(tiers, modelled)
         return True
 
     async def keep(self, in_touch: Callable[[], bool]) -> None:

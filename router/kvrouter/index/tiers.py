@@ -86,7 +86,8 @@ class Tier:
         self._added += added
         due = MIN_SHRUNK < (size := len(self.held)) < min(MAX_SHRUNK, 8 * self._added)
         if due and getsizeof(self.held) > MAX_BYTES_A_KEY * size:
-            self.labels, self.held, self._added = dict(self.labels), dict(self.held), 0
+            self.labels, self._added = dict(self.labels), 0
+            _refill(self.held, dict(self.held))
 
     def trim(self, capacity: int) -> None:
         """More blocks than fit means that removals were lost: the oldest are the likeliest to be gone."""
@@ -134,6 +135,12 @@ def _load(values: dict[int, Any], changes: Changes) -> None:
     values.update(zip(changes.labels, changes.values, strict=True))
     for label in changes.removed:
         values.pop(label, None)
+
+
+def _refill(kept: dict[int, int], content: dict[int, int]) -> None:
+    """In place, since the cache refers to it."""
+    kept.clear()
+    kept.update(content)
 
 
 def _release(counts: dict[int, int], item: int) -> None:
