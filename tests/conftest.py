@@ -42,3 +42,17 @@ def serve(stage, tmp_path, redis):
         return RouterProcess(stage.stack, tmp_path, workers, *flags).start()
 
     return start
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Makes a plugin known to the processes that the test starts."""
+
+    def write(group, name, attribute, source):
+        (tmp_path / f"{name}.py").write_text(source)
+        (info := tmp_path / f"{name}-1.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: 1")
+        (info / "entry_points.txt").write_text(f"[kvrouter.{group}]\n{name} = {name}:{attribute}")
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+
+    return write

@@ -1,5 +1,6 @@
-"""kvrouter's public Python surface: the policy contract."""
+"""kvrouter's public Python surface: the contracts of policies and of connectors."""
 
+from kvrouter.dispatch.connectors import Connector, Transfer
 from kvrouter.scheduling.contract import (
     SLO,
     Claim,
@@ -13,4 +14,17 @@ from kvrouter.scheduling.contract import (
     Worker,
 )
 
-__all__ = ["SLO", "Claim", "Decision", "Flight", "Policy", "Refuse", "Request", "Send", "Warm", "Worker"]
+__all__ = [
+    "SLO",
+    "Claim",
+    "Connector",
+    "Decision",
+    "Flight",
+    "Policy",
+    "Refuse",
+    "Request",
+    "Send",
+    "Transfer",
+    "Warm",
+    "Worker",
+]

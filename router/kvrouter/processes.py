@@ -29,16 +29,17 @@ class Sibling:
 def supervise(count: int, serve: Callable[[Sibling], None], started: Callable[[], None]) -> int:
     """All stop when one does, so that whatever restarts the router sees it."""
     stops = {signal.SIGINT, signal.SIGTERM}
-    signal.pthread_sigmask(signal.SIG_BLOCK, {*stops, signal.SIGCHLD})
+    awaited = {*stops, signal.SIGCHLD, signal.SIGHUP}
+    signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     lifeline, held = os.pipe()
     with TemporaryDirectory(prefix="kvrouter-") as folder:
         children = {_fork(serve, Sibling(number, count, folder, lifeline), held) for number in range(count)}
         started()
         failed = stopping = False
         while children:
-            if (told := signal.sigwait({*stops, signal.SIGCHLD}) in stops) and stopping:
-                for child in children:
-                    os.kill(child, signal.SIGKILL)
+            told = (number := signal.sigwait(awaited)) in stops
+            for child in children if number == signal.SIGHUP or (told and stopping) else ():
+                os.kill(child, signal.SIGKILL if told else number)
             while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 children.discard(ended[0])
                 failed |= ended[1] != 0

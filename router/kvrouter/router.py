@@ -4,11 +4,12 @@ import asyncio
 import logging
 import ssl
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import cache
+from weakref import WeakKeyDictionary
 
-import httpx
-
+from kvrouter.api.admin import Admin
 from kvrouter.api.admission import Admission
 from kvrouter.api.calls import CallReader
 from kvrouter.api.operator import operator_app
@@ -16,22 +17,26 @@ from kvrouter.api.probes import Probes
 from kvrouter.api.proxy import Proxy
 from kvrouter.api.routes import PublicRoutes
 from kvrouter.api.targets import Targets
-from kvrouter.config.settings import ModelSettings, Settings, WorkerSettings
-from kvrouter.dispatch.connectors import CONNECTORS
+from kvrouter.config.settings import ModelSettings, Settings
+from kvrouter.discovery.sources import Discovery
+from kvrouter.dispatch.connectors import Connector
 from kvrouter.dispatch.dispatcher import Dispatcher
+from kvrouter.dispatch.handshake import Handshake
 from kvrouter.dispatch.legs import Legs
 from kvrouter.dispatch.resume import Resumer
 from kvrouter.dispatch.retries import Retries
+from kvrouter.dispatch.sender import Sender
 from kvrouter.dispatch.watchdog import Watchdog
 from kvrouter.errors import InputError
-from kvrouter.fleet.monitor import Monitor
+from kvrouter.fleet.monitor import Surroundings
 from kvrouter.fleet.registry import Registry, base_entry
-from kvrouter.fleet.reports import event_source
-from kvrouter.fleet.upstream import IDLE_SECONDS, Pool
+from kvrouter.fleet.servers import Servers
+from kvrouter.fleet.topology import Bandwidths
+from kvrouter.fleet.upstream import Pool
 from kvrouter.fleet.worker import Worker
-from kvrouter.index.feed import Feed
 from kvrouter.index.redis_link import RedisLink
 from kvrouter.index.redis_url import read_redis_url
+from kvrouter.plugins import load_plugin
 from kvrouter.processes import Sibling
 from kvrouter.prompt.reader import PromptReader, TokenizerSource
 from kvrouter.scheduling.channels import LocalChannel, RedisChannel
@@ -46,7 +51,6 @@ from kvrouter.telemetry.status import Status
 
 log = logging.getLogger("kvrouter")
 
-PROBE_TIMEOUT_SECONDS = 5.0
 # How long the very first requests wait for the workers to say what they serve.
 DISCOVERY_SECONDS = 2.0
 
@@ -61,31 +65,36 @@ class Router:
         self._redis = redis = RedisLink(read_redis_url(url), settings.redis_namespace) if url else None
         if not redis:
             log.info("No --redis-url: the index is kept in memory, and lost on a restart")
-        workers = [Worker(entry.url, entry.role, time.monotonic) for entry in settings.workers]
-        self.registry = registry = Registry(workers)
-        self._tls = _worker_tls(settings)
-        self._pools = {worker: Pool(worker.name, self._tls) for worker in workers}
-        self._monitors = list(map(self._monitor, workers, settings.workers))
-        scheduler = Scheduler(policy, registry, time.monotonic, always_split=settings.vllm_pd_disaggregation)
-        self._legs = Legs(scheduler, self._pools, CONNECTORS[settings.kv_connector]())
-        retries = Retries(registry, time.monotonic)
-        dispatcher = Dispatcher(scheduler, self._legs, retries, Resumer(prompts, registry))
-        self._watchdog = Watchdog(
-            self._pools, registry, settings.stall_timeout_secs, settings.idle_timeout_secs
+        bandwidths = Bandwidths(settings.intra_node_gbps, settings.inter_node_gbps, settings.inter_zone_gbps)
+        self.registry = registry = Registry(bandwidths=bandwidths)
+        self._pools = pools = WeakKeyDictionary[Worker, Pool]()
+        tls = _worker_tls(settings)
+        self._servers = servers = Servers(
+            Surroundings(
+                registry, pools, redis, settings.api_key, tls, self._prepare_tokenizer, prompts.doubt
+            )
         )
+        self._discovery = Discovery(settings, servers.want, redis)
+        scheduler = Scheduler(policy, registry, time.monotonic, always_split=settings.vllm_pd_disaggregation)
+        sender, connector = Sender(pools), load_plugin("connectors", settings.kv_connector, Connector)()
+        self._handshake = Handshake(scheduler, sender, connector)
+        legs, retries = Legs(scheduler, sender, self._handshake), Retries(registry, time.monotonic)
+        dispatcher = Dispatcher(scheduler, legs, retries, Resumer(prompts, registry))
+        self._watchdog = Watchdog(pools, registry, settings.stall_timeout_secs, settings.idle_timeout_secs)
         channel = (
             RedisChannel(redis) if redis else LocalChannel(*sibling.sockets("load")) if sibling else None
         )
         self._gossip = gossip = Gossip(channel, registry, scheduler) if channel else None
-        admission = Admission(settings)
-        metrics = Metrics(
-            registry, self._monitors, scheduler, dispatcher, gossip, redis, lambda: admission.total.held_bytes
+        self._admission, self._targets = admission, targets = Admission(settings), Targets(settings)
+        self._calls = calls = CallReader(registry, prompts, targets, admission)
+        metrics = Metrics(servers, scheduler, dispatcher, gossip, redis, lambda: admission.total.held_bytes)
+        self.status = status = Status(
+            settings.policy, servers, self._discovered, prompts, scheduler, gossip, redis
         )
-        self.status = status = Status(settings.policy, self._monitors, prompts, scheduler, gossip, redis)
         self._recorder = Recorder(settings.record) if settings.record else None
         proxy = Proxy(
             admission,
-            CallReader(registry, prompts, Targets(settings), admission),
+            calls,
             dispatcher,
             metrics,
             self._discovered,
@@ -95,25 +104,35 @@ class Router:
         )
         self._siblings = SiblingMetrics(metrics.page, *sibling.sockets("metrics")) if sibling else None
         probes = Probes(status, (self._siblings or metrics).exposition)
-        self.public_routes = PublicRoutes(proxy, admission, registry, self._discovered, probes, metrics)
-        self.operator_app = operator_app(status, probes)
+        self.public_routes = PublicRoutes(
+            proxy, admission, registry, self._discovered, probes, metrics, calls.aliases
+        )
+        self.operator_app = operator_app(status, probes, Admin(settings, self._discovery))
+
+    def configure(self, settings: Settings) -> None:
+        """Take up what may change while the router runs."""
+        self._settings = settings
+        for part in (self._admission, self._targets, self._discovery):
+            part.configure(settings)
+        self._calls.aliases.clear()
+        self._calls.aliases.update(
+            (alias, name) for name, model in settings.models.items() for alias in model.aliases
+        )
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        loops = [
-            self._await_discovery(),
-            self._watchdog.run(),
-            *(monitor.run() for monitor in self._monitors),
-        ]
+        self.configure(self._settings)
+        loops = [self._await_discovery(), self._watchdog.run(), self._servers.reap()]
+        loops += [source.run() for source in self._discovery.sources]
         loops += self._gossip.loops() if self._gossip else []
         loops += [self._siblings.run()] if self._siblings else []
         tasks = list(map(asyncio.create_task, loops))
         try:
             yield
         finally:
-            await self._legs.close()
+            await self._handshake.close()
             await cancel_all(tasks)
-            await asyncio.gather(*(monitor.close() for monitor in self._monitors))
+            await self._servers.close()
             self._prompts.close()
             if self._recorder:
                 await asyncio.to_thread(self._recorder.close)
@@ -123,34 +142,11 @@ class Router:
     async def _await_discovery(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(DISCOVERY_SECONDS):
-                for monitor in self._monitors:
+                for source in self._discovery.sources:
+                    await source.loaded.wait()
+                for monitor in list(self._servers.monitors.values()):
                     await monitor.probed.wait()
         self._discovered.set()
-
-    def _monitor(self, worker: Worker, entry: WorkerSettings) -> Monitor:
-        key, events = self._settings.api_key, entry.kv_events
-        client = httpx.AsyncClient(
-            base_url=worker.name,
-            headers={"authorization": f"Bearer {key}"} if key else None,
-            timeout=PROBE_TIMEOUT_SECONDS,
-            limits=httpx.Limits(keepalive_expiry=IDLE_SECONDS),
-            verify=self._tls,
-            trust_env=False,  # requests go straight to the worker, so probes must too
-        )
-        source = event_source(events.endpoint, events.replay_endpoint, worker.name) if events else None
-        feed = Feed(worker.name, worker.cache, self._redis)
-        on_dead = self._pools[worker].fail_unanswered
-        return Monitor(
-            worker,
-            client,
-            Pool(worker.name, self._tls),
-            feed,
-            source,
-            self.registry,
-            self._prepare_tokenizer,
-            on_dead,
-            self._prompts.doubt,
-        )
 
     def _prepare_tokenizer(self, worker: Worker) -> None:
         settings = self._settings
@@ -167,11 +163,15 @@ class Router:
         self._prompts.prepare(name, TokenizerSource(location, template, own.chat_template_kwargs))
 
 
-def _worker_tls(settings: Settings) -> ssl.SSLContext:
+def _worker_tls(settings: Settings) -> Callable[[str], ssl.SSLContext]:
     """Loading certificates takes longer than all the rest, so it is done once, and only if needed."""
-    if not any(worker.url.startswith("https:") for worker in settings.workers):
-        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    unused, load = (
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+        cache(lambda: ssl.create_default_context(cafile=settings.ca_cert_path)),
+    )
     try:
-        return ssl.create_default_context(cafile=settings.ca_cert_path)
+        if settings.ca_cert_path:
+            load()
     except OSError as error:
         raise InputError(f"cannot use --ca-cert-path: {error.strerror or error}") from None
+    return lambda url: load() if url.startswith("https:") else unused

@@ -9,11 +9,13 @@ import resource
 import signal
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from msgspec import NODEFAULT, inspect
 
 from kvrouter.config.load import load_settings
+from kvrouter.config.reload import Reloader
 from kvrouter.config.settings import Settings
 from kvrouter.listeners import Listeners, listen
 from kvrouter.processes import Sibling, supervise
@@ -46,17 +48,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
             parser.add_argument(flag, metavar=schema["title"], help=text)
 
 
-def run(args: argparse.Namespace) -> int:
+def read_config(args: argparse.Namespace) -> Reloader:
+    """Raises InputError."""
     flags = {
         key: value for key in Settings.__struct_fields__ if (value := getattr(args, key, None)) is not None
     }
-    if "prefill" in flags:
-        # vllm-router lets a bootstrap port follow a prefiller's URL. NIXL has no use for one.
-        flags["prefill"] = [
-            word for word in flags["prefill"] if not word.isdigit() and word.lower() != "none"
-        ]
-    path = args.config or os.environ.get("KVROUTER_CONFIG")
-    settings = load_settings(flags, os.environ, Path(path) if path else None)
+    named = args.config or os.environ.get("KVROUTER_CONFIG")
+    path = Path(named) if named else None
+    return Reloader(path, partial(load_settings, flags, os.environ, path))
+
+
+def run(args: argparse.Namespace) -> int:
+    config = read_config(args)
+    settings = config.first
     policy = load_policy(settings.policy, **settings.policy_options)
     logging.basicConfig(
         format="%(asctime)s %(levelname)s %(message)s", level=max(logging.WARNING, _level(settings))
@@ -68,13 +72,13 @@ def run(args: argparse.Namespace) -> int:
 
     listeners = listen(settings)
     if settings.processes == 1:
-        uvloop.run(_serve(settings, policy, listeners[0]))
+        uvloop.run(_serve(config, policy, listeners[0]))
         return 0
 
     def serve(sibling: Sibling) -> None:
         own = listeners.pop(sibling.number)
         close_listeners()
-        uvloop.run(_serve(settings, policy, own, sibling))
+        uvloop.run(_serve(config, policy, own, sibling))
 
     def close_listeners() -> None:
         for each in listeners:
@@ -95,7 +99,7 @@ def allow_many_connections() -> None:
 
 
 async def _serve(
-    settings: Settings, policy: Policy, listeners: Listeners, sibling: Sibling | None = None
+    config: Reloader, policy: Policy, listeners: Listeners, sibling: Sibling | None = None
 ) -> None:
     from kvrouter.prompt.reader import PromptReader
     from kvrouter.router import Router
@@ -109,7 +113,12 @@ async def _serve(
         loop.add_reader(sibling.lifeline, stop.set)
         if sibling.number:
             log.setLevel(max(log.level, logging.WARNING))  # the first says the same
-    async with serving(Router(settings, policy, PromptReader(), sibling), settings, listeners):
+    settings = config.first
+    router = Router(settings, policy, PromptReader(), sibling)
+    loop.add_signal_handler(signal.SIGHUP, config.reload, router.configure)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
+    async with serving(router, settings, listeners):
+        watching = asyncio.create_task(config.watch(router.configure))
         # Requests in flight would otherwise set off a collection every few dozen requests.
         gc.freeze()
         gc.set_threshold(20_000)
@@ -117,6 +126,7 @@ async def _serve(
         sys.setswitchinterval(0.0002)
         log.info("Listening on %s", ", with /status on ".join(listeners.urls(bool(settings.tls_cert_path))))
         await stop.wait()
+        watching.cancel()
         log.info("Stopping once open requests have ended; a second signal stops at once")
         if sibling:
             loop.remove_reader(sibling.lifeline)

@@ -67,7 +67,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, encoding):
         (FLEET + "port: many", "port: Expected `int`"),
         (FLEET + "port: 1\nport: 2", "line 3: 'port' is given twice"),
         (FLEET + "slo_ttft_ms: 0", "slo_ttft_ms: Expected `float` > 0"),
-        (FLEET + "kv_connector: mooncake", "unsupported value 'mooncake'"),
+        (FLEET + "log_level: loud", "unsupported value 'loud'"),
         (FLEET + "chat_template: /no/such.jinja", "cannot read the chat template /no/such.jinja"),
         (FLEET + "redis_url: localhost:6379", "not a Redis URL"),
         (FLEET + "redis_url: redis://:secret@h:port", "not a Redis URL"),

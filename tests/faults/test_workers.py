@@ -171,22 +171,6 @@ async def test_either_worker_can_be_lost_at_any_point_of_the_handshake(stage, se
     assert await router.metric("kvrouter_worker_in_flight_requests") == 0
 
 
-async def test_a_prefiller_from_which_nothing_can_be_read_is_ejected(stage, serve):
-    async def prefills(exchange):
-        exchange.reply({"kv_transfer_params": {"broken": exchange in prefillers[0].requests}})
-
-    async def decodes(exchange):
-        await (fails_after_200 if exchange.json["kv_transfer_params"]["broken"] else answer)(exchange)
-
-    prefillers, decoder = await stage.workers(2, prefills), await stage.worker(decodes)
-    legs = ["--prefill", *(each.url for each in prefillers), "--decode", decoder.url]
-    router = await serve([], *legs, "--vllm-pd-disaggregation", "--policy", "round_robin")
-    async with asyncio.timeout(40):
-        while not await router.metric("kvrouter_worker_ejections_total", worker=prefillers[0].url):
-            assert (await router.post(CHAT, json=chat())).status_code == 200
-    assert await router.metric("kvrouter_worker_ejections_total") == 1
-
-
 async def test_a_decode_that_has_read_its_kv_outlives_its_prefiller(stage, serve):
     async def prefills(exchange):
         exchange.reply({"kv_transfer_params": {"remote_block_ids": [[1]]}})

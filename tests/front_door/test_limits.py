@@ -180,17 +180,16 @@ async def test_no_repeated_or_escaped_key_lets_a_transfer_parameter_through(stag
     assert not any(b"remote_host" in seen.body for seen in worker.requests)
 
 
-async def test_a_policy_that_fails_is_bypassed_for_that_decision_alone(stage, serve, tmp_path, monkeypatch):
-    (tmp_path / "picky.py").write_text(
+async def test_a_policy_that_fails_is_bypassed_for_that_decision_alone(stage, serve, install):
+    install(
+        "policies",
+        "picky",
+        "Picky",
         "from kvrouter import Policy\n"
         "class Picky(Policy):\n"
         "    def choose(self, request, workers):\n"
-        "        return {1: workers[1], 2: 'nonsense'}[request.max_tokens]\n"
+        "        return {1: workers[1], 2: 'nonsense'}[request.max_tokens]\n",
     )
-    (plugin := tmp_path / "picky-1.dist-info").mkdir()
-    (plugin / "METADATA").write_text("Name: picky\nVersion: 1")
-    (plugin / "entry_points.txt").write_text("[kvrouter.policies]\npicky = picky:Picky")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     workers = await stage.workers(2)
     router = await serve(workers, "--policy", "picky")
     for limit in (3, 1, 2, 1):

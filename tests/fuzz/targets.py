@@ -10,10 +10,10 @@ from kvrouter.api.forms import read_form
 from kvrouter.api.sanitize import without_transfer_params
 from kvrouter.dispatch import sse, usage
 from kvrouter.dispatch.client import Client
-from kvrouter.dispatch.connectors import NixlPull, is_plain_generation
 from kvrouter.dispatch.failures import ErrorReply, NotResumable
 from kvrouter.dispatch.relay import relay
 from kvrouter.dispatch.resume import Splice, read_answer
+from kvrouter.dispatch.splitting import is_plain_generation, one_token
 from kvrouter.fleet.upstream import UpstreamError
 from kvrouter.index.cache import WorkerCache
 from kvrouter.index.events import decode_batch
@@ -83,8 +83,8 @@ def body(data):
         clean = without_transfer_params(Body(data))
     except BodyError:
         return
-    is_plain_generation(clean)
-    edited = Body(NixlPull().prefill_body(clean))
+    is_plain_generation("/v1/responses", clean), is_plain_generation("/v1/completions", clean)
+    edited = Body(one_token(b"/v1/completions", clean, {}))
     changed = {"max_tokens", "max_completion_tokens", "stream", "stream_options", "min_tokens"}
     assert all(edited.fields[name] == value for name, value in clean.fields.items() if name not in changed)
     with suppress(ValueError):  # then vLLM refuses it too
@@ -93,8 +93,8 @@ def body(data):
 
 def form(data):
     with suppress(BodyError):
-        model, clean = read_form(b"multipart/form-data; boundary=b", data)
-        assert read_form(b"multipart/form-data; boundary=b", clean) == (model, clean)
+        model, clean = read_form(b"multipart/form-data; boundary=b", data, {})
+        assert read_form(b"multipart/form-data; boundary=b", clean, {}) == (model, clean)
 
 
 _ROLE = b'data: {"id":"a","choices":[{"delta":{"role":"assistant","content":""}}]}\n\n'

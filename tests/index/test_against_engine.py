@@ -42,7 +42,7 @@ class World:
         self.cache.describe("m", 16, CONFIG.cache_tokens, self.started)
         self.feed = Feed("worker", self.cache, self.link)
         replay = self.publisher.config["replay_endpoint"].replace("*", "127.0.0.1")
-        self.feed.start([EventSource(self.publisher.endpoint, replay)])
+        self.feed.start(EventSource(self.publisher.endpoint, replay))
         await self.publisher.subscribed()
         await self.feed.warm.wait()
 

@@ -41,8 +41,9 @@ def vllm_python():
 class Worker:
     """One `vllm serve` with KV events and replay. `role` is a NIXL kv_role, or None for no connector."""
 
-    def __init__(self, role=None, args=()):
-        self.role = role
+    def __init__(self, role=None, args=(), connector="NixlConnector", extra=None, environment=None):
+        self.role, self._environment = role, environment or {}
+        self._transfer = {"kv_connector": connector, "kv_connector_extra_config": extra or {}}
         self.args = list(args)
 
     def start(self, log):
@@ -66,9 +67,14 @@ class Worker:
             *self.args,
         ]
         if self.role:
-            transfer = {"kv_connector": "NixlConnector", "kv_role": self.role, "kv_buffer_device": "cpu"}
+            transfer = {**self._transfer, "kv_role": self.role, "kv_buffer_device": "cpu"}
             command += ["--kv-transfer-config", json.dumps(transfer)]
-        environment = {**os.environ, **_ENVIRONMENT, "VLLM_NIXL_SIDE_CHANNEL_PORT": str(side_channel_port)}
+        environment = {
+            **os.environ,
+            **_ENVIRONMENT,
+            **self._environment,
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(side_channel_port),
+        }
         with open(log, "wb") as output:
             self.process = subprocess.Popen(
                 command, env=environment, stdout=output, stderr=output, start_new_session=True

@@ -1,18 +1,22 @@
 """The deciding core on a clock that the test moves."""
 
 from kvrouter import SLO
+from kvrouter.fleet.entry import Entry, Role
 from kvrouter.fleet.ledger import Leg
 from kvrouter.fleet.registry import Registry
-from kvrouter.fleet.worker import Role, Worker
+from kvrouter.fleet.worker import Worker
 from kvrouter.scheduling.plugins import load_policy
 from kvrouter.scheduling.queue import Scheduler, Ticket
 from tests.support.stage import prompt_of
 
 
 class Core:
-    def __init__(self, *roles, policy="goodput", always_split=False):
+    def __init__(self, *roles, policy="goodput", always_split=False, nodes=""):
         self.now = 0.0
-        self.workers = [Worker(f"w{number}", Role(role), self.clock) for number, role in enumerate(roles)]
+        self.workers = [
+            Worker(Entry(f"w{number}", Role(role), node=nodes[number : number + 1]), self.clock)
+            for number, role in enumerate(roles)
+        ]
         self.registry = Registry(self.workers)
         for worker in self.workers:
             self.registry.set_models(worker, [{"id": "m"}])

@@ -1,9 +1,12 @@
 """Runs a `kvrouter` command for one test, and never lets it outlive that test."""
 
+import argparse
 import asyncio
 import sys
 from asyncio.subprocess import PIPE
 from contextlib import asynccontextmanager
+
+from kvrouter import serve
 
 
 @asynccontextmanager
@@ -17,3 +20,9 @@ async def kvrouter(*flags, **options):
         if process.returncode is None:
             process.kill()
         await process.communicate()
+
+
+def settings_from(words):
+    """What `kvrouter serve` makes of these flags."""
+    serve.configure(parser := argparse.ArgumentParser())
+    return serve.read_config(parser.parse_args(list(map(str, words)))).first

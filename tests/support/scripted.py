@@ -69,7 +69,17 @@ async def answer(exchange):
 
 
 class ScriptedWorker:
-    def __init__(self, script=answer, *, models=("m",), root="/no/tokenizer", blocks=10_000, key=None):
+    def __init__(
+        self,
+        script=answer,
+        *,
+        models=("m",),
+        root="/no/tokenizer",
+        blocks=10_000,
+        key=None,
+        host="127.0.0.1",
+        port=0,
+    ):
         self.script, self.key, self.blocks = script, key, blocks
         self.models = [{"id": name, "root": root, "max_model_len": 4096} for name in models]
         self.requests, self.probes = [], []
@@ -78,15 +88,15 @@ class ScriptedWorker:
         self.series = {}  # more lines for /metrics
         self.tls = None
         self.sources_status = 200
-        self.port = 0
+        self.host, self.port = host, port
         self._connections = {}
 
     async def start(self):
         self._server = await asyncio.start_server(
-            self._serve, "127.0.0.1", self.port, backlog=1024, ssl=self.tls
+            self._serve, self.host, self.port, backlog=1024, ssl=self.tls
         )
         self.port = self._server.sockets[0].getsockname()[1]
-        self.url = f"{'https' if self.tls else 'http'}://127.0.0.1:{self.port}"
+        self.url = f"{'https' if self.tls else 'http'}://{self.host}:{self.port}"
         return self
 
     def stop_listening(self):

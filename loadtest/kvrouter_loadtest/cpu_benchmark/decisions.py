@@ -5,8 +5,9 @@ import time
 from statistics import mean, median
 
 from kvrouter import SLO
+from kvrouter.fleet.entry import Entry
 from kvrouter.fleet.registry import Registry
-from kvrouter.fleet.worker import Role, Worker
+from kvrouter.fleet.worker import Worker
 from kvrouter.index.events import Stored
 from kvrouter.prompt.keys import TOKEN_BYTES, Prompt, chain
 from kvrouter.scheduling.queue import Scheduler, Ticket
@@ -25,7 +26,7 @@ class _Core:
     def __init__(self, workers: int) -> None:
         self._now, self._rng = 0.0, random.Random(0)
         self._system = self._tokens(SYSTEM)
-        self._workers = [Worker(str(n), Role.COLOCATED, lambda: self._now) for n in range(workers)]
+        self._workers = [Worker(Entry(str(n)), lambda: self._now) for n in range(workers)]
         registry = Registry(self._workers)
         for worker in self._workers:
             registry.set_models(worker, [{"id": "m"}])

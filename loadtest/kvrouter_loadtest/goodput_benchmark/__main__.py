@@ -15,7 +15,7 @@ from kvrouter.errors import InputError
 from kvrouter_loadtest.baselines import RIVALS
 from kvrouter_loadtest.goodput_benchmark.cases import cases
 from kvrouter_loadtest.goodput_benchmark.contest import Score, scores
-from kvrouter_loadtest.goodput_benchmark.episodes import low_load_ttft, overload
+from kvrouter_loadtest.goodput_benchmark.episodes import low_load_ttft, overload, two_nodes_ttft
 from kvrouter_loadtest.goodput_benchmark.tables import parts
 from kvrouter_loadtest.goodput_benchmark.workloads import TRACES, workload
 from kvrouter_loadtest.options import add_output_options, count
@@ -68,6 +68,10 @@ def main() -> None:
         for seed in range(1, args.seeds + 1):
             for policy in ("goodput", rival[0]["contender"]):
                 episodes[f"overload: {policy}, {seed}"] = partial(overload, args.traces, policy, rate, seed)
+            for pairing, labelled in (("by node", True), ("blind to nodes", False)):
+                episodes[f"two nodes: {pairing}, {seed}"] = partial(
+                    two_nodes_ttft, args.traces, labelled, seed
+                )
             for policy in ("goodput", *RIVALS):
                 episodes[f"low load: {policy}, {seed}"] = partial(
                     low_load_ttft, args.traces, policy, rate, seed

@@ -1,18 +1,19 @@
-"""Runs at a set rate: an overload and its end, and low load."""
+"""Runs at a set rate: an overload and its end, low load, and transfers between nodes."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvrouter_loadtest.baselines import policy_named
-from kvrouter_loadtest.goodput_benchmark.cases import FLEET, SLOS
+from kvrouter_loadtest.goodput_benchmark.cases import ENGINE, FLEET, SLOS
 from kvrouter_loadtest.goodput_benchmark.workloads import TUNING_SHARE, workload
 from kvrouter_loadtest.measures import summarize
-from kvrouter_loadtest.simulator import simulate
+from kvrouter_loadtest.simulator import Fleet, simulate
 from kvrouter_loadtest.simulator.search import Goal, repeated, trial
 
 OVERLOAD_MINUTES, CALM_MINUTES = 20, 3
 # Times the rate that the best rival can hold.
 OVERLOAD, CALM, LOW_LOAD = 2.0, 0.8, 0.25
+TWO_NODES_RATE = 12.0
 
 
 @dataclass(frozen=True)
@@ -43,3 +44,13 @@ def low_load_ttft(traces: Path, policy: str, rival_rate: float, seed: int) -> fl
     result = trial(trace, FLEET, policy_named(policy), goal, TUNING_SHARE)
     assert result
     return summarize(result.outcomes, goal.slo).ttft.mean
+
+
+def two_nodes_ttft(traces: Path, labelled: bool, seed: int) -> tuple[float, float]:
+    """The mean and the p90. Each node has four prefillers and four decoders, and every request is split."""
+    fleet = Fleet(ENGINE, prefill=8, decode=8, always_split=True, gbps=100, spread=True, labelled=labelled)
+    trace, goal = workload("conversation", traces, TWO_NODES_RATE, seed), Goal(SLOS["A"], attainment=0)
+    result = trial(trace, fleet, policy_named("goodput"), goal, TUNING_SHARE)
+    assert result
+    ttft = summarize(result.outcomes, goal.slo).ttft
+    return ttft.mean, ttft.p90

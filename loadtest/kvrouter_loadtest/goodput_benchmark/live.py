@@ -40,7 +40,7 @@ async def _describe(urls: Sequence[str]) -> tuple[str, list[str]]:
         block_size = read_metrics((await http.get(f"{urls[0]}/metrics")).content).block_size
         flags = ["--kv-event-model", model, "--kv-event-block-size", str(block_size)]
         for url in urls:
-            (source,) = read_event_sources((await http.get(f"{url}/kv_event_sources")).json(), url)
+            (source,) = read_event_sources((await http.get(f"{url}/kv_event_sources")).json(), url).values()
             flags += ["--kv-event-source", f"{url}={source.endpoint}"]
             flags += ["--kv-event-replay-source", f"{url}={source.replay_endpoint}"]
     return model, flags

@@ -26,7 +26,14 @@ def parts(results: Results) -> list[Part]:
     for title, (ours, theirs) in _CONTESTS.items():
         if rows := [row for case in cases() for row in _contest(results, case, ours, theirs)]:
             found.append(Table(["Case", "Rival", "req/s", "kvrouter", "Ratio", "By seed"], rows, title))
-    return [*found, *_costs(results), *_ratios(results), *_overload(results), *_low_load(results)]
+    return [
+        *found,
+        *_costs(results),
+        *_ratios(results),
+        *_overload(results),
+        *_low_load(results),
+        *_two_nodes(results),
+    ]
 
 
 def _sides(results: Results, case: Case, ours: str, theirs: str) -> tuple[Any, Any]:
@@ -105,3 +112,12 @@ def _low_load(results: Results) -> Iterator[Table]:
     if runs := _by_policy(results, "low load: "):
         rows = [[policy, milliseconds(mean(ttfts))] for policy, ttfts in runs.items()]
         yield Table(["Policy", "Mean TTFT"], rows, "At a quarter of the rival's limit")
+
+
+def _two_nodes(results: Results) -> Iterator[Table]:
+    if runs := _by_policy(results, "two nodes: "):
+        rows = [
+            [name, *(milliseconds(mean(each)) for each in zip(*seeds, strict=True))]
+            for name, seeds in runs.items()
+        ]
+        yield Table(["Pairing", "Mean TTFT", "p90"], rows, "Two nodes, 100 Gbps apart")

@@ -3,11 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from kvrouter.fleet.worker import Role
+from kvrouter.fleet.entry import Role
+from kvrouter.fleet.topology import LINK_EFFICIENCY
 from kvrouter_loadtest.engine import EngineConfig, Link, VirtualClock
-
-# Of a link's nominal rate, what is left for KV.
-LINK_EFFICIENCY = 0.8
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +21,12 @@ class Fleet:
     # Into each worker from its own node, and into each node from the others.
     node_gbps: float = 3600.0
     gbps: float = 400.0
+    spread: bool = False  # workers are dealt out over the nodes, rather than fill them in order
+    labelled: bool = True  # the router is told the nodes
+
+    def node_of(self, number: int) -> int:
+        per_node = max(1, self.gpus_per_node // self.engine.tensor_parallel_size)
+        return number % -(-len(self.roles) // per_node) if self.spread else number // per_node
 
     @property
     def roles(self) -> list[Role]:
@@ -48,16 +52,15 @@ class Fleet:
 
 
 class Network:
-    """Workers fill the nodes in order. Transfers into one worker or node share its link."""
+    """Transfers into one worker or node share its link."""
 
     def __init__(self, fleet: Fleet, clock: VirtualClock) -> None:
         self._fleet, self._clock = fleet, clock
-        self._per_node = max(1, fleet.gpus_per_node // fleet.engine.tensor_parallel_size)
         self._links: dict[tuple[bool, int], Link] = {}
 
     def link(self, source: int, target: int) -> Link:
-        local = source // self._per_node == target // self._per_node
-        key = (local, target if local else target // self._per_node)
+        local = self._fleet.node_of(source) == (node := self._fleet.node_of(target))
+        key = (local, target if local else node)
         if key not in self._links:
             gbps = self._fleet.node_gbps if local else self._fleet.gbps
             self._links[key] = Link(self._clock, gbps * 1e9 / 8 * LINK_EFFICIENCY)

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 
 from kvrouter import Policy
+from kvrouter.fleet.entry import Entry
 from kvrouter.fleet.registry import Registry
+from kvrouter.fleet.topology import Bandwidths
 from kvrouter.fleet.worker import Worker
 from kvrouter.scheduling.peers import Peers
 from kvrouter.scheduling.queue import Scheduler
@@ -22,10 +24,11 @@ class Replica:
     ) -> None:
         """`others` is the list of all replicas, which this one is about to join."""
         self.workers: list[SimulatedWorker] = [
-            SimulatedWorker(n, role, fleet.engine, clock, others[0].workers[n] if others else None)
+            SimulatedWorker(n, entry, fleet.engine, clock, others[0].workers[n] if others else None)
             for n, role in enumerate(fleet.roles)
+            for entry in [Entry(f"worker-{n}", role, node=str(fleet.node_of(n) * fleet.labelled))]
         ]
-        registry = Registry(self.workers)
+        registry = Registry(self.workers, Bandwidths(fleet.node_gbps, fleet.gbps))
         for worker in self.workers:
             registry.set_models(worker, [{"id": MODEL}])
             registry.set_healthy(worker, True)

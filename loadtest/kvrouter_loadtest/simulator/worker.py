@@ -3,9 +3,10 @@
 from collections.abc import Collection
 from functools import partial
 
+from kvrouter.fleet.entry import Entry
 from kvrouter.fleet.ledger import Flight
 from kvrouter.fleet.reports import Report
-from kvrouter.fleet.worker import Role, Worker
+from kvrouter.fleet.worker import Worker
 from kvrouter.index.events import Removed, Stored
 from kvrouter_loadtest.engine import BlocksStored, CacheEvent, Engine, EngineConfig, Sequence, VirtualClock
 
@@ -19,13 +20,13 @@ class SimulatedWorker(Worker):
     def __init__(
         self,
         number: int,
-        role: Role,
+        entry: Entry,
         config: EngineConfig,
         clock: VirtualClock,
         first: "SimulatedWorker | None" = None,
     ) -> None:
         """`first` is another replica's view of the same worker."""
-        super().__init__(f"worker-{number}", role, lambda: clock.now)
+        super().__init__(entry, lambda: clock.now)
         self.number = number
         self.engine: Engine = first.engine if first else Engine(config, clock, on_events=self._publish)
         self._views: list[SimulatedWorker] = first._views if first else []

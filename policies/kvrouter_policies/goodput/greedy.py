@@ -1,5 +1,6 @@
 """Without an SLO: at once, to the worker or the pair with the least predicted cost in seconds."""
 
+from collections.abc import Iterator
 from itertools import count
 from weakref import WeakKeyDictionary
 
@@ -13,8 +14,8 @@ PREFILL_HARM = 3.0
 STALL_HARM = 0.3
 # Keeps a noisy model from calling everything a tie.
 MAX_TIE = 0.1
-# Of the workers that could take a leg.
-MAX_WEIGHED = 12
+# Of the workers that could take a leg, and of the nodes that could prefill.
+MAX_WEIGHED, MAX_NODES = 12, 4
 
 
 class Option(Struct):
@@ -33,17 +34,25 @@ class Greedy:
         workers = request.shortlist(request.workers, MAX_WEIGHED)
         options = [_prefill(request, worker, worker.step_seconds(request)) for worker in workers]
         if request.prefillers:
-            # A transfer costs the same from any prefiller, so the best one is best for every decoder.
-            prefillers, decoders = (
-                request.shortlist(each, MAX_WEIGHED) for each in (request.prefillers, request.decoders)
-            )
-            prefill = self._best([_prefill(request, worker, 0.0) for worker in prefillers], request)
-            decoders = [each for each in decoders if each is not prefill.worker] or decoders
-            options += [_split(request, prefill, decoder) for decoder in decoders]
+            options += self._splits(request)
         best = self._best(options, request)
         for worker in filter(None, (best.worker, best.prefiller)):
             self._last_turn[worker] = next(self._turns)
         return Send(request, best.worker, best.prefiller)
+
+    def _splits(self, request: Request) -> Iterator[Option]:
+        """A transfer costs much the same from anywhere on one node, so each node's best prefiller will do."""
+        by_node: dict[str, list[Option]] = {}
+        for worker in request.shortlist(request.prefillers, MAX_WEIGHED):
+            by_node.setdefault(worker.node, []).append(_prefill(request, worker, 0.0))
+        prefills = [self._best(options, request) for options in by_node.values()]
+        decoders = request.shortlist(request.decoders, MAX_WEIGHED)
+        for prefill in sorted(prefills, key=lambda option: option.seconds)[:MAX_NODES]:
+            others = [each for each in decoders if each is not prefill.worker] or decoders
+            # The prefill is added afterwards, or it would drown the transfers in the tie.
+            best = self._best([_handover(request, prefill.worker, decoder) for decoder in others], request)
+            best.seconds += prefill.seconds
+            yield best
 
     def _best(self, options: list[Option], request: Request) -> Option:
         if len(options) == 1:
@@ -85,6 +94,6 @@ def _prefill(request: Request, worker: Worker, tpot: float) -> Option:
     return Option(worker, None, wait + worker.prefill_seconds(request) * weight, tpot)
 
 
-def _split(request: Request, prefill: Option, decoder: Worker) -> Option:
-    handover = decoder.transfer_seconds(request, prefill.worker) + _admission_seconds(request, decoder)
-    return Option(decoder, prefill.worker, prefill.seconds + handover, decoder.step_seconds(request))
+def _handover(request: Request, prefiller: Worker, decoder: Worker) -> Option:
+    seconds = decoder.transfer_seconds(request, prefiller) + _admission_seconds(request, decoder)
+    return Option(decoder, prefiller, seconds, decoder.step_seconds(request))

@@ -55,4 +55,4 @@ def _gatherer(steps: dict[Worker, float], worker: Worker, gap: float) -> Worker 
         for each, step in steps.items()
         if step <= GATHERED_SHARE * gap and each.decoding > worker.decoding
     ]
-    return max(busier, key=lambda each: each.decoding, default=None)
+    return max(busier, key=lambda each: (each.node == worker.node, each.decoding), default=None)

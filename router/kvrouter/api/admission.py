@@ -77,16 +77,25 @@ class Visit:
 class Admission:
     def __init__(self, settings: Settings) -> None:
         self.total = Usage(settings.max_waiting_bytes // settings.processes)
-        names = dict.fromkeys(key.tenant for key in settings.client_keys)
-        self.tenants = {name: Usage(self.total.max_bytes // min(len(names), 2)) for name in names}
-        # Looked up by digest, so that the time taken tells nothing of a key.
-        self._keys = {
-            _digest(key.key.encode()): Key(key, self.tenants[key.tenant]) for key in settings.client_keys
-        }
+        self.tenants: dict[str, Usage] = {}
+        self._keys: dict[bytes, Key] = {}
+        self.configure(settings)
         self._worker_key = (
             [(b"authorization", f"Bearer {settings.api_key}".encode())] if settings.api_key else []
         )
+
+    def configure(self, settings: Settings) -> None:
+        """A tenant or a key that stays keeps its counts."""
         self._isolated = settings.isolate_tenants
+        self.tenants = {key.tenant: self.tenants.get(key.tenant, Usage(0)) for key in settings.client_keys}
+        for tenant in self.tenants.values():
+            tenant.max_bytes = self.total.max_bytes // min(len(self.tenants), 2)
+        before, self._keys = self._keys, {}
+        for given in settings.client_keys:
+            # Looked up by digest, so that the time taken tells nothing of a key.
+            digest, tenant = _digest(given.key.encode()), self.tenants[given.tenant]
+            key = self._keys[digest] = before.get(digest) or Key(given, tenant)
+            key.settings, key.tenant = given, tenant
 
     def authenticate(self, headers: Headers) -> Key | None:
         """None if the router has no client keys. Raises ApiError."""

@@ -1,6 +1,7 @@
 """Turns a client's HTTP request into a call that can be scheduled."""
 
 import asyncio
+from urllib.parse import parse_qsl
 
 import msgspec
 from xxhash import xxh3_64_intdigest
@@ -11,19 +12,20 @@ from kvrouter.api.exchange import Exchange
 from kvrouter.api.forms import read_form
 from kvrouter.api.sanitize import without_transfer_params
 from kvrouter.api.targets import Targets
-from kvrouter.dispatch.connectors import is_plain_generation
+from kvrouter.dispatch.call import Call
 from kvrouter.dispatch.headers import find
-from kvrouter.dispatch.legs import Call
+from kvrouter.dispatch.splitting import is_plain_generation
 from kvrouter.fleet.registry import Model, Registry
 from kvrouter.fleet.upstream import Headers
 from kvrouter.prompt.body import REMOVE, Body, BodyError, check_nesting
-from kvrouter.prompt.encoder import COMPLETIONS, RUNS_NO_MODEL
+from kvrouter.prompt.encoder import COMPLETIONS, RESPONSES, RUNS_NO_MODEL
 from kvrouter.prompt.keys import Prompt
 from kvrouter.prompt.reader import PromptReader
 from kvrouter.scheduling.contract import SLO
 from kvrouter.scheduling.queue import Ticket
 
 COMPLETION_ROUTES = ("/v1/chat/completions", "/v1/completions")
+REALTIME = "/v1/realtime"
 FORM_ROUTES = ("/v1/audio/transcriptions", "/v1/audio/translations")
 _UNSALTED_ROUTES = ("/cohere/v2/chat", "/v2/embed")
 # Room for the longest hub id; a name is echoed in its 404.
@@ -37,6 +39,7 @@ class CallReader:
         self, registry: Registry, prompts: PromptReader, targets: Targets, admission: Admission
     ) -> None:
         self._registry, self._prompts, self._targets, self._admission = registry, prompts, targets, admission
+        self.aliases: dict[str, str] = {}
 
     async def read(self, exchange: Exchange, data: bytes, visit: Visit, response_id: str | None) -> Call:
         """Raises ApiError."""
@@ -48,9 +51,15 @@ class CallReader:
         call = Call(ticket, exchange.method, target, forwarded, data)
         try:
             if response_id is not None:
-                call.seeks, call.data = True, b""
+                self._seek(call, response_id)
+                call.data = b""
+            elif path == REALTIME:
+                name = dict(parse_qsl(query.decode(errors="replace"))).get("model")
+                call.websocket, ticket.streamed, ticket.model = True, True, self._model(name).name
             elif path in FORM_ROUTES:
-                name, call.data = await asyncio.to_thread(read_form, find(headers, b"content-type"), data)
+                name, call.data = await asyncio.to_thread(
+                    read_form, find(headers, b"content-type"), data, self.aliases
+                )
                 ticket.model = self._model(name).name
             else:
                 check_nesting(data)
@@ -61,7 +70,7 @@ class CallReader:
         except BodyError as error:
             raise ApiError(400, f"The request body cannot be parsed: {error}") from None
         # What runs no model must not queue behind prefills.
-        if path not in RUNS_NO_MODEL and response_id is None:
+        if path not in RUNS_NO_MODEL and response_id is None and not call.websocket:
             ticket.slo = self._targets.slo(headers, ticket.prompt_tokens, visit)
         ticket.session = _session(headers, call.body)
         return call
@@ -79,7 +88,9 @@ class CallReader:
 
     async def _read_json(self, call: Call, path: str, body: Body) -> None:
         ticket, model = call.ticket, self._model(body.get("model"))
-        if path == "/v1/responses" and "request_id" in body.fields:
+        if self.aliases and model.name and body.get("model") != model.name:
+            body = Body(body.edited({"model": model.name}))
+        if path == RESPONSES and "request_id" in body.fields:
             body = Body(body.edited({"request_id": REMOVE}))  # on this route it beats the router's header
         call.body, call.data = body, body.data
         ticket.model = model.name
@@ -89,17 +100,25 @@ class CallReader:
         limit = body.get("max_completion_tokens") if path != COMPLETIONS else None
         limit = limit or body.get("max_tokens") or body.get("max_output_tokens")
         ticket.max_tokens = limit if type(limit) is int and limit > 0 else None
-        if path in COMPLETION_ROUTES:
-            call.ends_with_done = True
-            ticket.plain = is_plain_generation(body)
-        elif path == "/v1/responses":
-            call.seeks = body.get("previous_response_id") is not None
+        call.ends_with_done, ticket.plain = path in COMPLETION_ROUTES, is_plain_generation(path, body)
+        if path == RESPONSES and (previous := body.get("previous_response_id")) is not None:
+            self._seek(call, str(previous))
+
+    def _seek(self, call: Call, response_id: str) -> None:
+        """An id that names no worker was not made through a router, and is tried on each."""
+        call.seeks, tag, workers = (
+            True,
+            response_id.rpartition("_")[2][:8].encode(errors="replace"),
+            self._registry.workers,
+        )
+        if any(worker.tag == tag for worker in workers):
+            call.ticket.excluded = tuple(worker for worker in workers if worker.tag != tag)
 
     def _model(self, name: object) -> Model:
         """vLLM lets a request leave the model out."""
         if not name or not isinstance(name, str):
             return self._registry.any_model
-        if (model := self._registry.models.get(name)) is not None:
+        if (model := self._registry.models.get(self.aliases.get(name, name))) is not None:
             return model
         if not self._registry.models:
             raise ApiError(503, "No worker is up yet.")

@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from http import HTTPStatus
 from urllib.parse import unquote
 
@@ -95,6 +97,21 @@ class Exchange(Client):
             chunk, self._head = self._head + chunk, b""
         if not self._transport.is_closing():
             self._transport.write(chunk)
+
+    @contextmanager
+    def switched_to(self, protocol: asyncio.Protocol) -> Iterator[None]:
+        transport, http = self._transport, self._transport.get_protocol()
+        self.status, self.keep_alive = 101, False
+        transport.set_protocol(protocol)
+        protocol.connection_made(transport)
+        try:
+            yield
+        finally:
+            if transport.is_closing():
+                self.task = None  # it has nothing left to be interrupted in
+                http.connection_lost(None)
+            else:
+                transport.set_protocol(http)
 
     async def drained(self) -> None:
         while self.blocked:

@@ -1,5 +1,6 @@
 """Reads the multipart forms of the audio routes, with the parser that vLLM itself uses."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from python_multipart.exceptions import FormParserError
@@ -26,7 +27,7 @@ class _Part:
         return b"--%b\r\n%b\r\n%b\r\n" % (boundary, head, bytes(self.data))
 
 
-def read_form(content_type: bytes, data: bytes) -> tuple[str, bytes]:
+def read_form(content_type: bytes, data: bytes, aliases: Mapping[str, str]) -> tuple[str, bytes]:
     """The model that a form names, and the form without transfer parameters. Raises BodyError."""
     boundary = parse_options_header(content_type)[1].get(b"boundary")
     if not boundary:
@@ -35,6 +36,8 @@ def read_form(content_type: bytes, data: bytes) -> tuple[str, bytes]:
     for part in parts:
         if part.name == b"model":
             model = part.data.decode(errors="replace")
+            if model in aliases:
+                part.data[:], edited = aliases[model].encode(), True
         elif part.name == b"vllm_xargs" and part.data:
             extra = Body(bytes(part.data))
             if (clean := without_transfer_params(extra)) is not extra:

@@ -9,16 +9,25 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from kvrouter.api.admin import Admin
 from kvrouter.api.errors import ApiError
 from kvrouter.api.probes import JSON, Page, Probes
 from kvrouter.telemetry.status import Status
 
 
-def operator_app(status: Status, probes: Probes) -> Starlette:
+def operator_app(status: Status, probes: Probes, admin: Admin) -> Starlette:
     async def report(request: Request) -> Response:
         return json_response(status.report())
 
-    routes = [Route("/status", report), *(_page_route(path, page) for path, page in probes.pages.items())]
+    async def workers(request: Request) -> Response:
+        admin.authorize(request)
+        return json_response(await admin.workers(request))
+
+    routes = [
+        Route("/admin/workers", workers, methods=["GET", "POST", "DELETE"]),
+        Route("/status", report),
+        *(_page_route(path, page) for path, page in probes.pages.items()),
+    ]
     return Starlette(routes=routes, exception_handlers={HTTPException: _refuse})
 
 

@@ -9,9 +9,9 @@ from kvrouter.api.calls import CallReader
 from kvrouter.api.errors import ApiError, send_error
 from kvrouter.api.exchange import CLIENT_LEFT, Exchange
 from kvrouter.api.upload import read_body
+from kvrouter.dispatch.call import Call
 from kvrouter.dispatch.dispatcher import Dispatcher
 from kvrouter.dispatch.failures import NotResumable, NoWorker, Refused, WorkerFailed
-from kvrouter.dispatch.legs import Call
 from kvrouter.fleet.upstream import OutOfSockets
 from kvrouter.telemetry.metrics import Metrics
 from kvrouter.telemetry.recorder import Recorder, Tally

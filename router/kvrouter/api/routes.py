@@ -2,16 +2,17 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 
 import msgspec
 
 from kvrouter.api.admission import Admission
-from kvrouter.api.calls import COMPLETION_ROUTES, FORM_ROUTES
+from kvrouter.api.calls import COMPLETION_ROUTES, FORM_ROUTES, REALTIME
 from kvrouter.api.errors import ApiError, send_error
 from kvrouter.api.exchange import Exchange
 from kvrouter.api.probes import JSON, Page, Probes
 from kvrouter.api.proxy import Proxy
+from kvrouter.dispatch.headers import find
 from kvrouter.fleet.registry import Registry
 from kvrouter.telemetry.metrics import Metrics
 
@@ -54,13 +55,18 @@ class PublicRoutes:
         discovered: asyncio.Event,
         probes: Probes,
         metrics: Metrics,
+        aliases: Mapping[str, str],
     ) -> None:
         self._proxy, self._admission, self._registry = proxy, admission, registry
-        self._discovered, self._metrics = discovered, metrics
+        self._discovered, self._metrics, self._aliases = discovered, metrics, aliases
         self._pages = {**probes.pages, "/v1/models": self._models}
 
     def __call__(self, exchange: Exchange) -> Awaitable[None]:
         if exchange.method == b"POST" and exchange.path in FORWARDED_ROUTES:
+            return self._proxy.forward(exchange)
+        if (exchange.method, exchange.path) == (b"GET", REALTIME) and find(
+            exchange.headers, b"upgrade"
+        ).lower() == b"websocket":
             return self._proxy.forward(exchange)
         stored = _STORED_RESPONSE.fullmatch(exchange.path)
         if stored and exchange.method == (b"POST" if stored[2] else b"GET"):
@@ -87,5 +93,9 @@ class PublicRoutes:
 
     async def _models(self) -> Page:
         await self._discovered.wait()
-        entries = [model.entry for model in self._registry.models.values()]
+        models = self._registry.models
+        entries = [model.entry for model in models.values()]
+        entries += [
+            models[name].entry | {"id": alias} for alias, name in self._aliases.items() if name in models
+        ]
         return 200, JSON, msgspec.json.encode({"object": "list", "data": entries})

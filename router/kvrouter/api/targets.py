@@ -17,6 +17,9 @@ _HEADERS = {b"x-slo-" + name.replace("_", "-").encode(): name for name in _TARGE
 
 class Targets:
     def __init__(self, settings: Settings) -> None:
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
         self._max_wait = settings.queue_timeout_secs
         self._default = SloClass(**{name: getattr(settings, f"slo_{name}") for name in _TARGETS})
         self._classes = {
@@ -33,7 +36,9 @@ class Targets:
         if not (asked or visit.key or self._default.ttft_ms_per_token):
             return self._usual
         granted = visit.key and visit.key.settings.slo_class
-        targets = own_class = self._classes[granted.lower().encode()] if granted else self._default
+        targets = own_class = (
+            self._classes.get(granted.lower().encode(), self._default) if granted else self._default
+        )
         if (name := asked.get(_CLASS_HEADER)) is not None:
             if name.lower() not in self._classes:
                 raise ApiError(400, "X-SLO-Class names no class of this router.")

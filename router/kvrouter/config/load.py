@@ -7,14 +7,17 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
+from msgspec import structs
 
 from kvrouter.config.file import read_file
-from kvrouter.config.settings import Settings, WorkerSettings
+from kvrouter.config.settings import Settings
 from kvrouter.errors import InputError
-from kvrouter.fleet.worker import Role
+from kvrouter.fleet.entry import Entry, Role
 from kvrouter.index.redis_url import read_redis_url
 
 _FLEET_KEYS = {"worker_urls": Role.COLOCATED, "prefill": Role.PREFILL, "decode": Role.DECODE}
+DNS_SCHEME = "dns+http"
+_SELECTORS = ("selector", "prefill_selector", "decode_selector")
 _FILE_ONLY = ("workers", "models", "slo_classes", "client_keys")
 _CASELESS = ("log_level", "kv_connector")
 
@@ -56,7 +59,7 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
         text = environment.get(_variable(key), "").strip()
         # Kubernetes sets KVROUTER_PORT=tcp://... in every pod beside a Service of that name.
         if text and key not in _FILE_ONLY and not (key.endswith("port") and text.startswith("tcp://")):
-            values[key] = text.replace(",", " ").split() if key in _FLEET_KEYS else text
+            values[key] = text.replace(",", " ").split() if key in (*_FLEET_KEYS, *_SELECTORS) else text
     return values
 
 
@@ -70,25 +73,36 @@ def _convert(values: Mapping[str, Any], prefix: str, name: str | None = None) ->
         raise InputError(f"{prefix}{name or where.strip('`$.')}: {problem}") from None
 
 
-def _fleet(settings: Settings, listed: list[WorkerSettings]) -> list[WorkerSettings]:
-    """A worker that a flag names keeps the event source that the file gives it."""
-    events = {_worker_url(worker.url): worker.kv_events for worker in listed}
-    named = [(url, role) for key, role in _FLEET_KEYS.items() for url in getattr(settings, key)]
-    fleet: dict[str, WorkerSettings] = {}
-    for text, role in named + [(worker.url, worker.role) for worker in settings.workers]:
-        url = _worker_url(text)
-        if url in fleet and fleet[url].role is not role:
-            raise InputError(f"worker {url} has two roles: {fleet[url].role} and {role}")
-        fleet[url] = WorkerSettings(url, role, events.get(url))
+def _fleet(settings: Settings, listed: list[Entry]) -> list[Entry]:
+    """A worker that a flag names keeps all that the file says of it but its role."""
+    described = {worker_url(entry.url): entry for entry in listed}
+    named = list(settings.workers)
+    for key, role in _FLEET_KEYS.items():
+        words = getattr(settings, key)
+        for word, following in zip(words, [*words[1:], ""], strict=False):
+            # As in vllm-router, a bootstrap port, or "none", may follow a prefiller's URL.
+            if not (role is Role.PREFILL and (word.isdigit() or word.lower() == "none")):
+                entry = described.get(worker_url(word), Entry(word))
+                port = int(following) if following.isdecimal() else entry.bootstrap_port
+                named.insert(
+                    len(named) - len(settings.workers), structs.replace(entry, role=role, bootstrap_port=port)
+                )
+    fleet: dict[str, Entry] = {}
+    for entry in named:
+        url = worker_url(entry.url)
+        if url in fleet and fleet[url].role is not entry.role:
+            raise InputError(f"worker {url} has two roles: {fleet[url].role} and {entry.role}")
+        fleet[url] = structs.replace(entry, url=url)
     return list(fleet.values())
 
 
-def _worker_url(text: str) -> str:
+def worker_url(text: str) -> str:
+    """Raises InputError."""
     if "@" in text:
         raise InputError("a worker URL cannot hold credentials; give the workers' key with --api-key")
     try:
         parts = urlsplit(text.strip())
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        valid = parts.scheme in ("http", "https", DNS_SCHEME) and parts.hostname and parts.port != 0
     except ValueError:
         valid = False
     if not valid or parts.query or parts.fragment or not re.fullmatch(r"[!-~]*", parts.netloc + parts.path):
@@ -121,6 +135,15 @@ def _check_keys(settings: Settings) -> None:
         seen.add(entry.key)
 
 
+def _check_discovery(settings: Settings) -> None:
+    labels = [label for key in _SELECTORS for label in getattr(settings, key)]
+    if settings.service_discovery != bool(labels):
+        raise InputError("--service-discovery goes with --selector, --prefill-selector or --decode-selector")
+    for label in labels:
+        if not re.fullmatch(r"[\w./-]+=[\w.-]*", label):
+            raise InputError(f"{label!r} is not a label; write it like app=vllm")
+
+
 def _check(settings: Settings) -> None:
     if settings.redis_url:
         read_redis_url(settings.redis_url)
@@ -129,9 +152,17 @@ def _check(settings: Settings) -> None:
     if settings.record and settings.processes > 1:
         raise InputError("--record needs --processes 1: each process would give the same prompt other ids")
     _check_keys(settings)
+    _check_discovery(settings)
     roles = {worker.role for worker in settings.workers}
+    if settings.service_discovery or any(
+        worker.url.startswith(DNS_SCHEME) for worker in settings.workers if worker.role is Role.ANY
+    ):
+        roles |= {Role.PREFILL, Role.DECODE}
     if not roles:
         raise InputError("no workers: give --worker-urls URL..., or --prefill URL and --decode URL")
+    aliases = [alias for model in settings.models.values() for alias in model.aliases]
+    if repeated := [alias for alias in aliases if aliases.count(alias) > 1 or alias in settings.models]:
+        raise InputError(f"the alias {repeated[0]!r} names two models")
     if Role.ANY in roles and sum(worker.role is not Role.COLOCATED for worker in settings.workers) > 1:
         roles |= {Role.PREFILL, Role.DECODE}
     if settings.vllm_pd_disaggregation and not roles >= {Role.PREFILL, Role.DECODE}:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from kvrouter.fleet.worker import Role
+from kvrouter.fleet.entry import Entry
 
 
 def _help(text: str, metavar: str | None = None, **limits: Any) -> Meta:
@@ -15,21 +15,11 @@ _Positive = Annotated[float, Meta(gt=0, le=1e9)]
 _Port = Annotated[int, Meta(ge=0, le=65535)]
 
 
-class KvEvents(Struct, forbid_unknown_fields=True):
-    endpoint: str
-    replay_endpoint: str | None = None
-
-
-class WorkerSettings(Struct, forbid_unknown_fields=True):
-    url: str
-    role: Role = Role.COLOCATED
-    kv_events: KvEvents | None = None
-
-
 class ModelSettings(Struct, forbid_unknown_fields=True):
     tokenizer: str | None = None
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    aliases: list[str] = []
 
 
 class SloClass(Struct, forbid_unknown_fields=True):
@@ -53,7 +43,18 @@ class Settings(Struct, forbid_unknown_fields=True):
     prefill: Annotated[list[str], _help("a prefill worker; repeatable", "URL")] = []
     decode: Annotated[list[str], _help("a decode worker; repeatable", "URL")] = []
     vllm_pd_disaggregation: Annotated[bool, _help("split every request that can be split")] = False
-    kv_connector: Annotated[Literal["nixl"], _help("how KV moves between workers", "NAME")] = "nixl"
+    kv_connector: Annotated[str, _help("nixl, nixl_push, mooncake, shared_store or a plugin", "NAME")] = (
+        "nixl"
+    )
+    intra_node_gbps: Annotated[_Positive, _help("bandwidth between workers of one node", "GBPS")] = 3600
+    inter_node_gbps: Annotated[_Positive, _help("bandwidth into a node", "GBPS")] = 400
+    inter_zone_gbps: Annotated[_Positive, _help("the same, from another zone", "GBPS")] = 25
+    service_discovery: Annotated[bool, _help("find workers among Kubernetes pods")] = False
+    selector: Annotated[list[str], _help("labels of those pods", "KEY=VALUE")] = []
+    prefill_selector: Annotated[list[str], _help("labels of prefill pods", "KEY=VALUE")] = []
+    decode_selector: Annotated[list[str], _help("labels of decode pods", "KEY=VALUE")] = []
+    service_discovery_namespace: Annotated[str | None, _help("theirs, if not the router's", "NAME")] = None
+    service_discovery_port: Annotated[_Port, _help("the port of their API", "PORT")] = 8000
     policy: Annotated[
         str,
         _help("goodput, cache_aware, consistent_hash, round_robin, random, power_of_two or a plugin", "NAME"),
@@ -90,6 +91,9 @@ class Settings(Struct, forbid_unknown_fields=True):
     processes: Annotated[int, _help("how many cores to serve that port with", "N", ge=1, le=64)] = 1
     prometheus_host: Annotated[str, _help("address for operators", "HOST")] = "127.0.0.1"
     prometheus_port: Annotated[_Port, _help("port for operators: /metrics and /status", "PORT")] = 29000
+    admin_key: Annotated[str | None, _help("for the admin API, unless that port is on loopback", "KEY")] = (
+        None
+    )
     max_payload_size: Annotated[int, _help("largest request body", "BYTES", gt=0)] = 512 << 20
     max_waiting_bytes: Annotated[int, _help("of all open requests' bodies together", "BYTES", gt=0)] = 2 << 30
     request_timeout_secs: Annotated[_Positive, _help("longest that a request may take", "S")] = 1800
@@ -103,7 +107,7 @@ class Settings(Struct, forbid_unknown_fields=True):
         Literal["debug", "info", "warning", "error", "critical"],
         _help("debug, info, warning, error or critical", "LEVEL"),
     ] = "info"
-    workers: list[WorkerSettings] = []
+    workers: list[Entry] = []
     models: dict[str, ModelSettings] = {}
     slo_classes: dict[str, SloClass] = {}
     client_keys: list[ClientKey] = []

@@ -1,6 +1,8 @@
 """The client's end of one request, and how far its reply has come."""
 
+import asyncio
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from kvrouter.dispatch import sse
 from kvrouter.dispatch.transcript import Transcript
@@ -30,6 +32,10 @@ class Client:
 
     async def drained(self) -> None:
         """Wait while it is blocked."""
+
+    def switched_to(self, protocol: asyncio.Protocol) -> AbstractContextManager[None]:
+        """Meanwhile its connection is that protocol's."""
+        raise NotImplementedError
 
     def reply(self, status: int, headers: Headers, body: bytes) -> None:
         self.start(status, headers, len(body))

@@ -1,99 +1,94 @@
 """KV connectors: what a prefill leg and a decode leg must say so that the KV moves between them."""
 
-from typing import Protocol
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
 
-from msgspec import Raw
-
-from kvrouter.prompt.body import REMOVE, Body
-
-
-class Connector(Protocol):
-    """A handshake in which the prefiller's reply carries a single-use handle for the decoder."""
-
-    def prefill_body(self, body: Body) -> bytes: ...
-
-    def handle(self, prefill_reply: Body) -> Raw | None:
-        """None if the prefiller pinned nothing."""
-
-    def decode_body(self, body: Body, handle: Raw) -> bytes: ...
-
-    def release_body(self, body: Body, handle: Raw) -> bytes:
-        """A request to a decoder that frees the prefiller's blocks at the least cost."""
+import msgspec
 
 
-class NixlPull:
-    def prefill_body(self, body: Body) -> bytes:
-        asks_for_handle = {
-            "do_remote_decode": True,
-            "do_remote_prefill": False,
-            "remote_engine_id": None,
-            "remote_block_ids": None,
-            "remote_host": None,
-            "remote_port": None,
-        }
-        return _one_token(body, asks_for_handle)
+@dataclass(frozen=True, slots=True)
+class Transfer:
+    """One attempt at a split."""
 
-    def handle(self, prefill_reply: Body) -> Raw | None:
-        return prefill_reply.fields["kv_transfer_params"] if prefill_reply.get("kv_transfer_params") else None
-
-    def decode_body(self, body: Body, handle: Raw) -> bytes:
-        return body.edited({"kv_transfer_params": handle})
-
-    def release_body(self, body: Body, handle: Raw) -> bytes:
-        # vLLM has no release route, and only a read frees the blocks on every version.
-        return _one_token(body, handle)
+    id: str  # also both legs' X-Request-Id
+    prefiller_url: str
+    prefiller_rank: int
+    bootstrap_port: int
+    # For the connector's notes on this prefiller. It is emptied when that restarts, or a transfer fails.
+    known: dict[str, Any]
+    get_json: Callable[[str], Awaitable[Any]]
 
 
-CONNECTORS: dict[str, type[Connector]] = {"nixl": NixlPull}
+class Connector:
+    """Gives each leg's `kv_transfer_params`: any JSON value, JSON text as bytes, or None for none.
 
-
-_NEED_PROMPT_LOGITS = ("prompt_logprobs", "prompt_logprob_token_ids", "routed_experts_prompt_start")
-_RARE = frozenset({"n", "best_of", "use_beam_search", "echo", "prompt_embeds", *_NEED_PROMPT_LOGITS})
-
-
-def is_plain_generation(body: Body) -> bool:
-    """One sequence, which needs nothing of the prompt but its KV.
-
-    One handle serves one sequence, and a decoder has no logits for the prompt. Odd values fail this test
-    too: vLLM may coerce them ("n": "3"), or reject the decode leg without freeing the prefiller's blocks.
+    As it stands it says nothing, which suits workers that share a store.
     """
-    get = body.get
-    limit, minimum = get("max_completion_tokens", get("max_tokens")), get("min_tokens", 0)
-    return (
-        (_RARE.isdisjoint(body.fields) or _rare_fields_are_plain(body))
-        and not _is_batch(body)
-        and type(minimum) is int
-        and (limit is None or (type(limit) is int and limit >= max(minimum, 1)))
-        and ((stream := get("stream", False)) is True or (stream is False and get("stream_options") is None))
+
+    # The prefiller holds its blocks for the decoder, and only a decoder's request frees them early.
+    pins = False
+
+    def prefill_params(self, transfer: Transfer) -> object:
+        return None
+
+    async def concurrent_params(self, transfer: Transfer) -> object:
+        """For a decode leg that starts beside the prefill. With None, it starts afterwards."""
+        return None
+
+    def decode_params(self, transfer: Transfer, returned: bytes | None) -> object:
+        """For a decode leg that starts afterwards. `returned` is the JSON of what the prefiller gave."""
+        return None
+
+
+class NixlPull(Connector):
+    pins = True
+
+    def prefill_params(self, transfer: Transfer) -> object:
+        unknown = dict.fromkeys(("remote_engine_id", "remote_block_ids", "remote_host", "remote_port"))
+        return {"do_remote_decode": True, "do_remote_prefill": False, **unknown}
+
+    def decode_params(self, transfer: Transfer, returned: bytes | None) -> object:
+        return returned
+
+
+class NixlPush(NixlPull):
+    """No route tells of a prefiller's engine id, so its first transfer waits for the prefill to name it."""
+
+    _ADDRESS = (
+        "remote_engine_id",
+        "remote_host",
+        "remote_port",
+        "tp_size",
+        "pp_size",
+        "dcp_size",
+        "transfer_mode",
     )
 
+    async def concurrent_params(self, transfer: Transfer) -> object:
+        flags = {"do_remote_prefill": True, "do_remote_decode": False, "remote_request_id": transfer.id}
+        return flags | transfer.known if transfer.known else None
 
-def _rare_fields_are_plain(body: Body) -> bool:
-    get = body.get
-    return (
-        get("n", 1) == get("best_of", 1) == 1
-        and not (get("use_beam_search") or get("echo") or "prompt_embeds" in body.fields)
-        and all(get(name) is None for name in _NEED_PROMPT_LOGITS)
-    )
-
-
-def _is_batch(body: Body) -> bool:
-    raw = body.fields.get("prompt")
-    # A text, or a long list of ids, need not be decoded to tell.
-    if raw is None or (start := bytes(memoryview(raw)[:2])).startswith(b'"') or start[1:].isdigit():
-        return False
-    prompts = body.get("prompt")
-    return isinstance(prompts, list) and len(prompts) > 1 and not isinstance(prompts[0], int)
+    def decode_params(self, transfer: Transfer, returned: bytes | None) -> object:
+        given = msgspec.json.decode(returned) if returned else {}
+        transfer.known.update((name, given[name]) for name in self._ADDRESS if name in given)
+        return returned
 
 
-def _one_token(body: Body, transfer_params: object) -> bytes:
-    return body.edited(
-        {
-            "max_tokens": 1,
-            "max_completion_tokens": 1 if "max_completion_tokens" in body.fields else REMOVE,
-            "stream": False,
-            "stream_options": REMOVE,
-            "min_tokens": REMOVE,
-            "kv_transfer_params": transfer_params,
+class Mooncake(Connector):
+    def prefill_params(self, transfer: Transfer) -> object:
+        return {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": transfer.id}
+
+    async def concurrent_params(self, transfer: Transfer) -> object:
+        if not transfer.known:
+            host = urlsplit(transfer.prefiller_url).hostname or ""
+            address = f"http://{f'[{host}]' if ':' in host else host}:{transfer.bootstrap_port}"
+            engine = (await transfer.get_json(f"{address}/query"))[str(transfer.prefiller_rank)]["engine_id"]
+            transfer.known.update(remote_bootstrap_addr=address, remote_engine_id=engine)
+        return {
+            "do_remote_prefill": True,
+            "do_remote_decode": False,
+            "transfer_id": transfer.id,
+            **transfer.known,
         }
-    )

@@ -6,9 +6,10 @@ import time
 from collections import Counter
 from functools import partial
 
+from kvrouter.dispatch.call import Call
 from kvrouter.dispatch.client import Client
 from kvrouter.dispatch.failures import ErrorReply, NotResumable, NoWorker, Refused, WorkerFailed
-from kvrouter.dispatch.legs import Call, Legs
+from kvrouter.dispatch.legs import Legs
 from kvrouter.dispatch.resume import Resumer
 from kvrouter.dispatch.retries import Failures, Retries
 from kvrouter.prompt.body import Body, BodyError
@@ -65,7 +66,7 @@ class Dispatcher:
                             return
                         call = rest
                 if failures:
-                    call.ticket.excluded = failures.excluded
+                    call.ticket.excluded, call.ticket.unsplit = failures.excluded, failures.transfer_failed
         finally:
             self._scheduler.release(call.ticket)
         if isinstance(plan, Refuse):

@@ -23,6 +23,10 @@ class ErrorReply(Exception):
         return f"it answered {self.status}"
 
 
+class TransferFailed(Exception):
+    """Before either leg was sent."""
+
+
 class WorkerFailed(Exception):
     def __init__(self, worker: Worker, cause: Exception) -> None:
         super().__init__(str(cause))

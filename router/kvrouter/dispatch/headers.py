@@ -4,6 +4,7 @@ import os
 from binascii import hexlify
 
 from kvrouter.fleet.upstream import Headers
+from kvrouter.fleet.worker import Worker
 
 _HOP_BY_HOP = frozenset(
     {
@@ -49,10 +50,15 @@ def for_client(headers: Headers) -> tuple[Headers, bytes]:
     return _end_to_end(headers, _NOT_FOR_CLIENT), kind
 
 
-def for_worker(headers: Headers, *, readable_reply: bool) -> bytes:
-    """Header lines for one attempt, under a new request id. A reply that we must read is not compressed."""
+def new_request_id(worker: Worker) -> bytes:
+    """A stored response's id is made of this, so any replica can tell from it which worker to ask."""
+    return worker.tag + hexlify(os.urandom(16))
+
+
+def for_worker(headers: Headers, request_id: bytes, *, readable_reply: bool) -> bytes:
+    """Header lines for one attempt. A reply that we must read is not compressed."""
     kept = _end_to_end(headers, _ROUTER_OWNED_IF_READ if readable_reply else _ROUTER_OWNED)
-    return b"%bx-request-id: %b\r\n" % (lines(kept), hexlify(os.urandom(16)))
+    return b"%bx-request-id: %b\r\n" % (lines(kept), request_id)
 
 
 def lines(headers: Headers) -> bytes:

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from kvrouter.dispatch import sse
+from kvrouter.dispatch.call import Call
 from kvrouter.dispatch.failures import NotResumable
-from kvrouter.dispatch.legs import Call
 from kvrouter.fleet.registry import Registry
 from kvrouter.prompt.body import Body
 from kvrouter.prompt.encoder import COMPLETIONS

@@ -3,8 +3,15 @@
 import logging
 from dataclasses import dataclass, field
 
-from kvrouter.dispatch.failures import BUSY_STATUSES, RETRIED_STATUSES, WorkerFailed
+from kvrouter.dispatch.failures import (
+    BUSY_STATUSES,
+    RETRIED_STATUSES,
+    ErrorReply,
+    TransferFailed,
+    WorkerFailed,
+)
 from kvrouter.fleet.ledger import Clock
+from kvrouter.fleet.numbering import REFUSAL
 from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.standing import MAX_STRIKES, Standing
 from kvrouter.fleet.upstream import ConnectError, StaleConnection
@@ -47,8 +54,15 @@ class Retries:
     def allow(self, failures: Failures, failure: WorkerFailed, plan: Plan) -> bool:
         """Take in a failure, and say whether another attempt may follow."""
         worker, status, now = failure.worker, failure.status, self._clock()
+        leg = plan.answer if plan.answer and plan.answer.worker is worker else plan.prefill
+        assert leg
         if status is not None and status not in RETRIED_STATUSES:
-            return False
+            misnamed = isinstance(failure.cause, ErrorReply) and REFUSAL.search(failure.cause.body)
+            failures.count += 1
+            renumbered = (
+                misnamed and worker.numbering and worker.numbering.refused(leg.flight.sent_at or now, now)
+            )
+            return bool(renumbered) and failures.count <= MAX_RETRIES
         if isinstance(failure.cause, ConnectError):
             if worker.healthy:
                 log.warning("%s is down: %s", worker.name, failure)
@@ -56,16 +70,14 @@ class Retries:
             failures.excluded += (worker,)
             return True  # nothing was sent
         log.log(logging.DEBUG if status else logging.WARNING, "%s failed a request: %s", worker.name, failure)
-        leg = plan.answer if plan.answer and plan.answer.worker is worker else plan.prefill
-        assert leg
         source = plan.prefill.worker if plan.prefill and leg is plan.answer else None
-        if source and not failures.transfer_failed and (status == 500 or not source.healthy):
-            # A decoder also fails when its prefiller is lost, so it gets one more chance.
-            failures.transfer_failed = True
-            failures.excluded += (source,)
-            self._registry.rest(source, now)
-            failures.suspects |= {source: source.standing, worker: worker.standing}
-        elif not isinstance(failure.cause, StaleConnection):
+        if source and (status == 500 or isinstance(failure.cause, TransferFailed) or not source.healthy):
+            # Each may be sound, as when they run different versions. The retry needs no transfer.
+            source.coordinates, failures.transfer_failed = {}, True
+            if source.healthy:
+                self._registry.bar(source, worker, now)
+            return True
+        if not isinstance(failure.cause, StaleConnection):
             failures.excluded += (worker,)
             self._registry.rest(worker, now)
             if status not in BUSY_STATUSES:
@@ -87,6 +99,8 @@ class Retries:
         serving = [leg.worker for leg in (plan.prefill, plan.answer) if leg]
         for worker in serving:
             worker.standing.strikes = 0
+        if len(serving) == 2:
+            serving[1].sources.lift(serving[0])
         for worker, standing in failures.suspects.items() if failures else ():
             standing.strikes += worker not in serving
             if standing is worker.standing and standing.strikes >= MAX_STRIKES:

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from kvrouter.dispatch.failures import ErrorReply
+from kvrouter.fleet.numbering import REFUSAL
 
 DONE = b"data: [DONE]\n\n"
 JSON_HEADERS = [(b"content-type", b"application/json")]
@@ -55,7 +56,7 @@ def cut_at_failure(data: bytes) -> tuple[bytes, ErrorReply | None]:
         if error or content.get("type") in ("error", "response.failed"):
             code = error.get("code") if isinstance(error, dict) else None
             status = code if type(code) is int and 400 <= code < 600 else 500
-            if status >= 500 or status == 429:
+            if status >= 500 or status == 429 or REFUSAL.search(event):
                 detail = error or {"message": "The worker failed.", "type": "server_error", "code": status}
                 body = msgspec.json.encode({"error": detail})
                 return data[:start], ErrorReply(status, JSON_HEADERS, body, split_whole(data[start:])[0])

@@ -7,7 +7,7 @@ import re
 
 _CACHED = re.compile(rb'("prompt_tokens_details"\s*:\s*\{(?:[^{}]|\{[^{}]*\})*?"cached_tokens"\s*:\s*)(\d+)')
 _ANTHROPIC_MESSAGE = re.compile(rb'\{"id":"[^"]*","type":"message"')
-_GENERATED = re.compile(rb'"completion_tokens"\s*:\s*(\d{1,9})')
+_GENERATED = re.compile(rb'"(?:completion|output)_tokens"\s*:\s*(\d{1,9})')
 
 
 def was_aborted(reply: bytes) -> bool:
@@ -24,7 +24,8 @@ def cached_tokens(reply: bytes) -> int:
 
 
 def completion_tokens(reply: bytes) -> int:
-    match = _GENERATED.match(reply, max(reply.rfind(b'"completion_tokens"'), 0))
+    at = reply.rfind(b'"completion_tokens"')
+    match = _GENERATED.match(reply, at if at >= 0 else max(reply.rfind(b'"output_tokens"'), 0))
     return int(match[1]) if match else 0
 
 

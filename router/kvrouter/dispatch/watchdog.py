@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Mapping
+from weakref import WeakKeyDictionary
 
 from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.upstream import Pool
@@ -20,13 +21,13 @@ class Watchdog:
     ) -> None:
         self._pools, self._registry = pools, registry
         self._stall_seconds, self._idle_seconds = stall_seconds, idle_seconds
-        self._last_moved: dict[Worker, tuple[object, float]] = {}
+        self._last_moved: WeakKeyDictionary[Worker, tuple[object, float]] = WeakKeyDictionary()
 
     async def run(self) -> None:
         while True:
             await asyncio.sleep(min(1.0, self._stall_seconds / 4, self._idle_seconds / 4))
             now = time.monotonic()
-            for worker, pool in self._pools.items():
+            for worker, pool in list(self._pools.items()):
                 hung = self._stalled(worker, pool, now) and (
                     not worker.healthy
                     or self._registry.eject(worker, "it has requests but makes no progress")

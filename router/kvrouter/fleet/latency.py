@@ -4,6 +4,7 @@ from math import exp, sqrt
 from typing import NamedTuple
 
 from kvrouter.fleet.estimator import Estimator
+from kvrouter.fleet.topology import Bandwidths, Reach
 
 
 class Work(NamedTuple):
@@ -19,7 +20,7 @@ class Work(NamedTuple):
 
 # Seconds per unit, for an 8B model on an H100. Only a starting point.
 PRIOR = Work(5e-3, 2.4e-5, 9e-10, 6.5e-3, 4.5e-8, 2e-5)
-TRANSFER_PRIOR = (1e-2, 5e-6)  # per transfer, per token
+TRANSFER_SECONDS = 1e-2  # besides those for its tokens
 # A step that prefills this many tokens hides this share of a step's fixed time: the reading of the weights.
 HIDING_TOKENS = 256
 HIDDEN_SHARE = 0.75
@@ -33,9 +34,9 @@ SPEED_MEMORY_SECONDS = 120.0
 class ModelLatency:
     """What the workers of one model share."""
 
-    def __init__(self) -> None:
+    def __init__(self, bandwidths: Bandwidths | None = None) -> None:
         self.compute = Estimator(PRIOR)
-        self.transfer = Estimator(TRANSFER_PRIOR)
+        self.transfer = Estimator((TRANSFER_SECONDS, *(bandwidths or Bandwidths()).seconds_per_token()))
         self.mean_prefill_tokens = 1000.0
         self.mean_output_tokens = 256.0
         self.short_output_tokens = 1.0
@@ -80,9 +81,9 @@ class Latency:
         base *= 1 - HIDDEN_SHARE * mixed
         return self.slowness * (base + per_token * context_tokens + per_sequence * sequences)
 
-    def transfer(self, tokens: float) -> float:
-        base, per_token = self.model.transfer.coefficients
-        return base + per_token * tokens
+    def transfer(self, tokens: float, reach: Reach) -> float:
+        coefficients = self.model.transfer.coefficients
+        return coefficients[0] + coefficients[1 + reach] * tokens
 
     def observe(self, work: Work, seconds: float, now: float) -> None:
         if self.model.wants_timing(now):
@@ -90,9 +91,9 @@ class Latency:
             self.slowness *= exp(0.05 * min(max(residual, -1.0), 1.0))
             self.fade(now)
 
-    def observe_transfer(self, tokens: float, seconds: float, now: float) -> None:
+    def observe_transfer(self, tokens: float, reach: Reach, seconds: float, now: float) -> None:
         if self.model.wants_timing(now):
-            self.model.transfer.observe((1, tokens), seconds)
+            self.model.transfer.observe((1, *(tokens * (each is reach) for each in Reach)), seconds)
 
     def fade(self, now: float) -> None:
         if self._faded_at is not None:

@@ -8,6 +8,7 @@ from itertools import count
 from typing import Any
 
 from kvrouter.fleet.latency import HIDDEN_SHARE, HIDING_TOKENS, Latency, Work
+from kvrouter.fleet.topology import Reach
 from kvrouter.prompt.keys import Prompt
 
 Clock = Callable[[], float]
@@ -39,6 +40,8 @@ class Flight:
     timed: bool
     mirrored: bool = False  # it is another replica's
     shared: bool = False  # other replicas have been told of it
+    reach: Reach = Reach.NODE  # of a decode leg's transfer
+    contending_tokens: float = 0.0  # of other transfers on its link, when it began
     number: int = 0
     sent_at: float = 0.0
     first_token_at: float | None = None
@@ -272,7 +275,9 @@ class Ledger:
         if flight.timed and not (self.prefilling or self.foreign_requests or self.latency.model.sated(now)):
             seconds = now - flight.sent_at
             if flight.leg is Leg.DECODE:
-                self.latency.observe_transfer(flight.new_tokens, seconds, now)
+                self.latency.observe_transfer(
+                    flight.new_tokens + flight.contending_tokens, flight.reach, seconds, now
+                )
             elif flight.alone and not self._was_full:
                 # On average it also waits for half of the step in progress.
                 steps = self._chunks(flight) + (0.5 if others else 0)

@@ -1,24 +1,35 @@
-"""Watches one worker: asks what it serves, probes its health and scrapes its load."""
+"""Watches one server: asks what it serves and on how many ranks, probes its health and scrapes its load."""
 
 import asyncio
 import logging
+import ssl
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from contextlib import suppress
+from dataclasses import dataclass
 
 import httpx
 
+from kvrouter.fleet.entry import Entry
+from kvrouter.fleet.numbering import REFUSAL, Numbering
+from kvrouter.fleet.rank import Rank
 from kvrouter.fleet.registry import Registry, base_entry
-from kvrouter.fleet.reports import SCRAPE_SECONDS, read_event_sources, read_metrics, read_models
-from kvrouter.fleet.upstream import OutOfSockets, Pool, UpstreamError
+from kvrouter.fleet.reports import (
+    SCRAPE_SECONDS,
+    Report,
+    event_source,
+    read_event_sources,
+    read_models,
+    read_ranks,
+)
+from kvrouter.fleet.upstream import IDLE_SECONDS, OutOfSockets, Pool, UpstreamError
 from kvrouter.fleet.worker import Worker
-from kvrouter.index.audit import Finding
-from kvrouter.index.events import EventSource
 from kvrouter.index.feed import Feed
+from kvrouter.index.redis_link import RedisLink
 
 log = logging.getLogger("kvrouter.fleet")
 
+TIMEOUT_SECONDS = 5.0
 SCRAPES_PER_PROBE = 8
 # Of all workers together. In a larger fleet each is scraped, and probed, less often.
 MAX_SCRAPES_PER_SECOND = 256
@@ -32,142 +43,207 @@ WARM_UP_SECONDS = 0.5
 EJECTED_SECONDS = 2.0
 
 
+@dataclass(frozen=True)
+class Surroundings:
+    """What all monitors share."""
+
+    registry: Registry
+    pools: MutableMapping[Worker, Pool]
+    redis: RedisLink | None
+    api_key: str | None
+    tls: Callable[[str], ssl.SSLContext]  # for a URL
+    on_models: Callable[[Worker], None]
+    on_wrong_tokens: Callable[[str], None]
+
+
 class Monitor:
-    def __init__(
-        self,
-        worker: Worker,
-        client: httpx.AsyncClient,
-        scrapes: Pool,
-        feed: Feed,
-        event_source: EventSource | None,
-        registry: Registry,
-        on_models: Callable[[Worker], None],
-        on_dead: Callable[[], None],
-        on_wrong_tokens: Callable[[str], None],
-    ) -> None:
-        self.worker, self.feed = worker, feed
+    def __init__(self, entry: Entry, surroundings: Surroundings) -> None:
+        self.entry, self._around, self._registry = entry, surroundings, surroundings.registry
         self.problem: str | None = None
         self.probed = asyncio.Event()
-        self._client, self._scrapes, self._event_source = client, scrapes, event_source
-        self._registry, self._on_models, self._on_dead = registry, on_models, on_dead
-        self._on_wrong_tokens = on_wrong_tokens
-        self.findings: Counter[Finding] = Counter()
+        key, tls = surroundings.api_key, surroundings.tls(entry.url)
+        self._credentials = f"authorization: Bearer {key}\r\n".encode() if key else b""
+        self._client = httpx.AsyncClient(
+            base_url=entry.url,
+            headers={"authorization": f"Bearer {key}"} if key else None,
+            timeout=TIMEOUT_SECONDS,
+            limits=httpx.Limits(keepalive_expiry=IDLE_SECONDS),
+            verify=tls,
+            trust_env=False,  # requests go straight to the worker, so probes must too
+        )
+        self._scrapes = Pool(entry.url, tls)
         self._timeouts = 0
-        self._sources: list[EventSource] = []
         self._sources_known = False
+        self.ranks = [self._rank(0, None)]
+
+    def describe(self, entry: Entry) -> None:
+        self._sources_known &= entry.kv_events == self.entry.kv_events
+        self.entry = entry
+        for rank in self.ranks:
+            self._registry.describe(rank.worker, entry)
 
     async def run(self) -> None:
         while True:
             try:
                 await self._probe()
                 self.probed.set()
-                await (self._watch_load() if self.worker.healthy else asyncio.sleep(RETRY_SECONDS))
+                await (self._watch_load() if self._is_up() else asyncio.sleep(RETRY_SECONDS))
             except Exception:
                 # Whatever a worker answers, its probes must go on.
-                log.exception("Watching %s failed", self.worker.name)
+                log.exception("Watching %s failed", self.entry.url)
                 await asyncio.sleep(SCRAPE_SECONDS * SCRAPES_PER_PROBE)
 
     async def close(self) -> None:
-        await self.feed.close()
+        await self._drop_ranks()
         await self._client.aclose()
         self._scrapes.close()
+
+    def _rank(self, number: int, numbering: Numbering | None) -> Rank:
+        around, url = self._around, self.entry.url
+        worker = Worker(self.entry, time.monotonic, number, numbering)
+        around.pools[worker] = pool = Pool(url, around.tls(url))
+        self._registry.add(worker)
+        return Rank(worker, pool, Feed(worker.name, worker.cache, around.redis), around.on_wrong_tokens)
+
+    async def _drop_ranks(self) -> None:
+        dropped, self.ranks = self.ranks, []
+        for rank in dropped:
+            self._registry.remove(rank.worker)
+        await asyncio.gather(*(rank.close() for rank in dropped))
+
+    def _is_up(self) -> bool:
+        return any(rank.worker.healthy for rank in self.ranks)
+
+    def _is_asleep(self) -> bool:
+        return any(rank.worker.report.asleep for rank in self.ranks)
 
     async def _watch_load(self) -> None:
         """Returns when the next probe is due, which is at once if anything fails."""
         with suppress(httpx.HTTPError):
             for _ in range(SCRAPES_PER_PROBE):
                 await asyncio.sleep(max(SCRAPE_SECONDS, len(self._registry.workers) / MAX_SCRAPES_PER_SECOND))
-                if not self.worker.healthy or self.worker.report.asleep:
+                if not self._is_up() or self._is_asleep():
                     return
                 await self._scrape()
 
     async def _probe(self) -> None:
-        worker = self.worker
         try:
             (await self._client.get("/health")).raise_for_status()
-            if worker.healthy and not worker.report.asleep:
+            if self._is_up() and not self._is_asleep():
                 # Adapters come and go. Only /health can take a worker out.
                 with suppress(httpx.HTTPError, ValueError):
                     await self._list_models()
                     if not self._sources_known and await self._find_event_sources():
-                        self.feed.start(self._sources)
+                        for rank in self.ranks:
+                            rank.feed.start(rank.source)
+                    await self._admit()
             else:
-                await self._join()
+                await self._list_models()
+                await self._scrape()
+                if self._is_asleep():
+                    raise ValueError("it is asleep")
+                await self._admit()
         except (httpx.HTTPError, ValueError) as error:
             self._timeouts = self._timeouts + 1 if isinstance(error, httpx.TimeoutException) else 0
-            if not worker.healthy or self._timeouts in (0, MAX_TIMEOUTS):
-                self._registry.set_healthy(worker, False)
-                self.feed.in_touch = False
-                if (problem := _explain(error)) != self.problem:
-                    log.warning("%s is down: %s", worker.name, problem)
-                self.problem = problem
-                # One that only refuses new connections may be finishing its requests.
-                failing = isinstance(error, httpx.HTTPStatusError) and error.response.is_server_error
-                if self._timeouts or failing or worker.report.asleep:
-                    self._on_dead()
+            if not self._is_up() or self._timeouts in (0, MAX_TIMEOUTS):
+                self._take_out(error)
         else:
             self._timeouts = 0
 
-    async def _join(self) -> None:
-        await self._list_models()
-        await self._scrape()
-        if self.worker.report.asleep:
-            raise ValueError("it is asleep")
-        if self.worker.standing.ejected:
-            await asyncio.sleep(EJECTED_SECONDS)
-            await self._generate()
-        await self._find_event_sources()
-        self.feed.start(self._sources)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self.feed.warm.wait(), WARM_UP_SECONDS)
-        self.problem = None
-        self._registry.set_healthy(self.worker, True)
-        log.info("%s is up, serving %r", self.worker.name, self.worker.cache.state.model)
+    def _take_out(self, error: Exception) -> None:
+        if (problem := _explain(error)) != self.problem:
+            log.warning("%s is down: %s", self.entry.url, problem)
+        self.problem = problem
+        # One that only refuses new connections may be finishing its requests.
+        failing = isinstance(error, httpx.HTTPStatusError) and error.response.is_server_error
+        for rank in self.ranks:
+            self._registry.set_healthy(rank.worker, False)
+            rank.feed.in_touch = False
+            if self._timeouts or failing or self._is_asleep():
+                rank.pool.fail_unanswered()
 
-    async def _generate(self) -> None:
+    async def _admit(self) -> None:
+        """Bring in the ranks that are out."""
+        if not (joining := [rank for rank in self.ranks if not rank.worker.healthy]):
+            return
+        for rank in joining:
+            if rank.worker.standing.ejected:
+                await asyncio.sleep(0 if self._is_up() else EJECTED_SECONDS)
+                await self._generate(rank.worker)
+        await self._find_event_sources()
+        for rank in joining:
+            rank.feed.start(rank.source)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(WARM_UP_SECONDS):
+                for rank in joining:
+                    await rank.feed.warm.wait()
+        self.problem = None
+        for rank in joining:
+            self._registry.set_healthy(rank.worker, True)
+            log.info("%s is up, serving %r", rank.worker.name, rank.worker.cache.state.model)
+
+    async def _generate(self, worker: Worker) -> None:
         """A worker that serves no completions refuses this at once, which also shows that it answers."""
-        probe = {"model": base_entry(self.worker.models)["id"], "prompt": [0], "max_tokens": 1}
-        response = await self._client.post("/v1/completions", json=probe)
-        if response.is_server_error or b'"abort"' in response.content:
+        probe = {"model": base_entry(worker.models)["id"], "prompt": [0], "max_tokens": 1}
+        numbering, now = worker.numbering, time.monotonic()
+        rank = {"x-data-parallel-rank": str(numbering.number(worker.rank))} if numbering else None
+        response = await self._client.post("/v1/completions", json=probe, headers=rank)
+        misnamed = numbering and REFUSAL.search(response.content) and numbering.refused(now, now)
+        if misnamed or response.is_server_error or b'"abort"' in response.content:
             raise ValueError("it cannot generate a token")
 
     async def _list_models(self) -> None:
-        response = (await self._client.get("/v1/models")).raise_for_status()
-        self._registry.set_models(self.worker, read_models(response.json()))
-        self._on_models(self.worker)
+        models = read_models((await self._client.get("/v1/models")).raise_for_status().json())
+        for rank in self.ranks:
+            self._registry.set_models(rank.worker, models)
+        self._around.on_models(self.ranks[0].worker)
 
     async def _find_event_sources(self) -> bool:
         """False if the worker could not say; the last sources then stay, and it is asked again."""
-        if self._event_source:
-            self._sources, self._sources_known = [self._event_source], True
-            return True
-        response = await self._client.get("/kv_event_sources")
-        self._sources_known = not response.is_server_error
-        if self._sources_known:
-            self._sources = []
+        url, several = self.entry.url, len(self.ranks) > 1
+        if given := self.entry.kv_events:
+            numbers = [rank.worker.rank * several for rank in self.ranks]
+            sources = {n: event_source(given.endpoint, given.replay_endpoint, url, n) for n in numbers}
+        else:
+            response, sources = await self._client.get("/kv_event_sources"), {}
+            if response.is_server_error:
+                self._sources_known = False
+                return False
             with suppress(ValueError):
-                self._sources = read_event_sources(response.json(), self.worker.name)
-        return self._sources_known
+                sources = read_event_sources(response.json(), url)
+        only = next(iter(sources.values())) if len(sources) == 1 and not several else None
+        for rank in self.ranks:
+            rank.source = sources.get(rank.worker.rank) if several else only
+        self._sources_known = True
+        return True
 
     async def _scrape(self) -> None:
-        worker = self.worker
         # Every request of ours that was open at any moment of the scrape may be in it.
-        ended_before = worker.ledger.ended_count
-        report = read_metrics(await self._metrics_page())
-        model = base_entry(worker.models)["id"]
-        worker.cache.describe(model, report.block_size, report.capacity_tokens, report.started)
-        worker.take_report(report, ended_before)
-        if finding := worker.audit.review(report.cache_lookups, report.cache_hits, time.monotonic()):
-            self._mend_index(finding, model)
+        ended_before = {rank: rank.worker.ledger.ended_count for rank in self.ranks}
+        page = await self._metrics_page()
+        reports = read_ranks(page)
+        if page and list(reports) != [rank.worker.rank for rank in self.ranks]:
+            await self._follow_ranks(list(reports))
+        for rank in self.ranks:
+            rank.take_report(reports.get(rank.worker.rank, Report()), ended_before.get(rank, 0))
+
+    async def _follow_ranks(self, numbers: list[int]) -> None:
+        if len(numbers) == len(self.ranks) == 1:
+            self.ranks[0].worker.rank = numbers[0]
+            return
+        models, numbering = self.ranks[0].worker.models, Numbering(numbers) if len(numbers) > 1 else None
+        await self._drop_ranks()
+        self.ranks = [self._rank(number, numbering) for number in numbers]
+        for rank in self.ranks:
+            self._registry.set_models(rank.worker, models)
 
     async def _metrics_page(self) -> bytes:
         """httpx would take several times as long as the page takes to parse."""
-        key = self._client.headers.get("authorization")
         try:
-            async with asyncio.timeout(self._client.timeout.read):
+            async with asyncio.timeout(TIMEOUT_SECONDS):
                 reply = await self._scrapes.acquire()
                 try:
-                    reply.send(b"GET", b"/metrics", f"authorization: {key}\r\n".encode() if key else b"", b"")
+                    reply.send(b"GET", b"/metrics", self._credentials, b"")
                     page = await reply.read_all(MAX_PAGE_BYTES)
                 finally:
                     reply.release()
@@ -176,18 +252,6 @@ class Monitor:
         except (UpstreamError, OutOfSockets) as error:
             raise httpx.ReadError(f"/metrics cannot be read: {error}") from None
         return page if reply.status == 200 else b""
-
-    def _mend_index(self, finding: Finding, model: str) -> None:
-        if finding is Finding.WRONG_TOKENS:
-            self._on_wrong_tokens(model)
-            remedy = "Prompts are matched as text for now; check --chat-template and --tokenizer"
-        else:
-            self.worker.cache.restart("resync")
-            self.feed.start(self._sources)
-            remedy = "Its blocks are dropped and learned again"
-        if not self.findings[finding]:
-            log.warning("The index disagrees with %s: %s. %s.", self.worker.name, finding.value, remedy)
-        self.findings[finding] += 1
 
 
 def _explain(error: Exception) -> str:

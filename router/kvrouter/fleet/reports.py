@@ -1,6 +1,7 @@
 """Reads what a worker says of itself on /metrics, /v1/models and /kv_event_sources. No I/O."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -11,9 +12,12 @@ SCRAPE_SECONDS = 0.25
 # A page of several hundred series is read several times a second, so only these lines are parsed.
 _SERIES = re.compile(
     rb"\n(?:vllm:(num_requests_(?:running|waiting|waiting_by_reason)|(?:kv|gpu)_cache_usage_perc"
-    rb"|cache_config_info|engine_sleep_state|(?:prompt|generation)_tokens_total"
+    rb"|cache_config_info|lora_requests_info|engine_sleep_state|(?:prompt|generation)_tokens_total"
     rb"|prefix_cache_(?:queries|hits)_total)|process_start_time_seconds)(\{.*\})? +(\S+)"
 )
+_ADAPTERS = re.compile(rb'(?:running|waiting)_lora_adapters="([^"]*)"')
+_Series = tuple[bytes, bytes, bytes]  # a name, labels and a value
+MAX_RANKS = 256
 _UNROUTABLE_HOSTS = {"*", "0.0.0.0", "[::]", "::"}
 
 
@@ -32,12 +36,29 @@ class Report:
     processed: int | None = None
     cache_lookups: int = 0
     cache_hits: int = 0
+    adapters: Sequence[str] = ()  # in use, or waited for
+    max_adapters: int | None = None
 
 
 def read_metrics(page: bytes) -> Report:
     """Data-parallel ranks, which have a series each, are added up."""
-    report, usage = Report(), []
-    for name, labels, text in _SERIES.findall(b"\n" + page):
+    return _report(_SERIES.findall(b"\n" + page), 1)
+
+
+def read_ranks(page: bytes) -> dict[int, Report]:
+    """A report for each rank. Series of the whole server count for all."""
+    by_rank: dict[int | None, list[_Series]] = {}
+    for series in (found := _SERIES.findall(b"\n" + page)):
+        by_rank.setdefault(_number(series[1], b"engine"), []).append(series)
+    ranks = sorted(rank for rank in by_rank if rank is not None)[:MAX_RANKS]
+    if len(ranks) < 2:
+        return {ranks[0] if ranks else 0: _report(found, 1)}
+    return {rank: _report(by_rank[rank] + by_rank.get(None, []), len(ranks)) for rank in ranks}
+
+
+def _report(found: list[_Series], sharing: int) -> Report:
+    report, usage, newest = Report(), [], -1.0
+    for name, labels, text in found:
         try:
             value = float(text)
         except ValueError:
@@ -55,9 +76,14 @@ def read_metrics(page: bytes) -> Report:
             if tokens := _number(labels, b"kv_cache_size_tokens"):
                 report.capacity_tokens = (report.capacity_tokens or 0) + tokens
             elif blocks := _number(labels, b"num_gpu_blocks"):
-                report.capacity_tokens = blocks * (report.block_size or 0)
+                report.capacity_tokens = blocks // sharing * (report.block_size or 0)
         elif name == b"num_requests_waiting_by_reason":
             report.deferred += int(value) if b'reason="deferred"' in labels else 0
+        elif name == b"lora_requests_info":
+            if value > newest:  # it is a timestamp, and old series stay
+                lists = b",".join(_ADAPTERS.findall(labels)).decode(errors="replace")
+                report.adapters = [each.strip() for each in lists.split(",") if each.strip()]
+                newest, report.max_adapters = value, _number(labels, b"max_lora")
         elif name == b"engine_sleep_state":
             report.asleep |= b'sleep_state="awake"' in labels and not value
         elif name.endswith(b"tokens_total"):
@@ -88,21 +114,27 @@ def read_models(listing: Any) -> list[dict[str, Any]]:
     raise ValueError("/v1/models lists no model")
 
 
-def read_event_sources(ranks: Any, worker_url: str) -> list[EventSource]:
-    """One source for each data-parallel rank that publishes."""
-    return [
-        event_source(config["endpoint"], config.get("replay_endpoint"), worker_url)
-        for config in (ranks.values() if isinstance(ranks, dict) else ())
+def read_event_sources(ranks: Any, worker_url: str) -> dict[int, EventSource]:
+    """By data-parallel rank, for those that publish."""
+    return {
+        int(rank): event_source(config["endpoint"], config.get("replay_endpoint"), worker_url)
+        for rank, config in (ranks.items() if isinstance(ranks, dict) else ())
         if isinstance(config, dict)
         and isinstance(config.get("endpoint"), str)
         and config.get("enable_kv_cache_events", True)
         and config.get("publisher", "zmq") == "zmq"
-    ]
+    }
 
 
-def event_source(endpoint: str, replay_endpoint: object, worker_url: str) -> EventSource:
-    replay = _reachable(replay_endpoint, worker_url) if isinstance(replay_endpoint, str) else None
-    return EventSource(_reachable(endpoint, worker_url), replay)
+def event_source(endpoint: str, replay_endpoint: object, worker_url: str, rank: int = 0) -> EventSource:
+    """A rank adds its number to both ports."""
+
+    def of_rank(text: str) -> str:
+        return re.sub(r"(?<=:)\d+$", lambda port: str(int(port[0]) + rank), _reachable(text, worker_url))
+
+    return EventSource(
+        of_rank(endpoint), of_rank(replay_endpoint) if isinstance(replay_endpoint, str) else None
+    )
 
 
 def _reachable(endpoint: str, worker_url: str) -> str:

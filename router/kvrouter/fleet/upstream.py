@@ -65,6 +65,14 @@ class Connection(asyncio.Protocol):
             head %= method, pool.base, target, pool.host, len(body), headers
             self._transport.writelines((head, body))
 
+    async def failed(self) -> None:
+        """Returns once the reply is seen to be an error, and takes none of it."""
+        while not (
+            self.status > 200 or (self.closed and not self.done) or b'"error"' in b"".join(self._chunks)
+        ):
+            self._waiter = self._loop.create_future()
+            await self._waiter
+
     def take(self) -> bytes:
         """The body bytes that have arrived since the last call."""
         data = b"".join(self._chunks)
@@ -206,16 +214,20 @@ class Pool:
         while self._idle and not fresh:
             if not (connection := self._idle.pop()).closed:
                 return connection
-        connection, loop = Connection(self), asyncio.get_running_loop()
+        await self.connect(connection := Connection(self))
+        self.connections.add(connection)
+        return connection
+
+    async def connect(self, protocol: asyncio.Protocol) -> None:
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
-                await loop.create_connection(lambda: connection, *self._address, ssl=self._tls)
+                await asyncio.get_running_loop().create_connection(
+                    lambda: protocol, *self._address, ssl=self._tls
+                )
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS):
                 raise OutOfSockets from None
             raise ConnectError(f"cannot connect: {error or 'timed out'}") from None
-        self.connections.add(connection)
-        return connection
 
     def keep(self, connection: Connection) -> None:
         loop = asyncio.get_running_loop()

@@ -1,15 +1,20 @@
-"""One vLLM worker as the router knows it: its cache, its load and its speed. No I/O."""
+"""One vLLM worker, or one rank of a data-parallel one, as the router knows it. No I/O."""
 
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
-from enum import StrEnum
 from typing import Any, Protocol
 
+from xxhash import xxh32_hexdigest
+
+from kvrouter.fleet.adapters import Adapters
+from kvrouter.fleet.entry import Entry
 from kvrouter.fleet.latency import Latency, ModelLatency
 from kvrouter.fleet.ledger import Clock, Flight, Ledger, Leg
+from kvrouter.fleet.numbering import Numbering
 from kvrouter.fleet.reports import Report
 from kvrouter.fleet.standing import Standing
+from kvrouter.fleet.topology import OVERLAP, BarredSources, Place, Reach
 from kvrouter.index.audit import Audit
 from kvrouter.index.cache import Hit, WorkerCache
 from kvrouter.prompt.keys import Prompt
@@ -20,23 +25,25 @@ STORAGE_HIT_WORTH = 0.25
 MIN_STEP_BUDGET = 256
 
 
-class Role(StrEnum):
-    COLOCATED = "colocated"
-    PREFILL = "prefill"
-    DECODE = "decode"
-    ANY = "any"
-
-
 class HasPrompt(Protocol):
     @property
     def prompt(self) -> Prompt: ...
 
 
 class Worker:
-    def __init__(self, name: str, role: Role, clock: Clock) -> None:
-        self.name = name
-        self.role = role
+    def __init__(self, entry: Entry, clock: Clock, rank: int = 0, numbering: Numbering | None = None) -> None:
+        """`numbering` is None unless its server has several ranks."""
+        self.name = f"{entry.url}@{rank}" if numbering else entry.url
+        self.rank, self.numbering = rank, numbering
+        self.tag = xxh32_hexdigest(entry.url.encode()).encode()  # begins the ids of its requests
+        self.entry, self.role, self.place = entry, entry.role, Place()
         self.healthy = False
+        self.ejections = 0
+        self.adapters = Adapters()
+        self.sources = BarredSources()
+        self.uplink: dict[Flight, None] = {}  # the transfers into its node, which the registry shares out
+        self.coordinates: dict[str, Any] = {}  # what a connector has learned of it
+        self.prefill_seconds_total = 0.0
         self.models: list[dict[str, Any]] = []  # its /v1/models entries
         self.cache = WorkerCache()
         self.audit = Audit(self.cache)
@@ -57,6 +64,32 @@ class Worker:
         """This replica's."""
         return len(self.ledger.flights) - self.ledger.mirrored_count
 
+    @property
+    def rank_header(self) -> bytes:
+        return b"x-data-parallel-rank: %d\r\n" % self.numbering.number(self.rank) if self.numbering else b""
+
+    def is_barred(self, prefiller: object) -> bool:
+        return bool(self.sources) and prefiller in self.sources.barred(self._clock())
+
+    def expect_transfer(self, flight: Flight, prefiller: "Worker") -> None:
+        prefiller.readers.add(flight)
+        flight.reach = self.place.reach(prefiller.place)
+        if flight.reach is not Reach.NODE:
+            self.uplink[flight] = None
+
+    def start_transfer(self, flight: Flight) -> None:
+        if flight in self.uplink:
+            flight.contending_tokens = self._contending(flight.new_tokens, under_way=True)
+        self.ledger.sent(flight)
+
+    def _contending(self, tokens: float, under_way: bool) -> float:
+        """Transfers share a link equally, so each delays another by the smaller of the two."""
+        for flight in [flight for flight in self.uplink if flight.first_token_at is not None]:
+            del self.uplink[flight]
+        return sum(
+            min(tokens, flight.new_tokens) for flight in self.uplink if flight.sent_at or not under_way
+        )
+
     def open(self, request: object, prompt: Prompt, leg: Leg, *, streamed: bool, timed: bool) -> Flight:
         """Take load, and credit the prompt's blocks."""
         hit, tokens = self.cache.match(prompt), _tokens(prompt)
@@ -65,7 +98,12 @@ class Worker:
         self.ledger.open(flight)
         self.dispatches[leg] += 1
         self.audit.count(tokens, hit.gpu)
+        if prompt.adapter:
+            self.adapters.open(prompt.adapter)
         if leg is not Leg.DECODE:
+            self.prefill_seconds_total += self.ledger.latency.prefill(
+                flight.new_tokens, flight.attention_pairs
+            )
             self.prompt_tokens += tokens
             self.predicted_cached_tokens += hit.gpu + hit.cpu + hit.storage
         return flight
@@ -75,10 +113,18 @@ class Worker:
         if flight in self.ledger.flights:
             computed = completed or not self.ledger.awaits_prefill(flight)
             self.ledger.close(flight, completed)
+            self.uplink.pop(flight, None)
+            if flight.prompt.adapter:
+                self.adapters.close(flight.prompt.adapter)
             if completed:
                 prompt = flight.prompt
                 # A slice is sent as token ids, so it could not show that they are the wrong ones.
-                telling = flight.credited and flight.leg is not Leg.PREFILL and prompt.exact == prompt.length
+                telling = (
+                    flight.credited
+                    and flight.leg is not Leg.PREFILL
+                    and prompt.exact == prompt.length
+                    and not prompt.converted
+                )
                 self.audit.answered(flight.credited[-1] if telling else None, self._clock())
             if computed:
                 self.cache.computed(flight.prompt)
@@ -94,6 +140,7 @@ class Worker:
         self.cache.expire(now)
         ledger.latency.fade(now)
         self.report = report
+        self.adapters.take_report(report.adapters, report.max_adapters)
         # A prefill that came in smaller pieces than it was sent in shows the step budget.
         largest = self.cache.largest_store
         chunked = MIN_STEP_BUDGET / 2 <= largest < ledger.largest_prefill / 2
@@ -109,6 +156,10 @@ class Worker:
         self.cache.withdraw(keys)
 
     # What follows is the view that policies get; scheduling.contract documents it.
+
+    @property
+    def node(self) -> str:
+        return self.place.node
 
     @property
     def flights(self) -> Collection[Flight]:
@@ -154,10 +205,15 @@ class Worker:
         prompt = request.prompt
         tokens = prompt.length + prompt.batched_tokens
         new = tokens - _saved(self.cache.match(prompt))
-        return self.ledger.latency.prefill(new, new * (tokens - new / 2))
+        seconds = self.ledger.latency.prefill(new, new * (tokens - new / 2))
+        return seconds + self.adapters.load_seconds(prompt.adapter) if prompt.adapter else seconds
 
-    def transfer_seconds(self, request: HasPrompt, prefiller: object) -> float:
-        return self.ledger.latency.transfer(request.prompt.length - self.cached_tokens(request))
+    def transfer_seconds(self, request: HasPrompt, prefiller: Any) -> float:
+        if self.is_barred(prefiller):
+            return math.inf
+        tokens, reach = request.prompt.length - self.cached_tokens(request), self.place.reach(prefiller.place)
+        shared = 0.0 if reach is Reach.NODE else OVERLAP * self._contending(tokens, under_way=False)
+        return self.ledger.latency.transfer(tokens + shared, reach)
 
     def chunk_seconds(self, request: HasPrompt) -> float:
         budget = self.ledger.step_budget

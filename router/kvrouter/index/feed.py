@@ -36,14 +36,14 @@ class Feed:
         """This replica is the one that stores the worker's blocks."""
         return self._stored is not None and self._stored.writing
 
-    def start(self, sources: list[EventSource]) -> None:
+    def start(self, source: EventSource | None) -> None:
         """Call whenever the worker comes up: it may be a new process, on other ports."""
         self.in_touch = True
         if "store" not in self._tasks:
             self._spawn("store", self._keep())
         if "events" in self._tasks:
             self._tasks["events"].cancel()
-        self._spawn("events", self._follow(sources))
+        self._spawn("events", self._follow(source))
 
     def _spawn(self, name: str, work: Coroutine[None, None, None]) -> None:
         def ended(task: asyncio.Task[None]) -> None:
@@ -69,14 +69,12 @@ class Feed:
             self._keeping = True
             await self._stored.keep(lambda: self.in_touch)
 
-    async def _follow(self, sources: list[EventSource]) -> None:
-        if len(sources) > 1:
-            reason = "a data-parallel worker is treated as one cache"
-        elif not sources:
+    async def _follow(self, source: EventSource | None) -> None:
+        if source is None:
             reason = "no KV event source (start vLLM with --kv-events-config; before 0.32, set kv_events too)"
         else:
             try:
-                await self._subscribe(sources[0])
+                await self._subscribe(source)
             except zmq.ZMQError as error:
                 reason = f"cannot connect to its event source: {error}"
         if reason != self._no_events:

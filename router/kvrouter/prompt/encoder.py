@@ -7,6 +7,7 @@ from typing import Any
 
 from kvrouter.prompt.body import Body
 from kvrouter.prompt.chat import ChatFormat
+from kvrouter.prompt.conversions import from_messages, from_responses
 from kvrouter.prompt.files import ModelFiles, TokenizerSource
 from kvrouter.prompt.history import MIN_CHARS, History
 from kvrouter.prompt.keys import TOKEN_BYTES, Prompt, pack
@@ -27,6 +28,8 @@ log = logging.getLogger("kvrouter.prompt")
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+MESSAGES = "/v1/messages"
+RESPONSES = "/v1/responses"
 GENERATE = "/inference/v1/generate"
 RUNS_NO_MODEL = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
 
@@ -61,7 +64,7 @@ class Encoder:
             self._stepped_down(why)
             prompt = None
         prompt = prompt or as_text(path, body)
-        prompt.salt = salt
+        prompt.salt, prompt.converted = salt, path in (MESSAGES, RESPONSES)
         return prompt
 
     def _exact(self, path: str, body: Body, salt: str) -> Prompt | None:
@@ -70,12 +73,16 @@ class Encoder:
             raise Inexact("its body is too large to decode")
         if path == CHAT:
             return self._chat(self._chat_format, parse_chat(body), salt) if self._chat_format else None
+        if path in (MESSAGES, RESPONSES) and self._chat_format:
+            return self._chat(
+                self._chat_format, (from_messages if path == MESSAGES else from_responses)(body), salt
+            )
         if path == COMPLETIONS:
             return self._completion(parse_completion(body))
         if path == GENERATE:
             return _generate(parse_generate(body))
         if self.tokenizer:
-            raise Inexact("only chat, completions and generate are tokenized")
+            raise Inexact("its route is not tokenized")
         return None
 
     def _completion(self, request: Completion) -> Prompt | None:

@@ -8,7 +8,7 @@ from threading import Thread
 from time import monotonic
 
 from kvrouter.prompt.body import Body
-from kvrouter.prompt.encoder import CHAT, COMPLETIONS, Encoder, load_encoder
+from kvrouter.prompt.encoder import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Encoder, load_encoder
 from kvrouter.prompt.files import TokenizerSource
 from kvrouter.prompt.keys import Prompt
 from kvrouter.prompt.pool import Pool
@@ -171,4 +171,4 @@ def _has_text(path: str, body: Body) -> bool:
     """Whether a tokenizer would be of use. Token ids need none."""
     if path == COMPLETIONS:
         return b'"' in bytes(memoryview(body.fields.get("prompt", b""))[:64])
-    return path == CHAT
+    return path in (CHAT, MESSAGES, RESPONSES)

@@ -93,10 +93,15 @@ class Flight(Protocol):
 
 
 class Worker(Protocol):
-    """A live, read-only view: it already reflects every decision yielded so far."""
+    """One engine, so one rank of a data-parallel server.
+
+    A live, read-only view: it already reflects every decision yielded so far.
+    """
 
     @property
     def name(self) -> str: ...
+    @property
+    def node(self) -> str: ...
     @property
     def flights(self) -> Collection[Flight]:
         """This router's and its replicas'. Of a replica's request only size, times and targets are known."""
@@ -165,7 +170,7 @@ class Worker(Protocol):
         """
 
     def transfer_seconds(self, request: Request, prefiller: Worker, /) -> float:
-        """From the end of the prefill there to the first token here."""
+        """From the end of the prefill there to the first token here. Infinite for a pair that has failed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,8 +178,8 @@ class Send:
     """Serve the request on one of its `workers`, or with a `prefiller`, on one of its `decoders`.
 
     Naming one worker for both legs is the same as naming no prefiller. The decoder also serves it whole if
-    a split could deadlock: if it has `pinned_tokens` itself, or the prefiller is one of the `decoders` too
-    and would have half of its memory pinned.
+    the pair has failed, or if a split could deadlock: if it has `pinned_tokens` itself, or the prefiller is
+    one of the `decoders` too and would have half of its memory pinned.
     """
 
     request: Request

@@ -5,6 +5,7 @@ Times travel as ages, since replicas share no clock.
 """
 
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary, WeakSet
 
 from msgspec import Struct
 
@@ -73,10 +74,10 @@ class Peers:
     def __init__(self, replica: str, registry: Registry, scheduler: Scheduler, clock: Clock) -> None:
         self.changed: set[Worker] = set()  # since the last report
         self._replica, self._scheduler, self._clock = replica, scheduler, clock
-        self._workers = {worker.name: worker for worker in registry.workers}
+        self._workers = registry.named
         self._peers: dict[str, _Peer] = {}
-        self._reported: dict[Worker, tuple[int, int]] = {}
-        self._claimed: set[Worker] = set()
+        self._reported: WeakKeyDictionary[Worker, tuple[int, int]] = WeakKeyDictionary()
+        self._claimed: WeakSet[Worker] = WeakSet()
         self._progress_at = self._heartbeat_at = 0.0
 
     def __len__(self) -> int:
@@ -120,6 +121,9 @@ class Peers:
     def forget_silent(self) -> None:
         for name, peer in list(self._peers.items()):
             silence = self._clock() - peer.heard_at
+            for worker in peer.flights.keys() - self._workers.values():
+                self._mirror(worker, peer.flights.pop(worker), [])
+                peer.claims.pop(worker, None)
             for worker in peer.claims if silence > CLAIM_SECONDS else ():
                 self._claim(worker, peer, [])
             if silence > FORGET_SECONDS:
@@ -172,6 +176,7 @@ class Peers:
         for number in sorted(known.keys() - {report.number for report in reports}):
             flight = known.pop(number)
             ledger.close(flight, completed=True)
+            worker.uplink.pop(flight, None)
             for prefiller in flight.request.prefillers:
                 prefiller.readers.discard(flight)
         for report in reports:
@@ -191,7 +196,7 @@ class Peers:
         worker.ledger.open(flight)
         if prefiller := self._workers.get(report.prefiller):
             ticket.prefillers = (prefiller,)
-            prefiller.readers.add(flight)
+            worker.expect_transfer(flight, prefiller)
         return flight
 
     def _ticket(self, of: RequestReport) -> Ticket:

@@ -8,10 +8,11 @@ from itertools import islice
 from operator import attrgetter
 from typing import Any
 
+from kvrouter.fleet.entry import Role
 from kvrouter.fleet.ledger import Clock, Flight, Leg
 from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.shortlist import shortlist
-from kvrouter.fleet.worker import Role, Worker
+from kvrouter.fleet.worker import Worker
 from kvrouter.prompt.keys import Prompt
 from kvrouter.scheduling import contract
 from kvrouter.scheduling.contract import SLO, Decision, Policy, Refuse, Send, Warm
@@ -70,6 +71,7 @@ class Ticket:
     plain: bool = False
     session: int | None = None
     excluded: tuple[Worker, ...] = ()
+    unsplit: bool = False  # a transfer has failed it
     plan: Plan | None = field(default=None, init=False)
     workers: Sequence[Worker] = field(default=(), init=False)
     prefillers: Sequence[Worker] = field(default=(), init=False)
@@ -81,7 +83,7 @@ class Ticket:
 
     @property
     def warmable_tokens(self) -> int:
-        return self.prompt.exact if self.plain else 0
+        return self.prompt.exact if self.plain and not self.prompt.converted else 0
 
     def shortlist(self, workers: Sequence[Any], size: int) -> Sequence[Any]:
         return shortlist(self.prompt, workers, size)
@@ -128,7 +130,7 @@ class Scheduler:
         self._advance(plan.prefill, 1)
         plan.prefill.worker.close(plan.prefill.flight, completed=True)
         if plan.answer:
-            plan.answer.worker.ledger.sent(plan.answer.flight)
+            plan.answer.worker.start_transfer(plan.answer.flight)
             self.on_load_change(plan.answer.worker)
             self.run()
 
@@ -190,7 +192,7 @@ class Scheduler:
 
     def find_candidates(self, ticket: Ticket) -> bool:
         """Set the ticket's workers, prefillers and decoders. False if there are none."""
-        if ticket.excluded:
+        if ticket.excluded or ticket.unsplit or ticket.prompt.adapter:
             found = self._candidates_of(ticket)
         elif (found := self._candidates.get(kind := (ticket.model, ticket.plain), _NONE)) is _NONE:
             found = self._candidates[kind] = self._candidates_of(ticket)
@@ -211,13 +213,17 @@ class Scheduler:
                     prefillers.append(worker)
                 if role is not Role.PREFILL:
                     decoders.append(worker)
-        if spared := self._registry.spared:
+        spared, adapter = self._registry.spared, ticket.prompt.adapter
+        if adapter:
+            spared = spared | {worker for worker in healthy if not worker.adapters.has_room(adapter)}
+        if spared:
             workers, prefillers, decoders = (
                 [worker for worker in each if worker not in spared] or each
                 for each in (workers, prefillers, decoders)
             )
-        if ticket.plain and prefillers and decoders:
-            return () if self._always_split else tuple(workers), tuple(prefillers), tuple(decoders)
+        sources = tuple(worker for worker in prefillers if worker not in self._registry.cut_off)
+        if ticket.plain and sources and decoders and not ticket.unsplit:
+            return () if self._always_split else tuple(workers), sources, tuple(decoders)
         # A prefiller answers only when nothing else is up: a busy decoder must not push its work there.
         if not workers and all(worker.role is Role.PREFILL for worker in healthy):
             workers = prefillers
@@ -250,10 +256,10 @@ def _send(ticket: Ticket, send: Send) -> Plan:
         candidates = ticket.workers if send.prefiller is None else (*ticket.workers, *ticket.decoders)
         return Plan(_place(ticket, _among(send.worker, candidates), Leg.WHOLE, ticket.prompt))
     prefiller, decoder = _among(send.prefiller, ticket.prefillers), _among(send.worker, ticket.decoders)
-    if _may_deadlock(ticket, prefiller, decoder):
+    if decoder.is_barred(prefiller) or _may_deadlock(ticket, prefiller, decoder):
         return Plan(_place(ticket, decoder, Leg.WHOLE, ticket.prompt))
     answer = _place(ticket, decoder, Leg.DECODE, ticket.prompt)
-    prefiller.readers.add(answer.flight)
+    decoder.expect_transfer(answer.flight, prefiller)
     return Plan(answer, _place(ticket, prefiller, Leg.PREFILL, ticket.prompt))
 
 

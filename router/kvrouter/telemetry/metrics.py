@@ -1,8 +1,9 @@
-"""Prometheus metrics. Labels are bounded: configured workers, the models they list, and HTTP statuses."""
+"""Prometheus metrics. Labels are bounded: the fleet's workers, the models they list, and HTTP statuses."""
 
+import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -11,8 +12,7 @@ from prometheus_client.registry import Collector
 
 from kvrouter.dispatch.dispatcher import Dispatcher
 from kvrouter.fleet.ledger import Leg
-from kvrouter.fleet.monitor import Monitor
-from kvrouter.fleet.registry import Registry
+from kvrouter.fleet.servers import Servers
 from kvrouter.index.redis_link import RedisLink
 from kvrouter.scheduling.gossip import Gossip
 from kvrouter.scheduling.queue import Scheduler
@@ -44,8 +44,7 @@ class Metrics(Collector):
 
     def __init__(
         self,
-        fleet: Registry,
-        monitors: Sequence[Monitor],
+        servers: Servers,
         scheduler: Scheduler,
         dispatcher: Dispatcher,
         gossip: Gossip | None,
@@ -53,7 +52,7 @@ class Metrics(Collector):
         waiting_bytes: Callable[[], int],
     ) -> None:
         self._redis, self._waiting_bytes = redis, waiting_bytes
-        self._fleet, self._monitors, self._scheduler = fleet, monitors, scheduler
+        self._servers, self._scheduler = servers, scheduler
         self._dispatcher, self._gossip = dispatcher, gossip
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -128,13 +127,23 @@ class Metrics(Collector):
         ejections = counter("worker_ejections", "Times that it was taken out for how its requests fared.")
         findings = counter("index_disagreements", "Lasting ones between the index and the worker.", "cause")
         writer = gauge("index_writer", "1 if this replica stores the worker's blocks in Redis.")
-        for monitor in self._monitors:
-            worker, name = monitor.worker, monitor.worker.name
-            ejections.add_metric([name], self._fleet.ejections[worker])
-            writer.add_metric([name], monitor.feed.writing)
-            for finding, count in monitor.findings.items():
+        busy = counter("worker_prefill_seconds", "Predicted time of the prefills sent to it.", "role")
+        backlog = gauge("worker_prefill_backlog_seconds", "Prefill that is queued on it.", "role")
+        memory = gauge("worker_kv_usage_ratio", "Of its KV memory, what its requests need.", "role")
+        step = gauge("worker_step_seconds", "Predicted time of a decode step at its load.", "role")
+        barred = gauge("worker_barred_sources", "Prefillers from which it failed to read KV.")
+        for _, rank in self._servers.ranks():
+            worker, name = rank.worker, rank.worker.name
+            busy.add_metric([name, worker.role], worker.prefill_seconds_total)
+            backlog.add_metric([name, worker.role], worker.backlog_seconds())
+            memory.add_metric([name, worker.role], 1 - worker.free_kv_tokens / worker.kv_tokens)
+            step.add_metric([name, worker.role], worker.step_seconds())
+            barred.add_metric([name], len(worker.sources.barred(time.monotonic())))
+            ejections.add_metric([name], worker.ejections)
+            writer.add_metric([name], rank.feed.writing)
+            for finding, count in rank.findings.items():
                 findings.add_metric([name, finding.name.lower()], count)
-            up.add_metric([name, worker.role], worker.healthy)
+            up.add_metric([name, worker.role], worker.healthy and not worker.entry.draining)
             in_flight.add_metric([name], worker.own_requests)
             prompt.add_metric([name], worker.prompt_tokens)
             cached.add_metric([name], worker.predicted_cached_tokens)
@@ -144,4 +153,20 @@ class Metrics(Collector):
                 blocks.add_metric([name, tier], count)
             for outcome, count in worker.cache.counts.items():
                 events.add_metric([name, outcome], count)
-        return up, in_flight, legs, prompt, cached, blocks, events, ejections, findings, writer
+        return (
+            up,
+            in_flight,
+            legs,
+            prompt,
+            cached,
+            blocks,
+            events,
+            ejections,
+            findings,
+            writer,
+            busy,
+            backlog,
+            memory,
+            step,
+            barred,
+        )

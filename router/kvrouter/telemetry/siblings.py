@@ -13,6 +13,10 @@ TIMEOUT_SECONDS = 5.0
 # Every process sees the same of these. All others are added up.
 _ALIKE = {
     *(f"kvrouter_{name}" for name in ("worker_up", "index_blocks", "kv_events", "redis_up", "peers")),
+    *(
+        f"kvrouter_worker_{name}"
+        for name in ("prefill_backlog_seconds", "kv_usage_ratio", "step_seconds", "barred_sources")
+    ),
     *("process_start_time_seconds", "process_max_fds"),
 }
 

@@ -1,9 +1,11 @@
 """What /ready and /status say."""
 
+import asyncio
 import time
-from collections.abc import Sequence
 
 from kvrouter.fleet.monitor import Monitor
+from kvrouter.fleet.rank import Rank
+from kvrouter.fleet.servers import Servers
 from kvrouter.index.redis_link import RedisLink
 from kvrouter.prompt.reader import PromptReader
 from kvrouter.scheduling.gossip import Gossip
@@ -17,13 +19,14 @@ class Status:
     def __init__(
         self,
         policy: str,
-        monitors: Sequence[Monitor],
+        servers: Servers,
+        discovered: asyncio.Event,
         prompts: PromptReader,
         scheduler: Scheduler,
         gossip: Gossip | None,
         redis: RedisLink | None,
     ) -> None:
-        self._policy, self._monitors, self._prompts = policy, monitors, prompts
+        self._policy, self._servers, self._discovered, self._prompts = policy, servers, discovered, prompts
         self._scheduler, self._gossip, self._redis = scheduler, gossip, redis
         self._started: float | None = time.monotonic()  # None once it has been ready
         self.draining = False
@@ -31,14 +34,19 @@ class Status:
     def not_ready(self) -> str | None:
         if self.draining:
             return "The router is shutting down."
-        up = [monitor for monitor in self._monitors if monitor.worker.healthy]
+        up = [
+            rank
+            for monitor, rank in self._servers.ranks()
+            if rank.worker.healthy and not monitor.entry.draining
+        ]
         if not up:
             return "No worker is up."
         if self._started is not None:
             age = time.monotonic() - self._started
-            if age < WARM_UP_SECONDS and not all(monitor.probed.is_set() for monitor in self._monitors):
+            probed = all(monitor.probed.is_set() for monitor in self._servers.monitors.values())
+            if age < WARM_UP_SECONDS and not (probed and self._discovered.is_set()):
                 return "Not every worker has been probed yet."
-            if age < INDEX_SECONDS and not all(monitor.feed.warm.is_set() for monitor in up):
+            if age < INDEX_SECONDS and not all(rank.feed.warm.is_set() for rank in up):
                 return "The index is loading."
             if age < WARM_UP_SECONDS and self._prompts.loading:
                 return "A tokenizer is loading."
@@ -53,24 +61,26 @@ class Status:
             "redis": self._redis.status if self._redis else "not configured",
             "other_replicas": len(self._gossip.peers) if self._gossip else 0,
             "tokenizers": self._prompts.status(),
-            "workers": [_worker(monitor) for monitor in self._monitors],
+            "workers": [_worker(*each) for each in self._servers.ranks()],
         }
 
 
-def _worker(monitor: Monitor) -> dict[str, object]:
-    worker = monitor.worker
+def _worker(monitor: Monitor, rank: Rank) -> dict[str, object]:
+    worker = rank.worker
     cache, ledger = worker.cache, worker.ledger
     return {
         "url": worker.name,
         "role": worker.role,
+        "node": worker.node,
         "healthy": worker.healthy,
+        "draining": worker.entry.draining,
         "problem": monitor.problem or worker.standing.ejected,
         "models": [entry["id"] for entry in worker.models],
         "in_flight_requests": worker.own_requests,
         "replicas_requests": ledger.mirrored_count,
         "foreign_requests": ledger.foreign_requests,
-        "index": monitor.feed.status,
-        "index_disagreements": [finding.value for finding in monitor.findings],
+        "index": rank.feed.status,
+        "index_disagreements": [finding.value for finding in rank.findings],
         "block_size": cache.state.block_size,
         "capacity_blocks": cache.capacity,
         "blocks": cache.sizes(),

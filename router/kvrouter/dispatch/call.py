@@ -1,0 +1,25 @@
+"""What to send for one client request."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kvrouter.fleet.upstream import Headers
+from kvrouter.prompt.body import Body
+from kvrouter.scheduling.queue import Ticket
+
+
+@dataclass(slots=True)
+class Call:
+    ticket: Ticket
+    method: bytes
+    target: bytes
+    headers: Headers
+    data: bytes
+    body: Body | None = None
+    ends_with_done: bool = False
+    # It names a stored response, which only one worker has: a 404 means "ask the next".
+    seeks: bool = False
+    websocket: bool = False
+    # The true hit, once warming has made the workers' figures meaningless.
+    cached_tokens: int | None = None
+    splice: Callable[[bytes], bytes] | None = None  # for the events of a continuation

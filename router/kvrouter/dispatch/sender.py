@@ -1,0 +1,57 @@
+"""Sends one request to one worker."""
+
+from collections.abc import Callable, Mapping
+
+from kvrouter.dispatch.failures import ErrorReply
+from kvrouter.dispatch.headers import for_client
+from kvrouter.fleet.upstream import ConnectError, Connection, Pool, StaleConnection, UpstreamError
+from kvrouter.fleet.worker import Worker
+
+MAX_REPLY_BYTES = 1 << 26  # of an error or a prefill leg
+
+
+class Sender:
+    def __init__(self, pools: Mapping[Worker, Pool]) -> None:
+        self.pools = pools
+
+    async def once(
+        self, worker: Worker, target: bytes, headers: bytes, data: bytes, fresh: bool = False
+    ) -> Connection:
+        """If this raises, nothing was sent."""
+        connection = await self.pools[worker].acquire(fresh=fresh)
+        connection.send(b"POST", target, headers + worker.rank_header, data)
+        return connection
+
+    async def exchange(
+        self,
+        worker: Worker,
+        method: bytes,
+        target: bytes,
+        headers: bytes,
+        data: bytes,
+        abandoned: Callable[[Connection], None] | None = None,
+    ) -> Connection:
+        """Returns once the reply's body has begun. A stale connection is retried once, on a fresh one."""
+        fresh = False
+        while True:
+            try:
+                connection = await self.pools[worker].acquire(fresh=fresh)
+            except ConnectError as error:
+                # If it was sent before, it may be what killed the worker, and must not try every other.
+                raise UpstreamError(str(error)) if fresh else error from None
+            connection.send(method, target, headers + worker.rank_header, data)
+            try:
+                await connection.readable()
+            except StaleConnection:
+                fresh = True
+            except BaseException:
+                if abandoned:
+                    abandoned(connection)
+                connection.close()
+                raise
+            else:
+                return connection
+
+
+async def error_reply(reply: Connection) -> ErrorReply:
+    return ErrorReply(reply.status, for_client(reply.headers)[0], await reply.read_all(MAX_REPLY_BYTES))

@@ -1,0 +1,52 @@
+"""One engine of a server: its worker, and the feed and the check of its index."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from kvrouter.fleet.registry import base_entry
+from kvrouter.fleet.reports import Report
+from kvrouter.fleet.upstream import Pool
+from kvrouter.fleet.worker import Worker
+from kvrouter.index.audit import Finding
+from kvrouter.index.events import EventSource
+from kvrouter.index.feed import Feed
+
+log = logging.getLogger("kvrouter.fleet")
+
+
+class Rank:
+    def __init__(
+        self, worker: Worker, pool: Pool, feed: Feed, on_wrong_tokens: Callable[[str], None]
+    ) -> None:
+        self.worker, self.pool, self.feed = worker, pool, feed
+        self.source: EventSource | None = None
+        self.findings: Counter[Finding] = Counter()
+        self._on_wrong_tokens = on_wrong_tokens
+
+    def take_report(self, report: Report, ended_before: int) -> None:
+        worker = self.worker
+        model = base_entry(worker.models)["id"]
+        if report.started != worker.report.started:
+            worker.coordinates = {}
+        worker.cache.describe(model, report.block_size, report.capacity_tokens, report.started)
+        worker.take_report(report, ended_before)
+        if finding := worker.audit.review(report.cache_lookups, report.cache_hits, time.monotonic()):
+            self._mend_index(finding, model)
+
+    async def close(self) -> None:
+        await self.feed.close()
+        self.pool.close()
+
+    def _mend_index(self, finding: Finding, model: str) -> None:
+        if finding is Finding.WRONG_TOKENS:
+            self._on_wrong_tokens(model)
+            remedy = "Prompts are matched as text for now; check --chat-template and --tokenizer"
+        else:
+            self.worker.cache.restart("resync")
+            self.feed.start(self.source)
+            remedy = "Its blocks are dropped and learned again"
+        if not self.findings[finding]:
+            log.warning("The index disagrees with %s: %s. %s.", self.worker.name, finding.value, remedy)
+        self.findings[finding] += 1
