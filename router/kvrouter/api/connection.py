@@ -1,4 +1,4 @@
-"""A client's HTTP/1.1 connection, on httptools' parser. An ASGI server here cost a third more CPU."""
+"""A client's HTTP/1.1 connection, on httptools' parser. Unlike ASGI, it lets a chunk pass without a task."""
 
 import asyncio
 import time
