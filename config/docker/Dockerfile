@@ -1,6 +1,6 @@
 # From the repository's root: docker build -f config/docker/Dockerfile -t kvrouter .
 FROM python:3.13-slim
-COPY pyproject.toml README.md /src/
+COPY pyproject.toml README.md LICENSE /src/
 COPY router /src/router
 COPY policies /src/policies
 COPY loadtest /src/loadtest

@@ -55,3 +55,12 @@ spec:
   selector: {app: vllm-node}
   ports:
     - {name: api, port: 80, targetPort: api}
+---
+# KV events carry prompts' token ids, and vLLM publishes them on every address.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: vllm-node}
+spec:
+  podSelector: {matchLabels: {app: vllm-node}}
+  ingress:
+    - ports: [{port: 30000}, {port: 29000}]

@@ -1,11 +1,11 @@
 """Other routers' placement formulas, for comparison. Each sees kvrouter's exact index and load ledger."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from kvrouter import Decision, Policy, Refuse, Request, Worker
 from kvrouter.errors import InputError
-from kvrouter.scheduling.plugins import load_policy
+from kvrouter.plugins import find_policy, load_policy, policy_options, split_option
 from kvrouter_policies.affinity import CacheAware
 
 
@@ -77,14 +77,22 @@ RIVALS: dict[str, Callable[..., Policy]] = {
 }
 
 
-def policy_named(name: str) -> Policy:
-    """A rival's formula, or any policy of `kvrouter serve`. Raises InputError."""
+def policy_named(name: str, options: Sequence[str] = ()) -> Policy:
+    """A rival's formula, or any policy of `kvrouter serve` with those options that it has."""
     if rival := RIVALS.get(name.lower().replace("-", "_")):
         return rival()
+    known = options_of(name)
+    return load_policy(name, [each for each in options if split_option(each)[0] in known])
+
+
+def options_of(name: str) -> Collection[str]:
+    """Raises InputError."""
     try:
-        return load_policy(name)
+        return () if name.lower().replace("-", "_") in RIVALS else policy_options(find_policy(name))
     except InputError as error:
-        raise InputError(f"{error}; or a rival's formula: {', '.join(RIVALS)}") from None
+        raise InputError(
+            f"{error}; or a rival's formula: {', '.join(RIVALS)}" if ":" not in name else str(error)
+        ) from None
 
 
 def _prefill_tokens(request: Request, worker: Worker) -> float:

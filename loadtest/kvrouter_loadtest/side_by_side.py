@@ -21,7 +21,7 @@ from kvrouter_loadtest.measures import Outcome, Slo, Summary, summarize
 from kvrouter_loadtest.options import slo_flags
 from kvrouter_loadtest.output import milliseconds
 from kvrouter_loadtest.replay import replay
-from kvrouter_loadtest.router_process import RouterError, router_process
+from kvrouter_loadtest.router_process import RouterError, RouterProcess, router_process
 
 POLICIES = ("goodput", "round_robin")
 WORKERS = 4
@@ -70,23 +70,26 @@ async def _compare(console: Console, duration: float) -> dict[str, list[Outcome]
     outcomes: dict[str, list[Outcome]] = {policy: [] for policy in POLICIES}
     async with AsyncExitStack() as stack:
         with console.status("Starting workers and routers"):
-            urls = {policy: await _start(stack, policy) for policy in POLICIES}
+            routers = {policy: await _start(stack, policy) for policy in POLICIES}
         console.print(f"\nSending both the same multi-turn chats for {duration:g} s. Meanwhile, try:\n")
-        console.print(_curl_line(urls[POLICIES[0]]), markup=False, emoji=False, soft_wrap=True, end="\n\n")
+        console.print(
+            _curl_line(routers[POLICIES[0]].url), markup=False, emoji=False, soft_wrap=True, end="\n\n"
+        )
+        console.print(f"Its dashboard: {routers[POLICIES[0]].operator_url}", soft_wrap=True, end="\n\n")
         async with asyncio.TaskGroup() as tasks:
             replays = [
-                tasks.create_task(replay(workload, url, MODEL_NAME, outcomes[policy].append, duration))
-                for policy, url in urls.items()
+                tasks.create_task(replay(workload, router.url, MODEL_NAME, outcomes[policy].append, duration))
+                for policy, router in routers.items()
             ]
             await _show_progress(console, outcomes, replays, duration)
     return outcomes
 
 
-async def _start(stack: AsyncExitStack, policy: str) -> str:
+async def _start(stack: AsyncExitStack, policy: str) -> RouterProcess:
     fleet = await stack.enter_async_context(emulated_fleet(WORKERS, ENGINE))
     flags = ["--worker-urls", *fleet.urls, "--policy", policy, "--log-level", "warning"]
     flags += slo_flags(SLO)
-    return (await stack.enter_async_context(router_process(flags))).url
+    return await stack.enter_async_context(router_process(flags))
 
 
 def _curl_line(url: str) -> str:

@@ -22,6 +22,8 @@ class RoundRobin(Policy):
 
 
 class Random(Policy):
+    """Any worker."""
+
     def choose(self, request: Request, workers: Sequence[Worker]) -> Worker:
         return random.choice(workers)
 

@@ -10,6 +10,9 @@ from kvrouter.errors import InputError
 # A command's module has configure(parser) and run(args). Only the one that is called for is imported.
 _COMMANDS = {
     "serve": ("kvrouter.serve", "route requests to vLLM workers"),
+    "doctor": ("kvrouter.doctor.command", "check a fleet before traffic does; it takes serve's flags"),
+    "policies": ("kvrouter.authoring.listing", "list the routing policies, and their options"),
+    "new-policy": ("kvrouter.authoring.scaffold", "write a package with a policy to start from"),
     "demo": (
         "kvrouter_loadtest.commands.demo",
         "see the router at work on emulated workers, beside round robin",
@@ -24,7 +27,7 @@ _COMMANDS = {
 }
 
 
-def main() -> int:
+def parse(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "kvrouter", description="A KV-cache-aware prefill/decode router for vLLM."
     )
@@ -34,11 +37,15 @@ def main() -> int:
         command = commands.add_parser(
             name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False
         )
-        if sys.argv[1:2] == [name]:
+        if words[:1] == [name]:
             module = import_module(module_name)
             module.configure(command)
             command.set_defaults(run=module.run)
-    args = parser.parse_args()
+    return parser.parse_args(words)
+
+
+def main() -> int:
+    args = parse(sys.argv[1:])
     try:
         return int(args.run(args))
     except InputError as error:

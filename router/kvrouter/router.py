@@ -36,7 +36,6 @@ from kvrouter.fleet.upstream import Pool
 from kvrouter.fleet.worker import Worker
 from kvrouter.index.redis_link import RedisLink
 from kvrouter.index.redis_url import read_redis_url
-from kvrouter.plugins import load_plugin
 from kvrouter.processes import Sibling
 from kvrouter.prompt.reader import PromptReader, TokenizerSource
 from kvrouter.scheduling.channels import LocalChannel, RedisChannel
@@ -45,7 +44,7 @@ from kvrouter.scheduling.gossip import Gossip
 from kvrouter.scheduling.queue import Scheduler
 from kvrouter.tasks import cancel_all
 from kvrouter.telemetry.metrics import Metrics
-from kvrouter.telemetry.recorder import Recorder
+from kvrouter.telemetry.observer import Observer
 from kvrouter.telemetry.siblings import SiblingMetrics
 from kvrouter.telemetry.status import Status
 
@@ -57,10 +56,15 @@ DISCOVERY_SECONDS = 2.0
 
 class Router:
     def __init__(
-        self, settings: Settings, policy: Policy, prompts: PromptReader, sibling: Sibling | None = None
+        self,
+        settings: Settings,
+        policy: Policy,
+        connector: Connector,
+        prompts: PromptReader,
+        sibling: Sibling | None = None,
     ) -> None:
         self._settings, self._prompts = settings, prompts
-        self._discovered = asyncio.Event()
+        self.discovered = asyncio.Event()
         url = settings.redis_url
         self._redis = redis = RedisLink(read_redis_url(url), settings.redis_namespace) if url else None
         if not redis:
@@ -69,60 +73,72 @@ class Router:
         self.registry = registry = Registry(bandwidths=bandwidths)
         self._pools = pools = WeakKeyDictionary[Worker, Pool]()
         tls = _worker_tls(settings)
-        self._servers = servers = Servers(
+        self.servers = servers = Servers(
             Surroundings(
                 registry, pools, redis, settings.api_key, tls, self._prepare_tokenizer, prompts.doubt
             )
         )
         self._discovery = Discovery(settings, servers.want, redis)
         scheduler = Scheduler(policy, registry, time.monotonic, always_split=settings.vllm_pd_disaggregation)
-        sender, connector = Sender(pools), load_plugin("connectors", settings.kv_connector, Connector)()
+        self._observer = observer = Observer(
+            settings.log_format == "json", settings.record, settings.otlp_traces_endpoint
+        )
+        scheduler.before_first_decision = observer.journal.explain
+        sender = Sender(pools)
         self._handshake = Handshake(scheduler, sender, connector)
         legs, retries = Legs(scheduler, sender, self._handshake), Retries(registry, time.monotonic)
-        dispatcher = Dispatcher(scheduler, legs, retries, Resumer(prompts, registry))
+        self.dispatcher = dispatcher = Dispatcher(scheduler, legs, retries, Resumer(prompts, registry))
         self._watchdog = Watchdog(pools, registry, settings.stall_timeout_secs, settings.idle_timeout_secs)
         channel = (
             RedisChannel(redis) if redis else LocalChannel(*sibling.sockets("load")) if sibling else None
         )
         self._gossip = gossip = Gossip(channel, registry, scheduler) if channel else None
-        self._admission, self._targets = admission, targets = Admission(settings), Targets(settings)
-        self._calls = calls = CallReader(registry, prompts, targets, admission)
-        metrics = Metrics(servers, scheduler, dispatcher, gossip, redis, lambda: admission.total.held_bytes)
-        self.status = status = Status(
-            settings.policy, servers, self._discovered, prompts, scheduler, gossip, redis
+        self.admission, self._targets = admission, targets = Admission(settings), Targets(settings)
+        self.calls = calls = CallReader(registry, prompts, targets, admission)
+        metrics = Metrics(
+            observer.metrics,
+            servers,
+            scheduler,
+            dispatcher,
+            gossip,
+            redis,
+            lambda: admission.total.held_bytes,
         )
-        self._recorder = Recorder(settings.record) if settings.record else None
+        self.status = status = Status(
+            settings.policy, servers, self.discovered, prompts, scheduler, gossip, redis
+        )
         proxy = Proxy(
             admission,
             calls,
             dispatcher,
-            metrics,
-            self._discovered,
+            observer,
+            self.discovered,
             settings.max_payload_size,
             settings.request_timeout_secs,
-            self._recorder,
         )
         self._siblings = SiblingMetrics(metrics.page, *sibling.sockets("metrics")) if sibling else None
         probes = Probes(status, (self._siblings or metrics).exposition)
         self.public_routes = PublicRoutes(
-            proxy, admission, registry, self._discovered, probes, metrics, calls.aliases
+            proxy, admission, registry, self.discovered, probes, observer, calls.aliases
         )
-        self.operator_app = operator_app(status, probes, Admin(settings, self._discovery))
+        self.operator_app = operator_app(
+            status, probes, Admin(settings, self._discovery, observer.journal, calls, scheduler)
+        )
 
     def configure(self, settings: Settings) -> None:
         """Take up what may change while the router runs."""
         self._settings = settings
-        for part in (self._admission, self._targets, self._discovery):
+        for part in (self.admission, self._targets, self._discovery):
             part.configure(settings)
-        self._calls.aliases.clear()
-        self._calls.aliases.update(
+        self.calls.aliases.clear()
+        self.calls.aliases.update(
             (alias, name) for name, model in settings.models.items() for alias in model.aliases
         )
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         self.configure(self._settings)
-        loops = [self._await_discovery(), self._watchdog.run(), self._servers.reap()]
+        loops = [self._await_discovery(), self._watchdog.run(), self.servers.reap()]
         loops += [source.run() for source in self._discovery.sources]
         loops += self._gossip.loops() if self._gossip else []
         loops += [self._siblings.run()] if self._siblings else []
@@ -132,10 +148,9 @@ class Router:
         finally:
             await self._handshake.close()
             await cancel_all(tasks)
-            await self._servers.close()
+            await self.servers.close()
             self._prompts.close()
-            if self._recorder:
-                await asyncio.to_thread(self._recorder.close)
+            await self._observer.close()
             if self._redis:
                 await self._redis.close()
 
@@ -144,9 +159,9 @@ class Router:
             async with asyncio.timeout(DISCOVERY_SECONDS):
                 for source in self._discovery.sources:
                     await source.loaded.wait()
-                for monitor in list(self._servers.monitors.values()):
+                for monitor in list(self.servers.monitors.values()):
                     await monitor.probed.wait()
-        self._discovered.set()
+        self.discovered.set()
 
     def _prepare_tokenizer(self, worker: Worker) -> None:
         settings = self._settings

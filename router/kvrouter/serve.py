@@ -17,10 +17,12 @@ from msgspec import NODEFAULT, inspect
 from kvrouter.config.load import load_settings
 from kvrouter.config.reload import Reloader
 from kvrouter.config.settings import Settings
+from kvrouter.dispatch.connectors import Connector
 from kvrouter.listeners import Listeners, listen
+from kvrouter.plugins import load_connector, load_policy
 from kvrouter.processes import Sibling, supervise
 from kvrouter.scheduling.contract import Policy
-from kvrouter.scheduling.plugins import load_policy
+from kvrouter.telemetry.logs import set_up_logging
 
 log = logging.getLogger("kvrouter")
 
@@ -61,34 +63,30 @@ def read_config(args: argparse.Namespace) -> Reloader:
 def run(args: argparse.Namespace) -> int:
     config = read_config(args)
     settings = config.first
-    policy = load_policy(settings.policy, **settings.policy_options)
-    logging.basicConfig(
-        format="%(asctime)s %(levelname)s %(message)s", level=max(logging.WARNING, _level(settings))
+    policy, connector = (
+        load_policy(settings.policy, settings.all_policy_options),
+        load_connector(settings.kv_connector),
     )
-    log.setLevel(_level(settings))
+    set_up_logging(settings.log_level, settings.log_format)
     allow_many_connections()
     # Imported late, like the server, to keep --help quick.
     import uvloop
 
     listeners = listen(settings)
     if settings.processes == 1:
-        uvloop.run(_serve(config, policy, listeners[0]))
+        uvloop.run(_serve(config, policy, connector, listeners[0]))
         return 0
 
     def serve(sibling: Sibling) -> None:
         own = listeners.pop(sibling.number)
         close_listeners()
-        uvloop.run(_serve(config, policy, own, sibling))
+        uvloop.run(_serve(config, policy, connector, own, sibling))
 
     def close_listeners() -> None:
         for each in listeners:
             each.close()
 
     return supervise(settings.processes, serve, close_listeners)
-
-
-def _level(settings: Settings) -> int:
-    return logging.getLevelNamesMapping()[settings.log_level.upper()]
 
 
 def allow_many_connections() -> None:
@@ -99,7 +97,11 @@ def allow_many_connections() -> None:
 
 
 async def _serve(
-    config: Reloader, policy: Policy, listeners: Listeners, sibling: Sibling | None = None
+    config: Reloader,
+    policy: Policy,
+    connector: Connector,
+    listeners: Listeners,
+    sibling: Sibling | None = None,
 ) -> None:
     from kvrouter.prompt.reader import PromptReader
     from kvrouter.router import Router
@@ -114,7 +116,7 @@ async def _serve(
         if sibling.number:
             log.setLevel(max(log.level, logging.WARNING))  # the first says the same
     settings = config.first
-    router = Router(settings, policy, PromptReader(), sibling)
+    router = Router(settings, policy, connector, PromptReader(), sibling)
     loop.add_signal_handler(signal.SIGHUP, config.reload, router.configure)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
     async with serving(router, settings, listeners):
@@ -124,7 +126,9 @@ async def _serve(
         gc.set_threshold(20_000)
         # After each system call the loop waits this long for a tokenizing thread to give up the GIL.
         sys.setswitchinterval(0.0002)
-        log.info("Listening on %s", ", with /status on ".join(listeners.urls(bool(settings.tls_cert_path))))
+        log.info(
+            "Listening on %s", ", with the dashboard on ".join(listeners.urls(bool(settings.tls_cert_path)))
+        )
         await stop.wait()
         watching.cancel()
         log.info("Stopping once open requests have ended; a second signal stops at once")

@@ -20,7 +20,7 @@ async def start(stage, *flags):
     process = await asyncio.create_subprocess_exec(*SERVE, *ports, *flags, stderr=subprocess.PIPE)
     stage.stack.push_async_callback(process.wait)
     stage.stack.callback(lambda: process.returncode is None and process.kill())
-    url = (await asyncio.wait_for(process.stderr.readuntil(b", with /status"), 30)).split()[-3].decode()
+    url = (await asyncio.wait_for(process.stderr.readuntil(b", with the"), 30)).split()[-3].decode()
     http = httpx.AsyncClient(base_url=url.rstrip(","), trust_env=False, timeout=20)
     return process, await stage.stack.enter_async_context(http)
 

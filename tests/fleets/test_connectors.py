@@ -30,9 +30,13 @@ async def test_mooncakes_legs_run_side_by_side(stage, serve):
         await until(lambda: len(decoder.requests) == len(prefiller.requests))
         exchange.reply({})
 
-    router, prefiller, decoder, directory = await mooncake(stage, serve, prefills, answer)
+    async def decodes(exchange):
+        exchange.stream(token("error"), DONE)
+
+    router, prefiller, decoder, directory = await mooncake(stage, serve, prefills, decodes)
     for _ in range(2):
-        assert (await router.post(CHAT, json=chat(stream=True))).content == token() + DONE
+        assert (await router.post(CHAT, json=chat(stream=True))).content == token("error") + DONE
+    assert not any(seen.reader.at_eof() for seen in prefiller.requests)
     first, second = prefiller.requests[1], decoder.requests[1]
     name = {"transfer_id": first.headers["x-request-id"]}
     assert (params(first), first.json["max_tokens"]) == (

@@ -126,6 +126,8 @@ async def test_the_admin_api_changes_every_replica_and_outlives_them_and_a_flush
         ({}, {"json": {"url": "ftp://x"}}, 400),
         ({}, {"json": {"url": "http://127.0.0.1:1", "role": "boss"}}, 400),
         ({}, {"json": {"url": "http://127.0.0.1:1", "colour": "red"}}, 400),
+        ({}, {"json": {"url": "http://127.0.0.300:1"}}, 400),
+        ({}, {"json": {"url": "http://127.0.0.1:1", "draining": True}}, 404),
         ({}, {"content": b"[" * 70_000}, 413),
         ({}, {"headers": {"origin": "http://site.test"}}, 403),
         ({}, {"headers": {"host": "site.test"}}, 403),

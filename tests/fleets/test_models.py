@@ -92,12 +92,16 @@ async def test_other_apis_are_split(stage, path, fields, prefilled):
     assert [{key: seen.json.get(key) for key in prefilled} for seen in prefiller.requests] == [
         prefilled
     ] * bool(prefilled)
-    assert decoder.requests[0].json == body | ({"kv_transfer_params": {"a": 1}} if prefilled else {})
+    ids = [seen.json.get("request_id") for seen in (*prefiller.requests, *decoder.requests)]
+    assert len(set(ids)) == 1 and bool(ids[0]) == (path == "/v1/responses")
+    assert {"request_id": None} | decoder.requests[0].json == body | {"request_id": ids[0]} | (
+        {"kv_transfer_params": {"a": 1}} if prefilled else {}
+    )
 
 
 async def test_any_replica_goes_straight_to_the_worker_that_has_a_response(stage):
     async def stores(exchange):
-        exchange.reply({"id": f"resp_{exchange.headers['x-request-id']}"})
+        exchange.reply({"id": exchange.json.get("request_id") if exchange.body else None})
 
     workers = await stage.workers(4, stores)
     first, second = [await stage.router(*workers, policy="random") for _ in range(2)]

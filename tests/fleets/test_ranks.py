@@ -88,3 +88,16 @@ async def test_the_targets_follow_a_change_in_the_number_of_ranks(stage):
     await until(lambda: [(each.name, each.healthy) for each in router.workers] == [(worker.url, True)])
     await router.post(CHAT, json=chat())
     assert "x-data-parallel-rank" not in worker.requests[0].headers
+
+
+async def test_a_rank_that_stays_sick_keeps_no_other_out(stage):
+    async def script(exchange):
+        exchange.reply({}, 500 if exchange.headers["x-data-parallel-rank"] == "0" else 200)
+
+    worker = await ranked(stage, [0, 1], script)
+    router = await stage.router(worker)
+    router.inner.registry.eject(router.workers[0], "a test")
+    worker.health = 503
+    await until(lambda: not router.workers[1].healthy)
+    worker.health = 200
+    await until(lambda: [each.healthy for each in router.workers] == [False, True])

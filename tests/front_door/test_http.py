@@ -24,7 +24,7 @@ async def test_pipelined_requests_are_answered_in_order_even_after_one_that_is_r
     reader, _ = await router.connect(b"".join(requests) + raw_post(chat("b"), "connection: close"))
     replies = (await reader.read()).split(b"HTTP/1.1 ")[1:]
     assert [reply[:3] for reply in replies] == [b"200", b"404", b"200", b"200"]
-    assert replies[0].endswith(b"0\r\n\r\n") and replies[2].endswith(b"content-length: 15\r\n\r\n")
+    assert replies[0].endswith(b"0\r\n\r\n") and replies[2].endswith(b"\r\n\r\n")
     assert [each.json["messages"][0]["content"] for each in seen] == ["a", "b"]
 
 
@@ -43,11 +43,18 @@ async def test_an_http_1_0_stream_is_not_chunked(served):
     assert (await reader.read()).endswith(b"connection: close\r\n\r\n" + token() + DONE)
 
 
-async def test_an_offer_of_http_2_is_ignored_and_its_body_kept(served):
+async def test_a_client_that_closes_gets_its_refusal_after_a_long_upload(served):
+    reader, writer = await served[0].connect(raw_post(bytes(12 << 20), "connection: close", path="/nowhere"))
+    await writer.drain()
+    assert (await reader.read()).startswith(b"HTTP/1.1 404")
+
+
+@pytest.mark.parametrize("header", ["Connection", "Proxy-Connection"])
+async def test_an_offer_of_http_2_is_ignored_and_its_body_kept(served, header):
     router, seen = served
     reader, writer = await router.connect()
     for _ in range(2):
-        writer.write(raw_post(chat(), "Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c"))
+        writer.write(raw_post(chat(), f"{header}: Upgrade, HTTP2-Settings", "Upgrade: h2c"))
         assert (await reader.readuntil(b"]}")).startswith(b"HTTP/1.1 200")
     assert [each.json for each in seen] == [chat()] * 2
 

@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import re
 
 import pytest
 
@@ -177,7 +178,7 @@ async def test_a_clients_transfer_params_are_stripped_on_every_route(stage):
     for path in JSON_ROUTES:
         await router.post(path, json=body)
     clean = b'{"model":"m","vllm_xargs":{"keep":1.0},"sampling_params":{"extra_args":{"keep":1.0}}}'
-    assert {seen.body for seen in worker.requests} == {clean, b""}
+    assert {re.sub(rb',"request_id":"\w+"', b"", seen.body) for seen in worker.requests} == {clean, b""}
     await router.post(CHAT, content=b'{"kv_transfer_params":1,"kv_transfer_param\\u0073":2,"a":[ 1 ]}')
     assert worker.requests[-1].body == b'{"a":[ 1 ]}'
 

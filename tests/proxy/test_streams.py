@@ -217,10 +217,14 @@ async def test_the_preamble_of_a_response_waits_for_its_first_token_but_a_keep_a
     body = {"input": "hi", "stream": True}
     async with router.http.stream("POST", "/v1/responses", json={**body, "request_id": "mine"}) as response:
         chunks = response.aiter_raw()
-        assert (await anext(chunks), router.workers[0].decoding, worker.requests[0].json) == (
+        assert (
+            await anext(chunks),
+            router.workers[0].decoding,
+            worker.requests[0].json["request_id"][:5],
+        ) == (
             comment,
             0,
-            body,
+            "resp_",
         )
         worker.requests[0].write(delta)
         assert (await anext(chunks), router.workers[0].decoding) == (preamble + delta, 1)

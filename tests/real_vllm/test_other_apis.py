@@ -10,6 +10,7 @@ from kvrouter.prompt.files import TokenizerSource
 from tests.prompt.models import body
 from tests.real_vllm.test_routing import BLOCK, conversation, since, sources
 from tests.real_vllm.workers import MODEL
+from tests.support.command import kvrouter
 
 
 async def ask_messages(url, messages):
@@ -98,3 +99,11 @@ def test_its_tokens_are_vllms(vllm_pair, path):
     rendered = httpx.post(f"{vllm_pair[1].url}{path}/render", json=request, trust_env=False, timeout=60)
     prompt = load_encoder(TokenizerSource(MODEL)).encode(path, body(request))
     assert prompt.token_ids(prompt.exact) == rendered.raise_for_status().json()["token_ids"]
+
+
+async def test_the_doctor_finds_nothing_wrong(vllm_pair):
+    async with kvrouter("doctor", "--prefill", vllm_pair[0].url, "--decode", vllm_pair[1].url) as process:
+        report = (await process.communicate())[0].decode()
+    assert (process.returncode, report.splitlines()[-1]) == (0, "7 passed, 0 failed, 1 with a warning"), (
+        report
+    )

@@ -5,7 +5,7 @@ from kvrouter.fleet.entry import Entry, Role
 from kvrouter.fleet.ledger import Leg
 from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Worker
-from kvrouter.scheduling.plugins import load_policy
+from kvrouter.plugins import load_policy
 from kvrouter.scheduling.queue import Scheduler, Ticket
 from tests.support.stage import prompt_of
 

@@ -10,10 +10,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvrouter.config.load import load_settings
 from kvrouter.listeners import listen
+from kvrouter.plugins import load_connector, load_policy
 from kvrouter.prompt.keys import Prompt, pack
 from kvrouter.prompt.reader import PromptReader
 from kvrouter.router import Router
-from kvrouter.scheduling.plugins import load_policy
 from kvrouter.server import serving
 from tests.support.scripted import Publisher, ScriptedWorker
 
@@ -133,7 +133,7 @@ class Stage:
         path = flags.pop("config", None)
         settings = load_settings(flags, {}, path)
         policy = load_policy(policy) if isinstance(policy, str) else policy
-        router = Router(settings, policy, prompts or PromptReader())
+        router = Router(settings, policy, load_connector(settings.kv_connector), prompts or PromptReader())
         stack = await self.stack.enter_async_context(AsyncExitStack())
         (listeners,) = listen(settings)
         await stack.enter_async_context(serving(router, settings, listeners))

@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import cycle
 
 from kvrouter import Policy
-from kvrouter.scheduling.plugins import load_policy
+from kvrouter.plugins import load_policy
 from kvrouter_loadtest.baselines import LlmD
 from kvrouter_loadtest.engine import H100, MODELS, EngineConfig
 from kvrouter_loadtest.measures import Outcome, Slo, Summary, summarize

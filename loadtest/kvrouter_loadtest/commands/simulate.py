@@ -14,6 +14,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="NAME[,NAME...]",
         help="those of serve, or another router's formula: sglang, llm_d, dynamo, lmetric (default: goodput)",
     )
+    parser.add_argument(
+        "--policy-options",
+        nargs="+",
+        default=[],
+        metavar="KEY=VALUE",
+        help="each goes to the policies that have it",
+    )
     load = parser.add_mutually_exclusive_group()
     load.add_argument("--rate", type=rates, metavar="R[,R...]", help="req/s (default: the workload's own)")
     load.add_argument(

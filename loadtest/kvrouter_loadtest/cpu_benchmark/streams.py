@@ -98,8 +98,8 @@ async def soak(rig: Rig, minutes: int) -> Table:
     for worker in rig.workers:
         worker.chunk_seconds = 1.0
     async with rig.contender(OURS) as router:
-        # Each takes two descriptors, here and in the router.
-        most = min(OPEN_STREAMS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2 - 250)
+        # Each takes two descriptors, here and in the router, and idle connections take more.
+        most = min(OPEN_STREAMS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2 - 1000)
         rng, rows, before = random.Random(0), [], resident_bytes(router.pid)
 
         async def keep_one_open(delay: float) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from kvrouter.scheduling.plugins import load_policy
+from kvrouter.plugins import load_policy
 from kvrouter_loadtest.measures import Summary, summarize
 from kvrouter_loadtest.parallel import in_parallel
 from kvrouter_loadtest.simulator import Fleet, Result

@@ -10,7 +10,8 @@ from typing import Any
 from rich.progress import Progress
 
 from kvrouter.errors import InputError
-from kvrouter_loadtest.baselines import policy_named
+from kvrouter.plugins import split_option
+from kvrouter_loadtest.baselines import options_of, policy_named
 from kvrouter_loadtest.fleet_options import fleet_from
 from kvrouter_loadtest.measures import Slo, Summary, summarize
 from kvrouter_loadtest.options import slo_from
@@ -35,7 +36,10 @@ class _Run:
 def compare(args: argparse.Namespace) -> None:
     policies = list(dict.fromkeys(name.strip() for name in args.policy.split(",")))
     for name in policies:
-        policy_named(name)  # a wrong name must not wait for the others' runs
+        policy_named(name, args.policy_options)  # a wrong name must not wait for the others' runs
+    for key, _ in map(split_option, args.policy_options):
+        if not any(key in options_of(name) for name in policies):
+            raise InputError(f"none of these policies has the option {key!r}")
     if args.strict and not args.search:
         raise InputError("--strict needs --search")
     fleet, slo = _fleet(args), slo_from(args)
@@ -77,7 +81,9 @@ def _run(
 ) -> _Run:
     workload = workload_from(args, rate)
     bar = bars.add_task(f"{name} at {workload.rate:.3g} req/s", total=workload.requests)
-    result = Simulation(workload, fleet, policy_named(name), slo, args.seed).run(lambda _: bars.advance(bar))
+    result = Simulation(workload, fleet, policy_named(name, args.policy_options), slo, args.seed).run(
+        lambda _: bars.advance(bar)
+    )
     bars.remove_task(bar)
     return _Run(name, rate or workload.rate, result, summarize(result.outcomes, slo))
 
@@ -90,7 +96,7 @@ def _search(args: argparse.Namespace, fleet: Fleet, name: str, goal: Goal, bars:
         return trial(
             workload_from(args, rate),
             fleet,
-            policy_named(name),
+            policy_named(name, args.policy_options),
             goal,
             simulation=partial(Simulation, seed=args.seed),
         )

@@ -9,6 +9,8 @@ from kvrouter_policies.goodput.lane import has_target
 
 
 class Goodput(Policy):
+    """The default: by deadline if a request has an SLO, and else at the least cost."""
+
     def __init__(self) -> None:
         self._greedy, self._deadlines = Greedy(), Deadlines()
 

@@ -45,7 +45,7 @@ def send(request: Request, worker: Worker, typical_prefill: float) -> Send | Non
         # A stream that stayed would suffer the stalls of the prefills to come.
         if decoder and decoder.transfer_seconds(request, worker) < typical_prefill - gap:
             return Send(request, decoder, worker)
-    return Send(request, worker)
+    return Send(request, worker, worker)  # it may be among the decoders, and not the `workers`
 
 
 def _gatherer(steps: dict[Worker, float], worker: Worker, gap: float) -> Worker | None:

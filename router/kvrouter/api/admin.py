@@ -1,18 +1,26 @@
-"""The admin API: adds, changes, drains and removes workers."""
+"""The admin API: changes the fleet, and explains decisions."""
 
 import hmac
 from ipaddress import ip_address
+from itertools import islice
 
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from kvrouter.api.calls import CallReader
+from kvrouter.api.errors import ApiError
 from kvrouter.config.load import DNS_SCHEME, worker_url
 from kvrouter.config.settings import Settings
 from kvrouter.discovery.sources import Discovery
 from kvrouter.errors import InputError
+from kvrouter.prompt.encoder import CHAT
+from kvrouter.scheduling.queue import Scheduler
+from kvrouter.telemetry.explanation import candidates
+from kvrouter.telemetry.journal import MAX_RECORDS, Journal
 
 MAX_BODY_BYTES = 64 << 10
+MAX_LISTED = 50
 
 
 def is_loopback(host: str | None) -> bool:
@@ -23,8 +31,16 @@ def is_loopback(host: str | None) -> bool:
 
 
 class Admin:
-    def __init__(self, settings: Settings, discovery: Discovery) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        discovery: Discovery,
+        journal: Journal,
+        calls: CallReader,
+        scheduler: Scheduler,
+    ) -> None:
         self._settings, self._discovery = settings, discovery
+        self._journal, self._calls, self._scheduler = journal, calls, scheduler
 
     def authorize(self, request: Request) -> None:
         """Raises HTTPException."""
@@ -56,6 +72,26 @@ class Admin:
                 raise HTTPException(400, str(error)) from None
         return {"workers": list(roster.wanted.values()), "shared": bool(shared and await shared.sync())}
 
+    async def requests(self, request: Request) -> object:
+        return list(islice(reversed(self._journal.records), MAX_LISTED))
+
+    async def request(self, request: Request) -> object:
+        for record in self._journal.records:
+            if record.id == request.path_params["id"]:
+                return record
+        raise HTTPException(
+            404, f"It is not among the last {MAX_RECORDS} requests that this process has ended."
+        )
+
+    async def dry_run(self, request: Request) -> object:
+        data = await read_body(request, self._settings.max_payload_size)
+        try:
+            ticket = await self._calls.imagine(request.query_params.get("path", CHAT), data)
+        except ApiError as error:
+            raise HTTPException(error.status, error.message) from None
+        self._scheduler.find_candidates(ticket)
+        return {"prompt_tokens": ticket.prompt_tokens, "candidates": candidates(ticket)}
+
     async def _change(self, request: Request) -> None:
         roster = self._discovery.roster
         if request.method == "DELETE":
@@ -65,6 +101,8 @@ class Admin:
         fields = msgspec.json.decode(await read_body(request, MAX_BODY_BYTES), type=dict[str, object])
         if (url := worker_url(str(fields.pop("url", "")))).startswith(DNS_SCHEME):
             raise InputError("a DNS name goes in the config file")
+        if fields.get("draining") and url not in roster.wanted:
+            raise HTTPException(404, f"{url} is not a worker.")
         return roster.put(url, fields)
 
 

@@ -46,7 +46,7 @@ class CallReader:
         path, headers, query = exchange.path, exchange.headers, exchange.query
         # The path that was matched, not its spelling: the worker must not read it as another route.
         target = path.encode() + b"?" + query if query else path.encode()
-        ticket = Ticket("", Prompt(), exchange.arrival, _NO_TARGETS)
+        ticket = Ticket("", Prompt(), exchange.arrival, _NO_TARGETS, journaled=True)
         forwarded = self._admission.forwarded(headers) if visit.key else headers
         call = Call(ticket, exchange.method, target, forwarded, data)
         try:
@@ -75,6 +75,16 @@ class CallReader:
         ticket.session = _session(headers, call.body)
         return call
 
+    async def imagine(self, path: str, data: bytes) -> Ticket:
+        """For a dry run. Raises ApiError."""
+        call = Call(Ticket("", Prompt(), 0.0, _NO_TARGETS), b"POST", b"", [], data)
+        try:
+            check_nesting(data)
+            await self._read_json(call, path, Body(data))
+        except BodyError as error:
+            raise ApiError(400, f"The request body cannot be parsed: {error}") from None
+        return call.ticket
+
     def _confined(self, path: str, body: Body, key: Key) -> Body:
         """Without a priority above the usual at the worker, and in its tenant's part of the cache."""
         changes: dict[str, object] = {}
@@ -90,8 +100,6 @@ class CallReader:
         ticket, model = call.ticket, self._model(body.get("model"))
         if self.aliases and model.name and body.get("model") != model.name:
             body = Body(body.edited({"model": model.name}))
-        if path == RESPONSES and "request_id" in body.fields:
-            body = Body(body.edited({"request_id": REMOVE}))  # on this route it beats the router's header
         call.body, call.data = body, body.data
         ticket.model = model.name
         block_size = model.workers[0].cache.state.block_size if model.workers else 0

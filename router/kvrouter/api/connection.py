@@ -105,11 +105,14 @@ class ClientConnection(asyncio.Protocol):
         except httptools.HttpParserUpgrade as upgrade:
             # Java's client offers HTTP/2 with every POST, and the parser would drop the body.
             method, self._parser = self._parser.get_method(), httptools.HttpRequestParser(self)
-            if method == b"CONNECT":
+            kept = [
+                header for header in self._headers if header[0] not in (b"connection", b"proxy-connection")
+            ]
+            # Parsing the same again would never end.
+            if method == b"CONNECT" or len(kept) == len(self._headers):
                 raise httptools.HttpParserError from None
-            headers = lines([header for header in self._headers if header[0] != b"connection"])
             head, self._url, self._headers = (
-                b"%b %b HTTP/1.1\r\n%b\r\n" % (method, self._url, headers),
+                b"%b %b HTTP/1.1\r\n%b\r\n" % (method, self._url, lines(kept)),
                 b"",
                 [],
             )
@@ -154,6 +157,8 @@ class ClientConnection(asyncio.Protocol):
         if exchange := self._receiving:
             self._receiving, self._framing_bytes, exchange.received = None, 0, True
             exchange.wake()
+            if exchange.answered and not exchange.keep_alive:
+                self._transport.close()
 
     def _begin(self, exchange: Exchange) -> None:
         exchange.blocked = self._blocked_since is not None
@@ -170,7 +175,11 @@ class ClientConnection(asyncio.Protocol):
             self._exchanges.popleft()
             self._heard_at = time.monotonic()
             if self._transport.is_closing() or not (exchange.answered and exchange.keep_alive):
-                self._transport.close()
+                # Closing on unread bytes resets the connection, and the client would lose its refusal.
+                if exchange.answered and not (exchange.received or exchange.expects_continue):
+                    self._transport.resume_reading()
+                else:
+                    self._transport.close()
             else:
                 if self._exchanges:
                     self._begin(self._exchanges[0])

@@ -1,6 +1,7 @@
 """One request on a client's connection, and the writing of its reply."""
 
 import asyncio
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +19,17 @@ _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 class Exchange(Client):
     __slots__ = (
         *("_chunked", "_chunks", "_head", "_transport", "_unread", "_waiter", "answered", "arrival"),
-        *("expects_continue", "headers", "interruption", "keep_alive", "method", "old_http", "path", "query"),
+        *(
+            "expects_continue",
+            "headers",
+            "id",
+            "interruption",
+            "keep_alive",
+            "method",
+            "old_http",
+            "path",
+            "query",
+        ),
         *("received", "task"),
     )
 
@@ -28,7 +39,7 @@ class Exchange(Client):
         super().__init__()
         self.method, self.query, self.headers = method, query, headers
         self.path = unquote(path.decode("latin-1"))
-        self.arrival = time.monotonic()
+        self.arrival, self.id = time.monotonic(), os.urandom(12).hex()
         self.keep_alive = self.old_http = self.expects_continue = False
         self.received = self.answered = False  # all of the request, and all of the reply
         self.task: asyncio.Task[None] | None = None
@@ -76,6 +87,12 @@ class Exchange(Client):
             if length is None
             else b"content-length: %d\r\n" % length
         )
+        worker, prefiller = self.served_by
+        framing += b"x-request-id: %b\r\n" % self.id.encode()
+        if worker:
+            framing += b"x-kvrouter-worker: %b\r\n" % worker.encode()
+        if prefiller:
+            framing += b"x-kvrouter-prefiller: %b\r\n" % prefiller.encode()
         closing = b"" if self.keep_alive else b"connection: close\r\n"
         self._head = b"HTTP/1.1 %d %b\r\n%b%b%b\r\n" % (
             status,

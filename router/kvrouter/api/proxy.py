@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 
 from kvrouter.api.admission import Admission, Visit
 from kvrouter.api.calls import CallReader
@@ -13,8 +12,7 @@ from kvrouter.dispatch.call import Call
 from kvrouter.dispatch.dispatcher import Dispatcher
 from kvrouter.dispatch.failures import NotResumable, NoWorker, Refused, WorkerFailed
 from kvrouter.fleet.upstream import OutOfSockets
-from kvrouter.telemetry.metrics import Metrics
-from kvrouter.telemetry.recorder import Recorder, Tally
+from kvrouter.telemetry.observer import Observer
 
 log = logging.getLogger("kvrouter.api")
 
@@ -25,28 +23,26 @@ class Proxy:
         admission: Admission,
         calls: CallReader,
         dispatcher: Dispatcher,
-        metrics: Metrics,
+        observer: Observer,
         discovered: asyncio.Event,
         max_body_bytes: int,
         timeout: float,
-        recorder: Recorder | None,
     ) -> None:
-        self._calls, self._dispatcher, self._metrics = calls, dispatcher, metrics
+        self._calls, self._dispatcher, self._observer = calls, dispatcher, observer
         self._discovered, self._max_body_bytes, self._timeout = discovered, max_body_bytes, timeout
-        self._admission, self._recorder = admission, recorder
+        self._admission = admission
 
     async def forward(self, exchange: Exchange, response_id: str | None = None) -> None:
-        tally = exchange.tally = Tally() if self._recorder else None
-        arrival = exchange.arrival
         visit: Visit | None = None
         call: Call | None = None
         error: ApiError | None = None
         try:
-            visit = self._admission.admit(exchange.headers, arrival)
+            visit = self._admission.admit(exchange.headers, exchange.arrival)
             data = await read_body(exchange, self._max_body_bytes, visit)
             if not self._discovered.is_set():
                 await self._discovered.wait()
             call = await self._calls.read(exchange, data, visit, response_id)
+            self._observer.begin(call, exchange)
             await self._dispatcher.serve(call, exchange)
         except asyncio.CancelledError:
             late = f"The request took over {self._timeout:g} s."
@@ -65,12 +61,9 @@ class Proxy:
         if visit:
             visit.close()
         status = (exchange.interruption or error.status) if error else exchange.status
-        ttft = exchange.first_token_at and exchange.first_token_at - arrival
-        self._metrics.count_request(
-            call.ticket.model if call else "", status, ttft, time.monotonic() - arrival
-        )
-        if self._recorder and tally and call:
-            self._recorder.record(exchange.path, call.ticket, status, tally.tokens)
+        tenant = visit.key.settings.tenant if visit and visit.key else ""
+        path = "/v1/responses/{id}" if response_id else exchange.path  # the id is as good as a key to it
+        self._observer.end(exchange.id, path, tenant, status, exchange.arrival, call, exchange)
         if error and status != CLIENT_LEFT:
             send_error(exchange, error, named_events=call is not None and not call.ends_with_done)
 

@@ -14,7 +14,7 @@ from kvrouter.api.probes import JSON, Page, Probes
 from kvrouter.api.proxy import Proxy
 from kvrouter.dispatch.headers import find
 from kvrouter.fleet.registry import Registry
-from kvrouter.telemetry.metrics import Metrics
+from kvrouter.telemetry.observer import Observer
 
 # A list of what may pass, because a worker's admin routes sit among these, some even under /v1.
 FORWARDED_ROUTES = (
@@ -54,11 +54,11 @@ class PublicRoutes:
         registry: Registry,
         discovered: asyncio.Event,
         probes: Probes,
-        metrics: Metrics,
+        observer: Observer,
         aliases: Mapping[str, str],
     ) -> None:
         self._proxy, self._admission, self._registry = proxy, admission, registry
-        self._discovered, self._metrics, self._aliases = discovered, metrics, aliases
+        self._discovered, self._observer, self._aliases = discovered, observer, aliases
         self._pages = {**probes.pages, "/v1/models": self._models}
 
     def __call__(self, exchange: Exchange) -> Awaitable[None]:
@@ -79,7 +79,7 @@ class PublicRoutes:
             if path not in _OPEN_ROUTES:
                 self._admission.authenticate(exchange.headers)
         except ApiError as error:
-            self._metrics.count_request("", error.status, None, 0.0)
+            self._observer.end(exchange.id, "", "", error.status, exchange.arrival, None, exchange)
             return send_error(exchange, error)
         if path in self._pages and method in ("GET", "HEAD"):
             status, kind, body = await self._pages[path]()

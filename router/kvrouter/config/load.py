@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -19,7 +20,7 @@ _FLEET_KEYS = {"worker_urls": Role.COLOCATED, "prefill": Role.PREFILL, "decode":
 DNS_SCHEME = "dns+http"
 _SELECTORS = ("selector", "prefill_selector", "decode_selector")
 _FILE_ONLY = ("workers", "models", "slo_classes", "client_keys")
-_CASELESS = ("log_level", "kv_connector")
+_CASELESS = ("log_level", "log_format")
 
 
 def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str], path: Path | None) -> Settings:
@@ -59,7 +60,11 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
         text = environment.get(_variable(key), "").strip()
         # Kubernetes sets KVROUTER_PORT=tcp://... in every pod beside a Service of that name.
         if text and key not in _FILE_ONLY and not (key.endswith("port") and text.startswith("tcp://")):
-            values[key] = text.replace(",", " ").split() if key in (*_FLEET_KEYS, *_SELECTORS) else text
+            values[key] = (
+                text.replace(",", " ").split()
+                if key in (*_FLEET_KEYS, *_SELECTORS, "policy_options")
+                else text
+            )
     return values
 
 
@@ -105,10 +110,19 @@ def worker_url(text: str) -> str:
         valid = parts.scheme in ("http", "https", DNS_SCHEME) and parts.hostname and parts.port != 0
     except ValueError:
         valid = False
+    if valid and re.fullmatch(r"[\d.]+|.*:.*", parts.hostname or ""):
+        valid = _is_address(parts.hostname or "")
     if not valid or parts.query or parts.fragment or not re.fullmatch(r"[!-~]*", parts.netloc + parts.path):
         raise InputError(f"{text!r} is not a worker URL; write it like http://host:8000")
     # OpenAI clients' base URLs end in /v1, so that is what people paste.
     return f"{parts.scheme}://{parts.netloc.lower()}{parts.path.rstrip('/').removesuffix('/v1')}"
+
+
+def _is_address(host: str) -> bool:
+    try:
+        return bool(ip_address(host))
+    except ValueError:
+        return False
 
 
 def _template_text(value: str | None) -> str | None:

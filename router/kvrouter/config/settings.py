@@ -55,10 +55,8 @@ class Settings(Struct, forbid_unknown_fields=True):
     decode_selector: Annotated[list[str], _help("labels of decode pods", "KEY=VALUE")] = []
     service_discovery_namespace: Annotated[str | None, _help("theirs, if not the router's", "NAME")] = None
     service_discovery_port: Annotated[_Port, _help("the port of their API", "PORT")] = 8000
-    policy: Annotated[
-        str,
-        _help("goodput, cache_aware, consistent_hash, round_robin, random, power_of_two or a plugin", "NAME"),
-    ] = "goodput"
+    policy: Annotated[str, _help("one that `kvrouter policies` lists, or FILE.py:CLASS", "NAME")] = "goodput"
+    policy_options: Annotated[list[str], _help("its options", "KEY=VALUE")] = []
     slo_ttft_ms: Annotated[_Positive | None, _help("target for the time to the first token", "MS")] = None
     slo_ttft_ms_per_token: Annotated[_Positive | None, _help("added to it for each prompt token", "MS")] = (
         None
@@ -90,7 +88,9 @@ class Settings(Struct, forbid_unknown_fields=True):
     port: Annotated[_Port, _help("port for clients", "PORT")] = 30000
     processes: Annotated[int, _help("how many cores to serve that port with", "N", ge=1, le=64)] = 1
     prometheus_host: Annotated[str, _help("address for operators", "HOST")] = "127.0.0.1"
-    prometheus_port: Annotated[_Port, _help("port for operators: /metrics and /status", "PORT")] = 29000
+    prometheus_port: Annotated[
+        _Port, _help("port for operators: the dashboard, /metrics and /admin", "PORT")
+    ] = 29000
     admin_key: Annotated[str | None, _help("for the admin API, unless that port is on loopback", "KEY")] = (
         None
     )
@@ -107,12 +107,21 @@ class Settings(Struct, forbid_unknown_fields=True):
         Literal["debug", "info", "warning", "error", "critical"],
         _help("debug, info, warning, error or critical", "LEVEL"),
     ] = "info"
+    log_format: Annotated[
+        Literal["text", "json"], _help("text, or json with a line for each request", "FORMAT")
+    ] = "text"
+    otlp_traces_endpoint: Annotated[
+        str | None, _help("send spans here, such as http://localhost:4318/v1/traces", "URL")
+    ] = None
     workers: list[Entry] = []
     models: dict[str, ModelSettings] = {}
     slo_classes: dict[str, SloClass] = {}
     client_keys: list[ClientKey] = []
 
     @property
-    def policy_options(self) -> dict[str, float]:
+    def all_policy_options(self) -> list[str]:
+        """vllm-router has flags of their own for those of cache_aware."""
         names = ("cache_threshold", "balance_abs_threshold", "balance_rel_threshold")
-        return {name: getattr(self, name) for name in names} if self.policy == "cache_aware" else {}
+        return [
+            f"{name}={getattr(self, name)}" for name in names if self.policy == "cache_aware"
+        ] + self.policy_options

@@ -2,10 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from kvrouter.fleet.upstream import Headers
+from kvrouter.fleet.worker import Worker
 from kvrouter.prompt.body import Body
 from kvrouter.scheduling.queue import Ticket
+
+
+class Trace(Protocol):
+    def enter(self, name: str, worker: str = "") -> bytes:
+        """Begin a span. Returns the header lines that make it a worker's parent."""
+
+    def leave(self, name: str | None = None) -> None:
+        """End that span, or all."""
 
 
 @dataclass(slots=True)
@@ -23,3 +33,7 @@ class Call:
     # The true hit, once warming has made the workers' figures meaningless.
     cached_tokens: int | None = None
     splice: Callable[[bytes], bytes] | None = None  # for the events of a continuation
+    trace: Trace | None = None
+
+    def enter(self, leg: str, worker: Worker) -> bytes:
+        return self.trace.enter(leg, worker.name) if self.trace else b""

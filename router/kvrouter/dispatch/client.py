@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from kvrouter.dispatch import sse
+from kvrouter.dispatch.pace import Pace
 from kvrouter.dispatch.transcript import Transcript
 from kvrouter.fleet.upstream import Headers
 
@@ -12,7 +13,17 @@ from kvrouter.fleet.upstream import Headers
 class Client:
     """This one keeps the reply's body, for the router's own calls. A subclass sends it."""
 
-    __slots__ = ("blocked", "body", "first_token_at", "status", "tail", "tally", "transcript")
+    __slots__ = (
+        "blocked",
+        "body",
+        "first_token_at",
+        "pace",
+        "served_by",
+        "status",
+        "tail",
+        "tally",
+        "transcript",
+    )
 
     def __init__(self) -> None:
         self.status = 0  # until the reply has started
@@ -21,6 +32,8 @@ class Client:
         self.transcript: Transcript | None = None  # once an event stream has started
         self.tail = b""  # the last bytes of that
         self.tally: Callable[[bytes], None] | None = None  # is shown the whole body
+        self.pace: Pace | None = None
+        self.served_by = "", ""  # the last attempt's worker, and its prefiller
         self.body = b""
 
     def start(self, status: int, headers: Headers, length: int | None = None) -> None:

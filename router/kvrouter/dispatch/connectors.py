@@ -14,7 +14,7 @@ class Transfer:
 
     id: str  # also both legs' X-Request-Id
     prefiller_url: str
-    prefiller_rank: int
+    prefiller_ranks: tuple[int, int]  # its number in its whole group, and on its own server
     bootstrap_port: int
     # For the connector's notes on this prefiller. It is emptied when that restarts, or a transfer fails.
     known: dict[str, Any]
@@ -84,7 +84,11 @@ class Mooncake(Connector):
         if not transfer.known:
             host = urlsplit(transfer.prefiller_url).hostname or ""
             address = f"http://{f'[{host}]' if ':' in host else host}:{transfer.bootstrap_port}"
-            engine = (await transfer.get_json(f"{address}/query"))[str(transfer.prefiller_rank)]["engine_id"]
+            engines, (rank, local_rank) = (
+                await transfer.get_json(f"{address}/query"),
+                transfer.prefiller_ranks,
+            )
+            engine = (engines.get(str(rank)) or engines[str(local_rank)])["engine_id"]
             transfer.known.update(remote_bootstrap_addr=address, remote_engine_id=engine)
         return {
             "do_remote_prefill": True,

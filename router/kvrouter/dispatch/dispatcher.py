@@ -34,7 +34,9 @@ class Dispatcher:
         failures: Failures | None = None
         failure: WorkerFailed | None = None
         try:
-            while isinstance(plan := await self._decide(call.ticket), Plan):
+            while isinstance(plan := await self._decide(call), Plan):
+                if call.trace:
+                    call.trace.leave()
                 self.retries.made += retrying
                 retrying = False
                 try:
@@ -64,7 +66,7 @@ class Dispatcher:
                     if client.first_token_at is not None:
                         if (rest := await self._resume(first, client, failure, failures)) is None:
                             return
-                        call = rest
+                        call, rest.trace = rest, first.trace
                 if failures:
                     call.ticket.excluded, call.ticket.unsplit = failures.excluded, failures.transfer_failed
         finally:
@@ -105,8 +107,11 @@ class Dispatcher:
         except BodyError:
             return Body(b"{}")
 
-    def _decide(self, ticket: Ticket) -> asyncio.Future[Outcome]:
-        loop = asyncio.get_running_loop()
+    def _decide(self, call: Call) -> asyncio.Future[Outcome]:
+        if call.trace:
+            call.trace.leave()
+            call.trace.enter("wait")
+        loop, ticket = asyncio.get_running_loop(), call.ticket
         outcome: asyncio.Future[Outcome] = loop.create_future()
         # A cancelled wait may be decided before its task runs again; `serve` then releases the plan.
         self._scheduler.submit(ticket, lambda result: None if outcome.done() else outcome.set_result(result))

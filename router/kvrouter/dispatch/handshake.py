@@ -17,6 +17,7 @@ from kvrouter.dispatch.splitting import one_token, with_params
 from kvrouter.fleet.upstream import ConnectError, Connection, OutOfSockets, UpstreamError
 from kvrouter.fleet.worker import Worker
 from kvrouter.prompt.body import Body, BodyError
+from kvrouter.prompt.encoder import RESPONSES
 from kvrouter.scheduling.queue import Plan, Scheduler
 
 MAX_RELEASES = 1024
@@ -44,13 +45,22 @@ class Handshake:
         prefiller, decoder, connector = plan.prefill.worker, plan.answer.worker, self._connector
         entry = prefiller.entry
         transfer = Transfer(
-            request_id, entry.url, prefiller.rank, entry.bootstrap_port, prefiller.coordinates, _get_json
+            request_id,
+            entry.url,
+            (prefiller.rank, prefiller.local_rank),
+            entry.bootstrap_port,
+            prefiller.coordinates,
+            _get_json,
         )
         try:
             data = one_token(call.target, call.body, connector.prefill_params(transfer))
             concurrent = await connector.concurrent_params(transfer)
         except Exception as error:
             raise WorkerFailed(decoder, TransferFailed(f"the connector raised {error!r}")) from None
+        if concurrent is not None and prefiller.numbering and call.target.startswith(RESPONSES.encode()):
+            # Before 0.35 any rank may prefill on this route, so the decoder could wait for the wrong one.
+            self._scheduler.prefilled(plan, skipped=True)
+            return await self._sender.exchange(decoder, b"POST", call.target, headers, call.data), None
         if concurrent is not None:
             return await self._side_by_side(call, plan, headers, data, concurrent)
 
@@ -65,7 +75,8 @@ class Handshake:
                         connector.decode_params(transfer, _returned(Body(reply.take()))),
                     )
 
-        prefilled = await self.prefill(plan, call.target, headers, data, abandoned)
+        prefilled = await self.prefill(call, plan, call.target, headers, data, abandoned)
+        headers += call.enter("decode", decoder)
         if (params := connector.decode_params(transfer, _returned(prefilled))) is None:
             reply = await self._sender.exchange(decoder, b"POST", call.target, headers, call.data)
             return reply, None if connector.pins else usage.cached_tokens(prefilled.data)
@@ -81,6 +92,7 @@ class Handshake:
 
     async def prefill(
         self,
+        call: Call,
         plan: Plan,
         target: bytes,
         headers: bytes,
@@ -90,6 +102,7 @@ class Handshake:
         """Raises WorkerFailed."""
         assert plan.prefill
         worker = plan.prefill.worker
+        headers += call.enter("prefill", worker)
         try:
             reply = await self._sender.exchange(worker, b"POST", target, headers, data, abandoned)
             try:
@@ -102,6 +115,8 @@ class Handshake:
                 reply.release()
         except (UpstreamError, BodyError) as error:
             raise WorkerFailed(worker, error) from None
+        if call.trace:
+            call.trace.leave("prefill")
         self._scheduler.prefilled(plan)
         return prefilled
 
@@ -111,10 +126,13 @@ class Handshake:
         """Each leg would wait minutes for the other, so the failure of either ends both."""
         assert plan.answer and call.body
         reply = await self._sender.once(
-            plan.answer.worker, call.target, headers, with_params(call.body, params)
+            plan.answer.worker,
+            call.target,
+            headers + call.enter("decode", plan.answer.worker),
+            with_params(call.body, params),
         )
-        prefill = asyncio.create_task(self.prefill(plan, call.target, headers, data))
-        decode = asyncio.create_task(reply.failed())
+        prefill = asyncio.create_task(self.prefill(call, plan, call.target, headers, data))
+        decode = asyncio.create_task(reply.shows(lambda data: sse.cut_at_failure(data)[1]))
         try:
             await asyncio.wait([prefill, decode], return_when=asyncio.FIRST_COMPLETED)
             if not prefill.done():

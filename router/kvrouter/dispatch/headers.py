@@ -31,7 +31,7 @@ _ROUTER_OWNED = _HOP_BY_HOP | {
 
 
 _ROUTER_OWNED_IF_READ = _ROUTER_OWNED | {b"accept-encoding"}
-_NOT_FOR_CLIENT = _HOP_BY_HOP | {b"content-length"}
+_NOT_FOR_CLIENT = _HOP_BY_HOP | {b"content-length", b"x-request-id"}
 
 
 def _end_to_end(headers: Headers, dropped: frozenset[bytes]) -> Headers:

@@ -15,6 +15,8 @@ from kvrouter.dispatch.relay import relay
 from kvrouter.dispatch.sender import Sender, error_reply
 from kvrouter.dispatch.tunnel import tunnel
 from kvrouter.fleet.upstream import UpstreamError
+from kvrouter.prompt.body import Body
+from kvrouter.prompt.encoder import RESPONSES
 from kvrouter.scheduling.queue import Plan, Scheduler
 
 
@@ -30,7 +32,18 @@ class Legs:
         # Both legs carry the same id, by which some connectors pair them.
         request_id = new_request_id(worker)
         headers = for_worker(call.headers, request_id, readable_reply=edited)
-        progress: Callable[[int], None] = partial(self._scheduler.progress, plan.answer)
+        if call.body and call.target.startswith(RESPONSES.encode()):  # this route reads no such header
+            call.body = Body(call.body.edited({"request_id": f"resp_{request_id.decode()}"}))
+            call.data = call.body.data
+        client.served_by = worker.name, plan.prefill.worker.name if plan.prefill else ""
+        leg, advance, pace = plan.answer, self._scheduler.progress, client.pace
+
+        def count(tokens: int) -> None:
+            advance(leg, tokens)
+            if pace:
+                pace.count(tokens)
+
+        progress = count
         try:
             if call.websocket:
                 return await tunnel(
@@ -43,6 +56,7 @@ class Legs:
                     worker.ledger.awaits_prefill, plan.answer.flight
                 )
             else:
+                headers += call.enter("whole", worker)
                 reply = await self._sender.exchange(worker, call.method, call.target, headers, call.data)
             try:
                 await reply.readable()
@@ -72,7 +86,7 @@ class Legs:
         }
         headers = for_worker(call.headers, new_request_id(plan.prefill.worker), readable_reply=True)
         warmed = await self._handshake.prefill(
-            plan, b"/v1/completions", headers, msgspec.json.encode(request)
+            call, plan, b"/v1/completions", headers, msgspec.json.encode(request)
         )
         if call.cached_tokens is None:
             call.cached_tokens = usage.cached_tokens(warmed.data)

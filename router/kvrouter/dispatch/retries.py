@@ -56,13 +56,11 @@ class Retries:
         worker, status, now = failure.worker, failure.status, self._clock()
         leg = plan.answer if plan.answer and plan.answer.worker is worker else plan.prefill
         assert leg
-        if status is not None and status not in RETRIED_STATUSES:
-            misnamed = isinstance(failure.cause, ErrorReply) and REFUSAL.search(failure.cause.body)
+        if worker.numbering and isinstance(failure.cause, ErrorReply) and REFUSAL.search(failure.cause.body):
             failures.count += 1
-            renumbered = (
-                misnamed and worker.numbering and worker.numbering.refused(leg.flight.sent_at or now, now)
-            )
-            return bool(renumbered) and failures.count <= MAX_RETRIES
+            return worker.numbering.refused(leg.flight.sent_at or now, now) and failures.count <= MAX_RETRIES
+        if status is not None and status not in RETRIED_STATUSES:
+            return False
         if isinstance(failure.cause, ConnectError):
             if worker.healthy:
                 log.warning("%s is down: %s", worker.name, failure)

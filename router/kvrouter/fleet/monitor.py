@@ -63,7 +63,7 @@ class Monitor:
         self.probed = asyncio.Event()
         key, tls = surroundings.api_key, surroundings.tls(entry.url)
         self._credentials = f"authorization: Bearer {key}\r\n".encode() if key else b""
-        self._client = httpx.AsyncClient(
+        self.client = httpx.AsyncClient(
             base_url=entry.url,
             headers={"authorization": f"Bearer {key}"} if key else None,
             timeout=TIMEOUT_SECONDS,
@@ -95,7 +95,7 @@ class Monitor:
 
     async def close(self) -> None:
         await self._drop_ranks()
-        await self._client.aclose()
+        await self.client.aclose()
         self._scrapes.close()
 
     def _rank(self, number: int, numbering: Numbering | None) -> Rank:
@@ -128,7 +128,7 @@ class Monitor:
 
     async def _probe(self) -> None:
         try:
-            (await self._client.get("/health")).raise_for_status()
+            (await self.client.get("/health")).raise_for_status()
             if self._is_up() and not self._is_asleep():
                 # Adapters come and go. Only /health can take a worker out.
                 with suppress(httpx.HTTPError, ValueError):
@@ -164,12 +164,16 @@ class Monitor:
 
     async def _admit(self) -> None:
         """Bring in the ranks that are out."""
-        if not (joining := [rank for rank in self.ranks if not rank.worker.healthy]):
+        out = [rank for rank in self.ranks if not rank.worker.healthy]
+        if all(rank.worker.standing.ejected for rank in self.ranks):
+            await asyncio.sleep(EJECTED_SECONDS)
+        joining = [
+            rank for rank in out if not rank.worker.standing.ejected or await self._generates(rank.worker)
+        ]
+        if not joining:
+            if not self._is_up():
+                raise ValueError("it cannot generate a token")
             return
-        for rank in joining:
-            if rank.worker.standing.ejected:
-                await asyncio.sleep(0 if self._is_up() else EJECTED_SECONDS)
-                await self._generate(rank.worker)
         await self._find_event_sources()
         for rank in joining:
             rank.feed.start(rank.source)
@@ -182,18 +186,20 @@ class Monitor:
             self._registry.set_healthy(rank.worker, True)
             log.info("%s is up, serving %r", rank.worker.name, rank.worker.cache.state.model)
 
-    async def _generate(self, worker: Worker) -> None:
+    async def _generates(self, worker: Worker) -> bool:
         """A worker that serves no completions refuses this at once, which also shows that it answers."""
         probe = {"model": base_entry(worker.models)["id"], "prompt": [0], "max_tokens": 1}
         numbering, now = worker.numbering, time.monotonic()
         rank = {"x-data-parallel-rank": str(numbering.number(worker.rank))} if numbering else None
-        response = await self._client.post("/v1/completions", json=probe, headers=rank)
+        try:
+            response = await self.client.post("/v1/completions", json=probe, headers=rank)
+        except httpx.HTTPError:
+            return False
         misnamed = numbering and REFUSAL.search(response.content) and numbering.refused(now, now)
-        if misnamed or response.is_server_error or b'"abort"' in response.content:
-            raise ValueError("it cannot generate a token")
+        return not (misnamed or response.is_server_error or b'"abort"' in response.content)
 
     async def _list_models(self) -> None:
-        models = read_models((await self._client.get("/v1/models")).raise_for_status().json())
+        models = read_models((await self.client.get("/v1/models")).raise_for_status().json())
         for rank in self.ranks:
             self._registry.set_models(rank.worker, models)
         self._around.on_models(self.ranks[0].worker)
@@ -205,7 +211,7 @@ class Monitor:
             numbers = [rank.worker.rank * several for rank in self.ranks]
             sources = {n: event_source(given.endpoint, given.replay_endpoint, url, n) for n in numbers}
         else:
-            response, sources = await self._client.get("/kv_event_sources"), {}
+            response, sources = await self.client.get("/kv_event_sources"), {}
             if response.is_server_error:
                 self._sources_known = False
                 return False

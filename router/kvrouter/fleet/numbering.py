@@ -14,13 +14,13 @@ class Numbering:
     """Shared by a server's ranks."""
 
     def __init__(self, ranks: Sequence[int]) -> None:
-        self._ranks, self._local, self._changed_at = ranks, False, -math.inf
+        self.ranks, self._local, self._changed_at = ranks, False, -math.inf
 
     def number(self, rank: int) -> int:
-        return self._ranks.index(rank) if self._local else rank
+        return self.ranks.index(rank) if self._local else rank
 
     def refused(self, sent_at: float, now: float) -> bool:
         """Take the other, unless that was done since the request was sent. False if there is no other."""
         if sent_at > self._changed_at:
             self._local, self._changed_at = not self._local, now
-        return self._ranks[0] != 0
+        return self.ranks[0] != 0

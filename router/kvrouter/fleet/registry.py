@@ -62,6 +62,7 @@ class Registry:
         worker.healthy = False
         for other in self.workers:
             other.sources.lift(worker)
+            del other.transfers[worker.name]
         self._rebuild()
 
     def bar(self, prefiller: Worker, decoder: Worker, now: float) -> None:

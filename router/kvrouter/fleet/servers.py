@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Iterator, Mapping
 
+import httpx
 from msgspec import structs
 
 from kvrouter.fleet.entry import Entry
@@ -35,7 +36,11 @@ class Servers:
                 monitor.describe(entry)
         for url, entry in entries.items():
             if url not in self.monitors:
-                monitor = self.monitors[url] = Monitor(entry, self._surroundings)
+                try:
+                    monitor = self.monitors[url] = Monitor(entry, self._surroundings)
+                except (httpx.InvalidURL, ValueError) as error:
+                    log.error("%s is left out: %s", url, error)
+                    continue
                 self._tasks[monitor] = asyncio.create_task(monitor.run())
 
     async def reap(self) -> None:

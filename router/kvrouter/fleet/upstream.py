@@ -65,11 +65,9 @@ class Connection(asyncio.Protocol):
             head %= method, pool.base, target, pool.host, len(body), headers
             self._transport.writelines((head, body))
 
-    async def failed(self) -> None:
-        """Returns once the reply is seen to be an error, and takes none of it."""
-        while not (
-            self.status > 200 or (self.closed and not self.done) or b'"error"' in b"".join(self._chunks)
-        ):
+    async def shows(self, sign: Callable[[bytes], object]) -> None:
+        """Wait for an error status, a broken connection or this sign in the body, and take none of that."""
+        while not (self.status > 200 or (self.closed and not self.done) or sign(b"".join(self._chunks))):
             self._waiter = self._loop.create_future()
             await self._waiter
 

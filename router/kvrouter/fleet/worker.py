@@ -44,6 +44,7 @@ class Worker:
         self.uplink: dict[Flight, None] = {}  # the transfers into its node, which the registry shares out
         self.coordinates: dict[str, Any] = {}  # what a connector has learned of it
         self.prefill_seconds_total = 0.0
+        self.transfers: Counter[str] = Counter()  # by prefiller
         self.models: list[dict[str, Any]] = []  # its /v1/models entries
         self.cache = WorkerCache()
         self.audit = Audit(self.cache)
@@ -65,6 +66,10 @@ class Worker:
         return len(self.ledger.flights) - self.ledger.mirrored_count
 
     @property
+    def local_rank(self) -> int:
+        return self.numbering.ranks.index(self.rank) if self.numbering else 0
+
+    @property
     def rank_header(self) -> bytes:
         return b"x-data-parallel-rank: %d\r\n" % self.numbering.number(self.rank) if self.numbering else b""
 
@@ -73,6 +78,7 @@ class Worker:
 
     def expect_transfer(self, flight: Flight, prefiller: "Worker") -> None:
         prefiller.readers.add(flight)
+        self.transfers[prefiller.name] += not flight.mirrored
         flight.reach = self.place.reach(prefiller.place)
         if flight.reach is not Reach.NODE:
             self.uplink[flight] = None
@@ -140,7 +146,8 @@ class Worker:
         self.cache.expire(now)
         ledger.latency.fade(now)
         self.report = report
-        self.adapters.take_report(report.adapters, report.max_adapters)
+        # A server with ranks does not say which of them has an adapter.
+        self.adapters.take_report(() if self.numbering else report.adapters, report.max_adapters)
         # A prefill that came in smaller pieces than it was sent in shows the step budget.
         largest = self.cache.largest_store
         chunked = MIN_STEP_BUDGET / 2 <= largest < ledger.largest_prefill / 2

@@ -71,8 +71,10 @@ class Ticket:
     plain: bool = False
     session: int | None = None
     excluded: tuple[Worker, ...] = ()
+    journaled: bool = False  # it is a client's, not a call of the router's own
     unsplit: bool = False  # a transfer has failed it
     plan: Plan | None = field(default=None, init=False)
+    decided_at: float | None = field(default=None, init=False)  # first
     workers: Sequence[Worker] = field(default=(), init=False)
     prefillers: Sequence[Worker] = field(default=(), init=False)
     decoders: Sequence[Worker] = field(default=(), init=False)
@@ -98,6 +100,7 @@ class Scheduler:
         self._candidates: dict[tuple[str, bool], _Candidates] = {}  # for this version of the fleet
         self.policy_failures = 0
         self.on_load_change: Callable[[Worker], None] = lambda worker: None
+        self.before_first_decision: Callable[[Ticket, Decision], None] = lambda ticket, decision: None
 
     def submit(self, ticket: Ticket, decided: Callable[[Outcome], None]) -> None:
         """`decided` is called once, now or from a later `run`. It must not call back in."""
@@ -124,12 +127,14 @@ class Scheduler:
             if not plan.warmed:
                 self.run()
 
-    def prefilled(self, plan: Plan) -> None:
-        """The prefill leg has answered."""
+    def prefilled(self, plan: Plan, skipped: bool = False) -> None:
+        """The prefill leg has answered, or will not be sent."""
         assert plan.prefill
-        self._advance(plan.prefill, 1)
-        plan.prefill.worker.close(plan.prefill.flight, completed=True)
+        if not skipped:
+            self._advance(plan.prefill, 1)
+        plan.prefill.worker.close(plan.prefill.flight, completed=not skipped)
         if plan.answer:
+            plan.answer.flight.timed &= not skipped
             plan.answer.worker.start_transfer(plan.answer.flight)
             self.on_load_change(plan.answer.worker)
             self.run()
@@ -177,6 +182,7 @@ class Scheduler:
             return []
 
     def _count_failure(self) -> None:
+        """Call while handling the exception."""
         if not self.policy_failures:
             log.exception("The policy failed; whenever it does, the least loaded worker is used")
         self.policy_failures += 1
@@ -192,6 +198,8 @@ class Scheduler:
 
     def find_candidates(self, ticket: Ticket) -> bool:
         """Set the ticket's workers, prefillers and decoders. False if there are none."""
+        if self._fleet_version != self._registry.version:
+            self._candidates = {}
         if ticket.excluded or ticket.unsplit or ticket.prompt.adapter:
             found = self._candidates_of(ticket)
         elif (found := self._candidates.get(kind := (ticket.model, ticket.plain), _NONE)) is _NONE:
@@ -237,6 +245,9 @@ class Scheduler:
             if not isinstance(ticket, Ticket) or ticket not in self.waiting:
                 raise ValueError("the decision is for a request that is not waiting")
             outcome: Outcome
+            if ticket.decided_at is None:
+                ticket.decided_at = self._clock()
+                self.before_first_decision(ticket, decision)
             if isinstance(decision, Refuse):
                 if not 0 <= decision.retry_after < math.inf:
                     raise ValueError(f"cannot retry after {decision.retry_after} s")

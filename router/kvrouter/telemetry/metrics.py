@@ -1,49 +1,27 @@
 """Prometheus metrics. Labels are bounded: the fleet's workers, the models they list, and HTTP statuses."""
 
 import time
-from bisect import bisect_left
-from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from kvrouter.dispatch.dispatcher import Dispatcher
 from kvrouter.fleet.ledger import Leg
 from kvrouter.fleet.servers import Servers
+from kvrouter.index.audit import Finding
 from kvrouter.index.redis_link import RedisLink
 from kvrouter.scheduling.gossip import Gossip
 from kvrouter.scheduling.queue import Scheduler
 
-_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 30, 60, 120, 300)
-
-
-class _Histograms:
-    """By model."""
-
-    def __init__(self) -> None:
-        self._counts: dict[str, list[float]] = {}  # for each bucket, and last the sum
-
-    def observe(self, model: str, seconds: float) -> None:
-        counts = self._counts.get(model) or self._counts.setdefault(model, [0] * (len(_SECONDS) + 2))
-        counts[bisect_left(_SECONDS, seconds)] += 1
-        counts[-1] += seconds
-
-    def family(self, name: str, text: str) -> Metric:
-        family = HistogramMetricFamily(f"kvrouter_{name}_seconds", text, labels=["model"])
-        bounds = [*(str(float(bound)) for bound in _SECONDS), "+Inf"]
-        for model, counts in self._counts.items():
-            family.add_metric([model], list(zip(bounds, accumulate(counts), strict=False)), counts[-1])
-        return family
-
 
 class Metrics(Collector):
-    """Requests are counted as they end. All else is read from its owner when Prometheus asks."""
+    """All but the counts of requests is read from its owner when Prometheus asks."""
 
     def __init__(
         self,
+        requests: Collector,
         servers: Servers,
         scheduler: Scheduler,
         dispatcher: Dispatcher,
@@ -56,17 +34,8 @@ class Metrics(Collector):
         self._dispatcher, self._gossip = dispatcher, gossip
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        # prometheus_client's own counters take a lock for every number.
-        self._requests: Counter[tuple[str, int]] = Counter()
-        self._ttfts, self._durations = _Histograms(), _Histograms()
+        registry.register(requests)
         registry.register(self)
-
-    def count_request(self, model: str, status: int, ttft: float | None, duration: float) -> None:
-        self._requests[model, status] += 1
-        if ttft is not None:
-            self._ttfts.observe(model, ttft)
-        if status == 200:
-            self._durations.observe(model, duration)
 
     def page(self) -> bytes:
         return generate_latest(self.registry)
@@ -75,14 +44,6 @@ class Metrics(Collector):
         return self.page()
 
     def collect(self) -> Iterator[Metric]:
-        requests = CounterMetricFamily("kvrouter_requests", "Ended requests.", labels=["model", "status"])
-        for (model, status), count in self._requests.items():
-            requests.add_metric([model, str(status)], count)
-        yield requests
-        yield self._ttfts.family(
-            "time_to_first_token", "From arrival to the first chunk of a streamed answer."
-        )
-        yield self._durations.family("request_duration", "From arrival to the end of a successful request.")
         yield GaugeMetricFamily("kvrouter_waiting_requests", "Requests held.", len(self._scheduler.waiting))
         yield GaugeMetricFamily("kvrouter_waiting_bytes", "Of open requests' bodies.", self._waiting_bytes())
         retries = self._dispatcher.retries
@@ -110,12 +71,18 @@ class Metrics(Collector):
             yield GaugeMetricFamily("kvrouter_peers", "Other replicas heard from.", len(gossip.peers))
         yield from self._workers()
 
-    def _workers(self) -> tuple[Metric, ...]:
+    def _workers(self) -> list[Metric]:
+        families: list[Metric] = []
+
         def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
-            return GaugeMetricFamily(f"kvrouter_{name}", text, labels=["worker", *labels])
+            families.append(family := GaugeMetricFamily(f"kvrouter_{name}", text, labels=["worker", *labels]))
+            return family
 
         def counter(name: str, text: str, *labels: str) -> CounterMetricFamily:
-            return CounterMetricFamily(f"kvrouter_{name}", text, labels=["worker", *labels])
+            families.append(
+                family := CounterMetricFamily(f"kvrouter_{name}", text, labels=["worker", *labels])
+            )
+            return family
 
         up = gauge("worker_up", "1 if the worker takes requests.", "role")
         in_flight = gauge("worker_in_flight_requests", "This router's requests on the worker.")
@@ -132,6 +99,13 @@ class Metrics(Collector):
         memory = gauge("worker_kv_usage_ratio", "Of its KV memory, what its requests need.", "role")
         step = gauge("worker_step_seconds", "Predicted time of a decode step at its load.", "role")
         barred = gauge("worker_barred_sources", "Prefillers from which it failed to read KV.")
+        lookups = counter(
+            "worker_cache_lookup_tokens", "Prompt tokens that it has looked up, by its own count."
+        )
+        hits = counter("worker_cache_hit_tokens", "Those that it found.")
+        transfers = counter(
+            "worker_transfers", "Requests that it was to decode after a transfer.", "prefiller"
+        )
         for _, rank in self._servers.ranks():
             worker, name = rank.worker, rank.worker.name
             busy.add_metric([name, worker.role], worker.prefill_seconds_total)
@@ -139,10 +113,14 @@ class Metrics(Collector):
             memory.add_metric([name, worker.role], 1 - worker.free_kv_tokens / worker.kv_tokens)
             step.add_metric([name, worker.role], worker.step_seconds())
             barred.add_metric([name], len(worker.sources.barred(time.monotonic())))
+            lookups.add_metric([name], worker.report.cache_lookups)
+            hits.add_metric([name], worker.report.cache_hits)
+            for prefiller, count in worker.transfers.items():
+                transfers.add_metric([name, prefiller], count)
             ejections.add_metric([name], worker.ejections)
             writer.add_metric([name], rank.feed.writing)
-            for finding, count in rank.findings.items():
-                findings.add_metric([name, finding.name.lower()], count)
+            for finding in Finding:
+                findings.add_metric([name, finding.name.lower()], rank.findings[finding])
             up.add_metric([name, worker.role], worker.healthy and not worker.entry.draining)
             in_flight.add_metric([name], worker.own_requests)
             prompt.add_metric([name], worker.prompt_tokens)
@@ -153,20 +131,4 @@ class Metrics(Collector):
                 blocks.add_metric([name, tier], count)
             for outcome, count in worker.cache.counts.items():
                 events.add_metric([name, outcome], count)
-        return (
-            up,
-            in_flight,
-            legs,
-            prompt,
-            cached,
-            blocks,
-            events,
-            ejections,
-            findings,
-            writer,
-            busy,
-            backlog,
-            memory,
-            step,
-            barred,
-        )
+        return families

@@ -17,6 +17,7 @@ _ALIKE = {
         f"kvrouter_worker_{name}"
         for name in ("prefill_backlog_seconds", "kv_usage_ratio", "step_seconds", "barred_sources")
     ),
+    *(f"kvrouter_worker_cache_{name}_tokens" for name in ("lookup", "hit")),
     *("process_start_time_seconds", "process_max_fds"),
 }
 

@@ -1,4 +1,6 @@
-"""Workers of their own for each setup. This runs before the shared pair starts, which would slow it."""
+"""Real vLLM in other setups. Each starts workers of its own, which takes too long for CI."""
+
+import asyncio
 
 from tests.real_vllm.test_routing import (
     BLOCK,
@@ -41,12 +43,12 @@ async def test_a_shared_store(stage, tmp_path):
 
 async def test_data_parallel_ranks(stage, tmp_path):
     with running(tmp_path, Worker(args=["--data-parallel-size", "2"])) as (worker,):
-        router = await stage.router(worker)
+        router = await stage.router(worker, policy="cache_aware")
         await until(lambda: [rank.healthy for rank in router.workers] == [True, True])
-        for seed in (53, 54, 54, 53):
-            _, usage = await ask(router.url, conversation(seed, 150), max_tokens=2)
-        assert cached(usage) == BLOCK
+        chats = [conversation(seed, 150) for seed in (53, 54)]
+        await asyncio.gather(*(ask(router.url, each, max_tokens=2) for each in chats))
+        assert [cached((await ask(router.url, each, max_tokens=2))[1]) for each in chats] == [BLOCK, BLOCK]
         for rank in router.workers:
             assert await read(worker.url, "vllm:prefix_cache_hits_total", engine=str(rank.rank)) == BLOCK
-            assert (rank.predicted_cached_tokens, rank.cache.state.exact) == (BLOCK, True)
+            assert (rank.predicted_cached_tokens, rank.cache.sizes()["gpu"]) == (BLOCK, 1)
         await router.stop()

@@ -1,0 +1,66 @@
+"""Starts a router that serves nobody, and checks the fleet through it."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+from msgspec import structs
+
+from kvrouter.config.settings import Settings
+from kvrouter.doctor.finding import Finding
+from kvrouter.doctor.transfer import Watched, check_transfers
+from kvrouter.doctor.worker import WorkerChecks
+from kvrouter.index.redis_link import FAILURES, RedisLink
+from kvrouter.index.redis_url import read_redis_url
+from kvrouter.plugins import load_connector, load_policy
+from kvrouter.prompt.reader import PromptReader
+from kvrouter.router import Router
+
+# For workers to answer, and for tokenizers to download.
+START_SECONDS = 60
+
+
+async def examine(settings: Settings) -> AsyncIterator[Finding]:
+    """Raises InputError."""
+    load_policy(settings.policy, settings.all_policy_options)
+    yield await _check_redis(settings)
+    # It must leave no trace: not in Redis, nor in a recording.
+    alone = structs.replace(
+        settings, redis_url=None, record=None, otlp_traces_endpoint=None, vllm_pd_disaggregation=True
+    )
+    connector, prompts = Watched(load_connector(settings.kv_connector)), PromptReader()
+    router = Router(alone, load_policy("round_robin"), connector, prompts)
+    async with router.running():
+        await router.discovered.wait()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(START_SECONDS):
+                for monitor in list(router.servers.monitors.values()):
+                    await monitor.probed.wait()
+                while prompts.loading:
+                    await asyncio.sleep(0.05)
+        checks = [
+            WorkerChecks(monitor, router, prompts, settings) for monitor in router.servers.monitors.values()
+        ]
+        if not checks:
+            remedy = "Check the selector's labels and the right to list and watch pods, or the DNS name."
+            yield Finding("FAIL", "fleet", "no worker was found", remedy)
+        for findings in await asyncio.gather(*(each.run() for each in checks)):
+            for finding in findings:
+                yield finding
+        async for finding in check_transfers(router, connector, {each.url: each.version for each in checks}):
+            yield finding
+
+
+async def _check_redis(settings: Settings) -> Finding:
+    if not settings.redis_url:
+        return Finding("warn", "Redis", "none is set, so a restarted router starts cold", "Give --redis-url.")
+    link = RedisLink(read_redis_url(settings.redis_url), settings.redis_namespace)
+    script = "redis.call('SET', KEYS[1], '', 'PX', 1); redis.call('PUBLISH', ARGV[1], '')"
+    try:
+        await link.call("EVAL", script, 1, f"{link.prefix}:doctor", link.channel)
+    except FAILURES as error:
+        remedy = "Check --redis-url. Its user must be able to write, run scripts and publish."
+        return Finding("FAIL", "Redis", str(error) or "it does not answer", remedy)
+    finally:
+        await link.close()
+    return Finding("ok", "Redis", "it takes writes, scripts and messages")

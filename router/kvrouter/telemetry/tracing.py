@@ -1,0 +1,72 @@
+"""OpenTelemetry spans for a request, its waits and its legs. Importing this module imports OpenTelemetry."""
+
+import time
+
+from opentelemetry import trace
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from kvrouter.dispatch.call import Call
+from kvrouter.telemetry.journal import Record
+
+_HEADERS = (b"traceparent", b"tracestate")
+_PROPAGATOR = TraceContextTextMapPropagator()
+
+
+class RequestTrace:
+    def __init__(self, tracer: trace.Tracer, call: Call) -> None:
+        given = {name.decode(): value.decode("latin-1") for name, value in call.headers if name in _HEADERS}
+        call.headers = [header for header in call.headers if header[0] not in _HEADERS]
+        began = time.time_ns() - int((time.monotonic() - call.ticket.arrival) * 1e9)
+        self._root = tracer.start_span(
+            "request", _PROPAGATOR.extract(given), trace.SpanKind.SERVER, start_time=began
+        )
+        self._tracer, self._open = tracer, dict[str, trace.Span]()
+
+    def enter(self, name: str, worker: str = "") -> bytes:
+        kind, attributes = (
+            (trace.SpanKind.CLIENT, {"kvrouter.worker": worker}) if worker else (trace.SpanKind.INTERNAL, {})
+        )
+        span = self._open[name] = self._tracer.start_span(
+            name, trace.set_span_in_context(self._root), kind, attributes
+        )
+        headers: dict[str, str] = {}
+        _PROPAGATOR.inject(headers, trace.set_span_in_context(span))
+        return "".join(f"{key}: {value}\r\n" for key, value in headers.items()).encode()
+
+    def leave(self, name: str | None = None) -> None:
+        for each in [each for each in self._open if name in (None, each)]:
+            self._open.pop(each).end()
+
+    def end(self, record: Record) -> None:
+        self.leave()
+        self._root.set_attributes(
+            {
+                "kvrouter.request_id": record.id,
+                "url.path": record.path,
+                "gen_ai.request.model": record.model,
+                "http.response.status_code": record.status,
+            }
+        )
+        if record.status >= 500:
+            self._root.set_status(trace.StatusCode.ERROR)
+        self._root.end()
+
+
+class Tracing:
+    def __init__(self, endpoint: str) -> None:
+        """At most 2,048 spans wait to be sent. OpenTelemetry's own variables set sampling and the rest."""
+        self._provider = TracerProvider(
+            resource=Resource.create({"service.name": "kvrouter"}), shutdown_on_exit=False
+        )
+        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint, timeout=2)))
+        self._tracer = self._provider.get_tracer("kvrouter")
+
+    def begin(self, call: Call) -> RequestTrace:
+        return RequestTrace(self._tracer, call)
+
+    def close(self) -> None:
+        self._provider.shutdown()

@@ -1,0 +1,155 @@
+"""For testing policies: the router's own scheduler, on workers that do only what a test tells them to."""
+
+import random
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from kvrouter.fleet import worker as engines
+from kvrouter.fleet.entry import Entry, Role
+from kvrouter.fleet.ledger import Leg
+from kvrouter.fleet.registry import Registry
+from kvrouter.prompt.keys import TOKEN_BYTES, Prompt, pack
+from kvrouter.scheduling.contract import SLO, Policy, Request, Worker
+from kvrouter.scheduling.queue import Outcome, Plan, Scheduler, Ticket
+
+__all__ = ["Fleet", "Submitted", "check_policy"]
+
+_MODEL = "model"
+_PATIENCE_SECONDS = 120
+
+
+@dataclass(eq=False)
+class Submitted:
+    """A request, and what has been decided of it. While it waits, none of the others is set."""
+
+    request: Request
+    worker: Worker | None = None
+    prefiller: Worker | None = None
+    refused: bool = False
+    warmed_tokens: list[int] = field(default_factory=list)
+
+
+class _StrictScheduler(Scheduler):
+    def _count_failure(self) -> None:
+        raise
+
+
+class Fleet:
+    """A policy's error, or breach of the contract, is raised here. Warming ends at the next `wait`."""
+
+    def __init__(
+        self, policy: Policy, workers: int = 0, prefill: int = 0, decode: int = 0, any: int = 0
+    ) -> None:
+        self.now = 0.0
+        roles = [
+            role
+            for role, count in zip(Role, (workers, prefill, decode, any), strict=True)
+            for _ in range(count)
+        ]
+        made = [engines.Worker(Entry(f"{role}-{n}", role), lambda: self.now) for n, role in enumerate(roles)]
+        self.workers: list[Worker] = list(made)
+        self._registry = Registry(made)
+        for worker in made:
+            self._registry.set_models(worker, [{"id": _MODEL}])
+            self._registry.set_healthy(worker, True)
+        self._scheduler = _StrictScheduler(policy, self._registry, lambda: self.now, always_split=False)
+        self._warming: list[tuple[Submitted, Plan]] = []
+
+    def cache(self, worker: Worker, token_ids: Iterable[int]) -> None:
+        engine = self._registry.named[worker.name]
+        engine.close(
+            engine.open(None, _prompt(token_ids), Leg.WHOLE, streamed=True, timed=False), completed=True
+        )
+
+    def submit(
+        self, token_ids: Iterable[int], slo: SLO | None = None, session: int | None = None
+    ) -> Submitted:
+        ticket = Ticket(
+            _MODEL, _prompt(token_ids), self.now, slo or SLO(), streamed=True, plain=True, session=session
+        )
+        self._queue(submitted := Submitted(ticket))
+        return submitted
+
+    def wait(self, seconds: float) -> None:
+        self.now += seconds
+        warming, self._warming = self._warming, []
+        for submitted, plan in warming:
+            if _ticket(submitted).plan is plan:
+                self._scheduler.prefilled(plan)
+                self._scheduler.release(_ticket(submitted))
+                self._queue(submitted)
+        self._scheduler.run()
+
+    def generate(self, submitted: Submitted, tokens: int = 1) -> None:
+        """Its prefill has ended, and its answer grows."""
+        if not ((plan := _ticket(submitted).plan) and plan.answer):
+            raise ValueError("the request is on no worker")
+        if plan.prefill and not plan.prefill.flight.generated_tokens:
+            self._scheduler.prefilled(plan)
+        self._scheduler.progress(plan.answer, tokens)
+
+    def finish(self, submitted: Submitted) -> None:
+        """Its answer ends, or its client leaves."""
+        self._scheduler.release(_ticket(submitted), completed=submitted.worker is not None)
+
+    def set_up(self, worker: Worker, up: bool) -> None:
+        self._registry.set_healthy(self._registry.named[worker.name], up)
+
+    def _queue(self, submitted: Submitted) -> None:
+        def decided(outcome: Outcome) -> None:
+            if not isinstance(outcome, Plan):
+                submitted.refused = True
+                return
+            for leg in filter(None, (outcome.prefill, outcome.answer)):
+                leg.flight.timed = False  # a test's clock must not teach the latency model
+            if outcome.answer:
+                submitted.worker = outcome.answer.worker
+                submitted.prefiller = outcome.prefill.worker if outcome.prefill else None
+            elif outcome.prefill:
+                submitted.warmed_tokens.append(outcome.prefill.flight.prompt_tokens)
+                self._warming.append((submitted, outcome))
+
+        self._scheduler.submit(_ticket(submitted), decided)
+
+
+def check_policy(make_policy: Callable[[], Policy]) -> None:
+    """Runs fresh ones on several fleets, while clients leave and workers fail.
+
+    Raises if one does, names a worker that is no candidate, or leaves a request waiting on an idle fleet.
+    """
+    shapes = {"workers": 1}, {"workers": 20}, {"prefill": 2, "decode": 2}, {"any": 3, "workers": 1}
+    for seed, shape in enumerate(shapes):
+        fleet, rng, unfinished = Fleet(make_policy(), **shape), random.Random(seed), list[Submitted]()
+        for _ in range(150):
+            start, slo = (
+                rng.randrange(5) * 100_000,
+                rng.choice([None, SLO(ttft=1, tpot=0.05), SLO(itl=0.1, priority=-1)]),
+            )
+            unfinished.append(
+                fleet.submit(range(start, start + rng.choice([0, 1, 500, 9000])), slo, rng.choice([None, 1]))
+            )
+            fleet.wait(rng.random() / 10)
+            fleet.set_up(rng.choice(fleet.workers), rng.random() < 0.9)
+            if (other := rng.choice(unfinished)).worker and rng.random() < 0.5:
+                fleet.generate(other, 5)
+            elif rng.random() < 0.8:
+                fleet.finish(other)
+                unfinished.remove(other)
+        for _ in range(10 * _PATIENCE_SECONDS):
+            for each in [each for each in unfinished if each.worker or each.refused]:
+                fleet.finish(each)
+                unfinished.remove(each)
+            fleet.wait(0.1)
+        if unfinished:
+            raise AssertionError(
+                f"{len(unfinished)} requests wait after {_PATIENCE_SECONDS} s on an idle fleet of {shape}"
+            )
+
+
+def _prompt(token_ids: Iterable[int]) -> Prompt:
+    return Prompt(tokens := pack(token_ids), len(tokens) // TOKEN_BYTES)
+
+
+def _ticket(submitted: Submitted) -> Ticket:
+    assert isinstance(submitted.request, Ticket)
+    return submitted.request
