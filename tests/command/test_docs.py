@@ -33,7 +33,8 @@ COMMANDS = [
 @pytest.mark.parametrize("line", COMMANDS)
 def test_a_command_is_valid(line, monkeypatch):
     monkeypatch.chdir(ROOT)
-    words = shlex.split(re.sub(r" [&>|].*", "", line), comments=True)[1:]
+    line = re.sub(r"\{(\d)\.\.\d\}", r"\1", re.sub(r" [&>|].*", "", line))
+    words = shlex.split(line, comments=True)[1:]
     args = cli.parse(words)
     if words[0] in ("serve", "doctor"):
         assert serve.read_config(args).first.workers or args.service_discovery

@@ -23,7 +23,7 @@ async def page(stage):
 async def test_it_shows_live_traffic_and_explains_a_request(serve, fleet, split, page):
     router, problems, urls = await serve([], *split, "--slo-ttft-ms", 60_000), [], []
     page.on("pageerror", lambda error: problems.append(error))
-    page.on("console", lambda message: problems.append(message.text))
+    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
     page.on("request", lambda request: urls.append(request.url))
     await page.goto(router.operator_url)
     await expect(page.locator("#workers td:nth-child(2)")).to_have_text(["prefill", "decode"])

@@ -50,5 +50,5 @@ async def test_data_parallel_ranks(stage, tmp_path):
         assert [cached((await ask(router.url, each, max_tokens=2))[1]) for each in chats] == [BLOCK, BLOCK]
         for rank in router.workers:
             assert await read(worker.url, "vllm:prefix_cache_hits_total", engine=str(rank.rank)) == BLOCK
-            assert (rank.predicted_cached_tokens, rank.cache.sizes()["gpu"]) == (BLOCK, 1)
+            assert (rank.audit.totals[1], rank.cache.sizes()["gpu"]) == (BLOCK, 1)
         await router.stop()

@@ -1,7 +1,7 @@
 """One request on a client's connection, and the writing of its reply."""
 
 import asyncio
-import os
+import random
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,7 +39,7 @@ class Exchange(Client):
         super().__init__()
         self.method, self.query, self.headers = method, query, headers
         self.path = unquote(path.decode("latin-1"))
-        self.arrival, self.id = time.monotonic(), os.urandom(12).hex()
+        self.arrival, self.id = time.monotonic(), random.randbytes(12).hex()
         self.keep_alive = self.old_http = self.expects_continue = False
         self.received = self.answered = False  # all of the request, and all of the reply
         self.task: asyncio.Task[None] | None = None

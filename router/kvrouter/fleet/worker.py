@@ -52,7 +52,6 @@ class Worker:
         self.report = Report()
         self.ledger = Ledger(Latency(ModelLatency()), clock)
         self.dispatches: Counter[Leg] = Counter()
-        self.prompt_tokens = self.predicted_cached_tokens = 0
         self.readers: set[Flight] = set()  # the decode legs of its prefills, on other workers
         self.claims: Sequence[Any] = ()  # for policies; the worker never reads them
         self._clock = clock
@@ -110,8 +109,6 @@ class Worker:
             self.prefill_seconds_total += self.ledger.latency.prefill(
                 flight.new_tokens, flight.attention_pairs
             )
-            self.prompt_tokens += tokens
-            self.predicted_cached_tokens += hit.gpu + hit.cpu + hit.storage
         return flight
 
     def close(self, flight: Flight, completed: bool) -> None:

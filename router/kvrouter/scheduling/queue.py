@@ -54,7 +54,6 @@ class Unavailable:
 Outcome = Plan | Refuse | Unavailable
 _Candidates = tuple[Sequence[Worker], Sequence[Worker], Sequence[Worker]]
 _ARRIVAL = attrgetter("arrival")
-_NONE: _Candidates = ((), (), ())
 
 
 @dataclass(eq=False)
@@ -200,9 +199,10 @@ class Scheduler:
         """Set the ticket's workers, prefillers and decoders. False if there are none."""
         if self._fleet_version != self._registry.version:
             self._candidates = {}
+        found: _Candidates | None
         if ticket.excluded or ticket.unsplit or ticket.prompt.adapter:
             found = self._candidates_of(ticket)
-        elif (found := self._candidates.get(kind := (ticket.model, ticket.plain), _NONE)) is _NONE:
+        elif (found := self._candidates.get(kind := (ticket.model, ticket.plain))) is None:
             found = self._candidates[kind] = self._candidates_of(ticket)
         ticket.workers, ticket.prefillers, ticket.decoders = found
         return any(found)

@@ -87,7 +87,7 @@ class Metrics(Collector):
         up = gauge("worker_up", "1 if the worker takes requests.", "role")
         in_flight = gauge("worker_in_flight_requests", "This router's requests on the worker.")
         legs = counter("worker_dispatches", "Legs placed on the worker.", "leg")
-        prompt = counter("worker_prompt_tokens", "Prompt tokens sent to be prefilled.")
+        prompt = counter("worker_prompt_tokens", "Prompt tokens sent to it, on any leg.")
         cached = counter("worker_predicted_cached_tokens", "Those that the index took to be cached.")
         blocks = gauge("index_blocks", "Blocks credited to the worker.", "tier")
         events = counter("kv_events", "KV events, and faults of their stream.", "outcome")
@@ -123,8 +123,8 @@ class Metrics(Collector):
                 findings.add_metric([name, finding.name.lower()], rank.findings[finding])
             up.add_metric([name, worker.role], worker.healthy and not worker.entry.draining)
             in_flight.add_metric([name], worker.own_requests)
-            prompt.add_metric([name], worker.prompt_tokens)
-            cached.add_metric([name], worker.predicted_cached_tokens)
+            prompt.add_metric([name], worker.audit.totals[0])
+            cached.add_metric([name], worker.audit.totals[1])
             for leg in Leg:
                 legs.add_metric([name, leg], worker.dispatches[leg])
             for tier, count in worker.cache.sizes().items():
