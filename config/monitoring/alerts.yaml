@@ -25,7 +25,7 @@ groups:
         labels: {severity: warning}
         annotations: {summary: Replicas cannot share their load or their index.}
       - alert: KvrouterTransfersFail
-        expr: max by (worker) (kvrouter_worker_barred_sources) > 0
+        expr: max by (worker) (kvrouter_worker_barred_prefillers) > 0
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.worker }} cannot read KV from some prefillers. Run kvrouter doctor."}

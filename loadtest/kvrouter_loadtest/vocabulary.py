@@ -10,7 +10,6 @@ from kvrouter_loadtest.workload import WORD_IDS
 
 _SYLLABLES = ["".join(letters) for letters in product("bdfghjklmnprstvz", "aeio")]
 WORDS = {id_: "".join(pair) for id_, pair in zip(WORD_IDS, product(_SYLLABLES, repeat=2), strict=True)}
-VOCAB_SIZE = WORD_IDS.stop
 _SPACED_WORDS = np.array([f" {word}".encode() for word in WORDS.values()])
 
 _SPECIAL = ["<|im_start|>", "<|im_end|>"]

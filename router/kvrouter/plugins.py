@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import entry_points
 from importlib.util import module_from_spec, spec_from_file_location
@@ -26,6 +27,8 @@ def load_connector(name: str) -> Connector:
 def load_policy(name: str, options: Iterable[str] = ()) -> Policy:
     """`options` are KEY=VALUE, for its constructor. Raises InputError."""
     kind, values = find_policy(name), {}
+    if kind.choose is Policy.choose and kind.schedule is Policy.schedule:
+        raise InputError(f"the policy {name} has neither a choose() nor a schedule()")
     declared = policy_options(kind)
     for key, text in map(split_option, options):
         if key not in declared:
@@ -38,7 +41,7 @@ def load_policy(name: str, options: Iterable[str] = ()) -> Policy:
             raise InputError(f"the option {key} of {name}: {error}") from None
     try:
         return kind(**values)
-    except (TypeError, ValueError) as error:
+    except Exception as error:
         raise InputError(f"the policy {name} cannot start: {error}") from None
 
 
@@ -56,7 +59,9 @@ def split_option(option: str) -> tuple[str, str]:
 
 def policy_options(kind: type[Policy]) -> dict[str, inspect.Parameter]:
     """Its constructor's parameters. One with no annotation has the type of its default."""
-    hints, options = get_type_hints(kind.__init__), {}
+    hints, options = {}, {}
+    with suppress(NameError):  # of a type that is imported only for type checkers
+        hints = get_type_hints(kind.__init__)
     for name, each in inspect.signature(kind).parameters.items():
         if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
             usual = str if each.default in (each.empty, None) else type(each.default)

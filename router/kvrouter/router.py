@@ -78,7 +78,7 @@ class Router:
                 registry, pools, redis, settings.api_key, tls, self._prepare_tokenizer, prompts.doubt
             )
         )
-        self._discovery = Discovery(settings, servers.want, redis)
+        self.discovery = Discovery(settings, servers.want, redis)
         scheduler = Scheduler(policy, registry, time.monotonic, always_split=settings.vllm_pd_disaggregation)
         self._observer = observer = Observer(
             settings.log_format == "json", settings.record, settings.otlp_traces_endpoint
@@ -122,13 +122,13 @@ class Router:
             proxy, admission, registry, self.discovered, probes, observer, calls.aliases
         )
         self.operator_app = operator_app(
-            status, probes, Admin(settings, self._discovery, observer.journal, calls, scheduler)
+            status, probes, Admin(settings, self.discovery, observer.journal, calls, scheduler)
         )
 
     def configure(self, settings: Settings) -> None:
         """Take up what may change while the router runs."""
         self._settings = settings
-        for part in (self.admission, self._targets, self._discovery):
+        for part in (self.admission, self._targets, self.discovery):
             part.configure(settings)
         self.calls.aliases.clear()
         self.calls.aliases.update(
@@ -139,7 +139,7 @@ class Router:
     async def running(self) -> AsyncIterator[None]:
         self.configure(self._settings)
         loops = [self._await_discovery(), self._watchdog.run(), self.servers.reap()]
-        loops += [source.run() for source in self._discovery.sources]
+        loops += [source.run() for source in self.discovery.sources]
         loops += self._gossip.loops() if self._gossip else []
         loops += [self._siblings.run()] if self._siblings else []
         tasks = list(map(asyncio.create_task, loops))
@@ -157,7 +157,7 @@ class Router:
     async def _await_discovery(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(DISCOVERY_SECONDS):
-                for source in self._discovery.sources:
+                for source in self.discovery.sources:
                     await source.loaded.wait()
                 for monitor in list(self.servers.monitors.values()):
                     await monitor.probed.wait()

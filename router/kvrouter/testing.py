@@ -38,7 +38,7 @@ class Fleet:
     """A policy's error, or breach of the contract, is raised here. Warming ends at the next `wait`."""
 
     def __init__(
-        self, policy: Policy, workers: int = 0, prefill: int = 0, decode: int = 0, any: int = 0
+        self, policy: Policy, *, workers: int = 0, prefill: int = 0, decode: int = 0, any: int = 0
     ) -> None:
         self.now = 0.0
         roles = [
@@ -46,6 +46,8 @@ class Fleet:
             for role, count in zip(Role, (workers, prefill, decode, any), strict=True)
             for _ in range(count)
         ]
+        if not roles:
+            raise ValueError("a fleet needs workers")
         made = [engines.Worker(Entry(f"{role}-{n}", role), lambda: self.now) for n, role in enumerate(roles)]
         self.workers: list[Worker] = list(made)
         self._registry = Registry(made)
@@ -79,6 +81,8 @@ class Fleet:
                 self._scheduler.release(_ticket(submitted))
                 self._queue(submitted)
         self._scheduler.run()
+        for worker in self._registry.workers:
+            self._scheduler.claims(worker)
 
     def generate(self, submitted: Submitted, tokens: int = 1) -> None:
         """Its prefill has ended, and its answer grows."""
@@ -92,7 +96,7 @@ class Fleet:
         """Its answer ends, or its client leaves."""
         self._scheduler.release(_ticket(submitted), completed=submitted.worker is not None)
 
-    def set_up(self, worker: Worker, up: bool) -> None:
+    def set_healthy(self, worker: Worker, up: bool) -> None:
         self._registry.set_healthy(self._registry.named[worker.name], up)
 
     def _queue(self, submitted: Submitted) -> None:
@@ -129,7 +133,7 @@ def check_policy(make_policy: Callable[[], Policy]) -> None:
                 fleet.submit(range(start, start + rng.choice([0, 1, 500, 9000])), slo, rng.choice([None, 1]))
             )
             fleet.wait(rng.random() / 10)
-            fleet.set_up(rng.choice(fleet.workers), rng.random() < 0.9)
+            fleet.set_healthy(rng.choice(fleet.workers), rng.random() < 0.9)
             if (other := rng.choice(unfinished)).worker and rng.random() < 0.5:
                 fleet.generate(other, 5)
             elif rng.random() < 0.8:

@@ -72,6 +72,7 @@ def own(tmp_path):
         "from __future__ import annotations\nfrom dataclasses import dataclass\nfrom kvrouter import Policy\n"
         "@dataclass\nclass Own(Policy):\n"
         "    size: int\n    strict: bool = False\n    share: float | None = None\n"
+        "    def choose(self, request, workers): ...\n"
     )
     return path
 
@@ -88,6 +89,7 @@ def test_options_have_their_types(own):
         ("{}:Own", ["sise=1"], "it has size, strict, share"),
         ("{}:Own", [], "cannot start"),
         ("{}:Own", ["size"], "KEY=VALUE"),
+        ("{}:Policy", [], "neither a choose"),
         ("{}:Other", [], "not a subclass"),
         ("/no/such.py:Own", [], "FileNotFoundError"),
     ],

@@ -131,7 +131,7 @@ async def test_a_rolling_upgrade_marks_pairs_and_loses_no_request_or_worker(stag
             *(router.post(CHAT, json=chat(f"{batch} {n}", stream=True)) for n in range(8))
         )
         assert {reply.content for reply in replies} == {token() + DONE}
-    assert await router.metric("kvrouter_worker_barred_sources") >= 1 and "are not paired" in router.log
+    assert await router.metric("kvrouter_worker_barred_prefillers") >= 1 and "are not paired" in router.log
     assert await router.metric("kvrouter_retries_total") <= 16
     assert (
         await router.metric("kvrouter_worker_up"),

@@ -119,9 +119,9 @@ async def test_a_tenant_that_floods_does_not_starve_another(stage, serve, slo):
     assert order.index("b") < 10
 
 
-async def test_one_tenant_cannot_take_all_the_waiting_bytes(stage, serve):
+async def test_one_tenant_cannot_take_all_the_open_bytes(stage, serve):
     worker = await stage.worker(lambda exchange: exchange.stall())
-    router = await serve([worker], "--max-waiting-bytes", 100_000, config=CONFIG)
+    router = await serve([worker], "--max-open-bytes", 100_000, config=CONFIG)
     body = chat("x" * 30_000)
     clients = [await router.connect(raw_post(body, f"x-api-key: secret-{name}")) for name in "ab"]
     await until(lambda: len(worker.requests) == len(clients))

@@ -94,9 +94,9 @@ async def test_a_router_that_is_out_of_sockets_blames_no_worker(stage, serve):
     assert await router.metric("kvrouter_worker_up") == 2
 
 
-async def test_waiting_bytes_are_capped_and_given_back(stage, serve):
+async def test_open_bytes_are_capped_and_given_back(stage, serve):
     worker = await stage.worker(lambda exchange: exchange.stall())
-    router = await serve([worker], "--max-waiting-bytes", 5 * len(BODY) // 2)
+    router = await serve([worker], "--max-open-bytes", 5 * len(BODY) // 2)
     clients = [await router.connect(raw_post(BODY)) for _ in range(2)]
     await until(lambda: len(worker.requests) == 2)
     assert await status(router, head(f"content-length: {len(BODY)}")) == 429

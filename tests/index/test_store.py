@@ -140,7 +140,7 @@ async def test_deployments_on_one_server_share_nothing(redis, stage):
     ]
     await other.reaches(1, "kvrouter_index_writer")
     await own.reaches(1, "kvrouter_index_writer")
-    assert (own.credit(X), other.credit(X), await own.metric("kvrouter_peers")) == ([2000], [0], 0)
+    assert (own.credit(X), other.credit(X), await own.metric("kvrouter_other_replicas")) == ([2000], [0], 0)
 
 
 @pytest.mark.parametrize("damage", ["another type", "junk", "uneven"])

@@ -6,8 +6,8 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from kvrouter.telemetry import journal
-from tests.support.scripted import DONE, token
-from tests.support.stage import CHAT, COMPLETIONS, chat, ids, until
+from tests.support.scripted import DONE, event, token
+from tests.support.stage import CHAT, COMPLETIONS, chat, ids, raw_post, until
 
 
 async def test_a_reply_names_its_workers_and_its_id_finds_every_candidate(stage):
@@ -114,3 +114,22 @@ async def test_spans_for_the_wait_and_each_leg_join_the_clients_trace(stage, ser
         <= spans["prefill"].end_time_unix_nano
         <= spans["decode"].start_time_unix_nano
     )
+
+
+async def test_an_error_event_is_no_success_and_a_client_that_leaves_at_done_no_failure(stage):
+    async def script(exchange):
+        exchange.start_stream()
+        exchange.write(token() + (event({"error": {"code": 500}}) if "seed" in exchange.json else DONE))
+        await exchange.stall()
+
+    router = await stage.router(await stage.worker(script))
+    await router.post(CHAT, json=chat(stream=True, seed=1))
+    reader, writer = await router.connect(raw_post(chat(stream=True)))
+    await reader.readuntil(DONE)
+    writer.close()
+    await router.reaches(2, "kvrouter_requests_total")
+    records = (await router.get(f"{router.operator_url}/admin/requests")).json()
+    assert [(r["status"], r["met_slo"], r["output_tokens"]) for r in records] == [
+        (200, True, 1),
+        (502, False, 1),
+    ]

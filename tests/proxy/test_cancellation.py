@@ -79,7 +79,7 @@ async def test_cancellation_at_any_await_releases_everything(stage, tmp_path, sp
         assert not any(w.ledger.prefilling or w.ledger.passing_tokens or w.decoding for w in router.workers)
         assert (
             await router.metric("kvrouter_waiting_requests")
-            == await router.metric("kvrouter_waiting_bytes")
+            == await router.metric("kvrouter_open_bytes")
             == 0
         )
         pools = router.inner._pools.values()

@@ -19,7 +19,7 @@ async def replicas(stage, tmp_path, redis, workers, count=2):
         *(RouterProcess(stage.stack, tmp_path, workers, "--redis-url", redis.url) for _ in range(count))
     )
     for router in routers:
-        await router.reaches(count - 1, "kvrouter_peers")
+        await router.reaches(count - 1, "kvrouter_other_replicas")
         for worker in filter(lambda worker: worker.publisher, workers):
             await worker.publisher.subscribed()
     return routers
@@ -118,7 +118,7 @@ async def test_requests_go_on_without_redis_and_the_store_is_rebuilt(stage, tmp_
     cure()
     await until(lambda: len(stored_blocks(redis.client, worker)) == 250)
     for router in routers:
-        await router.reaches(1, "kvrouter_peers")
+        await router.reaches(1, "kvrouter_other_replicas")
         assert "Traceback" not in router.log
 
 

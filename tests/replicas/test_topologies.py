@@ -42,7 +42,7 @@ async def shares(stage, url, count=1):
     routers = [await stage.router(*workers, redis_url=url) for _ in range(2)]
     for router in routers:
         assert router.credit(X) == [2000] * count
-        await router.reaches(1, "kvrouter_peers")
+        await router.reaches(1, "kvrouter_other_replicas")
     return workers, routers
 
 

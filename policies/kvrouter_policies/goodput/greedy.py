@@ -61,7 +61,7 @@ class Greedy:
         # Only what differs counts. Decode time that every option has would drown a cache hit in the tie.
         output, fastest = worker.mean_output_tokens, min([option.tpot for option in options])
         costs = [option.seconds + output * (option.tpot - fastest) for option in options]
-        limit = min(costs) * (1 + min(worker.error, MAX_TIE))
+        limit = min(costs) * (1 + min(worker.prediction_error, MAX_TIE))
         tied = [option for option, cost in zip(options, costs, strict=True) if cost <= limit]
         if len(tied) == 1:
             return tied[0]

@@ -26,7 +26,7 @@ class Streams:
     def __init__(self, worker: Worker, backlog: float, now: float) -> None:
         step = self._step = worker.step_seconds()
         self._mixed, self._backlog = worker.step_seconds(mixed=True), backlog
-        self._doubt = 1 + min(worker.error, 0.5) / 2
+        self._doubt = 1 + min(worker.prediction_error, 0.5) / 2
         least = tightest = gap = inf
         floor, short = hopeless_below(step, self._mixed), worker.short_output_tokens
         for flight in worker.flights:

@@ -84,7 +84,7 @@ class Admin:
         )
 
     async def dry_run(self, request: Request) -> object:
-        data = await read_body(request, self._settings.max_payload_size)
+        data = await _read_body(request, self._settings.max_payload_size)
         try:
             ticket = await self._calls.imagine(request.query_params.get("path", CHAT), data)
         except ApiError as error:
@@ -98,7 +98,7 @@ class Admin:
             if (url := worker_url(request.query_params.get("url", ""))) not in roster.wanted:
                 raise HTTPException(404, f"{url} is not a worker.")
             return roster.remove(url)
-        fields = msgspec.json.decode(await read_body(request, MAX_BODY_BYTES), type=dict[str, object])
+        fields = msgspec.json.decode(await _read_body(request, MAX_BODY_BYTES), type=dict[str, object])
         if (url := worker_url(str(fields.pop("url", "")))).startswith(DNS_SCHEME):
             raise InputError("a DNS name goes in the config file")
         if fields.get("draining") and url not in roster.wanted:
@@ -106,7 +106,7 @@ class Admin:
         return roster.put(url, fields)
 
 
-async def read_body(request: Request, limit: int) -> bytes:
+async def _read_body(request: Request, limit: int) -> bytes:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk

@@ -76,7 +76,7 @@ class Visit:
 
 class Admission:
     def __init__(self, settings: Settings) -> None:
-        self.total = Usage(settings.max_waiting_bytes // settings.processes)
+        self.total = Usage(settings.max_open_bytes // settings.processes)
         self.tenants: dict[str, Usage] = {}
         self._keys: dict[bytes, Key] = {}
         self.configure(settings)

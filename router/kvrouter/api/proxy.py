@@ -11,6 +11,7 @@ from kvrouter.api.upload import read_body
 from kvrouter.dispatch.call import Call
 from kvrouter.dispatch.dispatcher import Dispatcher
 from kvrouter.dispatch.failures import NotResumable, NoWorker, Refused, WorkerFailed
+from kvrouter.dispatch.sse import DONE
 from kvrouter.fleet.upstream import OutOfSockets
 from kvrouter.telemetry.observer import Observer
 
@@ -60,7 +61,12 @@ class Proxy:
             error = ApiError(500, "The router failed; its log has the cause.")
         if visit:
             visit.close()
-        status = (exchange.interruption or error.status) if error else exchange.status
+        status = (
+            (exchange.interruption or error.status) if error else 502 if exchange.failed else exchange.status
+        )
+        # Many clients close as soon as they read this.
+        if status == CLIENT_LEFT and exchange.tail.endswith(DONE):
+            status, error = 200, None
         tenant = visit.key.settings.tenant if visit and visit.key else ""
         path = "/v1/responses/{id}" if response_id else exchange.path  # the id is as good as a key to it
         self._observer.end(exchange.id, path, tenant, status, exchange.arrival, call, exchange)

@@ -166,6 +166,12 @@ def _check(settings: Settings) -> None:
     if settings.record and settings.processes > 1:
         raise InputError("--record needs --processes 1: each process would give the same prompt other ids")
     _check_keys(settings)
+    if settings.otlp_traces_endpoint and not settings.otlp_traces_endpoint.startswith(
+        ("http://", "https://")
+    ):
+        raise InputError(
+            "--otlp-traces-endpoint takes OTLP over HTTP, such as http://localhost:4318/v1/traces"
+        )
     _check_discovery(settings)
     roles = {worker.role for worker in settings.workers}
     if settings.service_discovery or any(
@@ -185,8 +191,3 @@ def _check(settings: Settings) -> None:
         raise InputError("--prefill needs at least one --decode URL to send its KV to")
     if settings.api_key and not re.fullmatch(r"[ -~]+", settings.api_key):
         raise InputError("--api-key has a character that cannot stand in a header")
-    for worker in settings.workers:
-        events = worker.kv_events
-        for endpoint in filter(None, (events.endpoint, events.replay_endpoint) if events else ()):
-            if not re.fullmatch(r"tcp://\S+:\d+|ipc://.+", endpoint):
-                raise InputError(f"{endpoint!r} is not an event endpoint; write it like tcp://host:5557")

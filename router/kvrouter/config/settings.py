@@ -91,11 +91,9 @@ class Settings(Struct, forbid_unknown_fields=True):
     prometheus_port: Annotated[
         _Port, _help("port for operators: the dashboard, /metrics and /admin", "PORT")
     ] = 29000
-    admin_key: Annotated[str | None, _help("for the admin API, unless that port is on loopback", "KEY")] = (
-        None
-    )
+    admin_key: Annotated[str | None, _help("for the admin API, which needs one off loopback", "KEY")] = None
     max_payload_size: Annotated[int, _help("largest request body", "BYTES", gt=0)] = 512 << 20
-    max_waiting_bytes: Annotated[int, _help("of all open requests' bodies together", "BYTES", gt=0)] = 2 << 30
+    max_open_bytes: Annotated[int, _help("of all open requests' bodies together", "BYTES", gt=0)] = 2 << 30
     request_timeout_secs: Annotated[_Positive, _help("longest that a request may take", "S")] = 1800
     idle_timeout_secs: Annotated[_Positive, _help("longest silence in an upload or a stream", "S")] = 120
     stall_timeout_secs: Annotated[_Positive, _help("eject a worker after so long with no progress", "S")] = 30

@@ -16,6 +16,7 @@ class Client:
     __slots__ = (
         "blocked",
         "body",
+        "failed",
         "first_token_at",
         "pace",
         "served_by",
@@ -27,6 +28,7 @@ class Client:
 
     def __init__(self) -> None:
         self.status = 0  # until the reply has started
+        self.failed = False  # its stream ended in a worker's error event
         self.blocked = False  # it reads slower than it is written to
         self.first_token_at: float | None = None
         self.transcript: Transcript | None = None  # once an event stream has started

@@ -8,13 +8,14 @@ from urllib.parse import urlsplit
 import msgspec
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Transfer:
     """One attempt at a split."""
 
     id: str  # also both legs' X-Request-Id
     prefiller_url: str
-    prefiller_ranks: tuple[int, int]  # its number in its whole group, and on its own server
+    prefiller_rank: int  # in its whole data-parallel group
+    prefiller_local_rank: int  # on its own server
     bootstrap_port: int
     # For the connector's notes on this prefiller. It is emptied when that restarts, or a transfer fails.
     known: dict[str, Any]
@@ -84,11 +85,10 @@ class Mooncake(Connector):
         if not transfer.known:
             host = urlsplit(transfer.prefiller_url).hostname or ""
             address = f"http://{f'[{host}]' if ':' in host else host}:{transfer.bootstrap_port}"
-            engines, (rank, local_rank) = (
-                await transfer.get_json(f"{address}/query"),
-                transfer.prefiller_ranks,
-            )
-            engine = (engines.get(str(rank)) or engines[str(local_rank)])["engine_id"]
+            engines = await transfer.get_json(f"{address}/query")
+            engine = (
+                engines.get(str(transfer.prefiller_rank)) or engines[str(transfer.prefiller_local_rank)]
+            )["engine_id"]
             transfer.known.update(remote_bootstrap_addr=address, remote_engine_id=engine)
         return {
             "do_remote_prefill": True,

@@ -89,6 +89,7 @@ class Dispatcher:
             log.info("A stream of %s cannot be resumed: %s", failure.worker.name, why)
             if not (isinstance(failure.cause, ErrorReply) and (rest := failure.cause.events)):
                 raise
+            client.failed = True
         else:
             self.broken_streams["resumed"] += 1
         if isinstance(rest, Call):
@@ -131,6 +132,7 @@ def _give_up(client: Client, failure: WorkerFailed | None) -> None:
     if isinstance(reply, ErrorReply) and not client.status:
         client.reply(reply.status, reply.headers, reply.body)
     elif isinstance(reply, ErrorReply) and reply.events:
+        client.failed = True
         client.end_stream(reply.events)
     else:
         raise failure or NoWorker

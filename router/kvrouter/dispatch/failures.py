@@ -24,7 +24,7 @@ class ErrorReply(Exception):
 
 
 class TransferFailed(Exception):
-    """Before either leg was sent."""
+    """The connector failed, before a decode leg was sent."""
 
 
 class WorkerFailed(Exception):

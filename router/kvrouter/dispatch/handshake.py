@@ -2,8 +2,8 @@
 
 import asyncio
 import ssl
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import httpx
@@ -45,18 +45,17 @@ class Handshake:
         prefiller, decoder, connector = plan.prefill.worker, plan.answer.worker, self._connector
         entry = prefiller.entry
         transfer = Transfer(
-            request_id,
-            entry.url,
-            (prefiller.rank, prefiller.local_rank),
-            entry.bootstrap_port,
-            prefiller.coordinates,
-            _get_json,
+            id=request_id,
+            prefiller_url=entry.url,
+            prefiller_rank=prefiller.rank,
+            prefiller_local_rank=prefiller.local_rank,
+            bootstrap_port=entry.bootstrap_port,
+            known=prefiller.coordinates,
+            get_json=_get_json,
         )
-        try:
+        with _failing_the_pair(decoder):
             data = one_token(call.target, call.body, connector.prefill_params(transfer))
             concurrent = await connector.concurrent_params(transfer)
-        except Exception as error:
-            raise WorkerFailed(decoder, TransferFailed(f"the connector raised {error!r}")) from None
         if concurrent is not None and prefiller.numbering and call.target.startswith(RESPONSES.encode()):
             # Before 0.35 any rank may prefill on this route, so the decoder could wait for the wrong one.
             self._scheduler.prefilled(plan, skipped=True)
@@ -77,7 +76,9 @@ class Handshake:
 
         prefilled = await self.prefill(call, plan, call.target, headers, data, abandoned)
         headers += call.enter("decode", decoder)
-        if (params := connector.decode_params(transfer, _returned(prefilled))) is None:
+        with _failing_the_pair(decoder):
+            params = connector.decode_params(transfer, _returned(prefilled))
+        if params is None:
             reply = await self._sender.exchange(decoder, b"POST", call.target, headers, call.data)
             return reply, None if connector.pins else usage.cached_tokens(prefilled.data)
         try:
@@ -170,6 +171,14 @@ class Handshake:
                     finally:
                         reply.release()
                     return
+
+
+@contextmanager
+def _failing_the_pair(decoder: Worker) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise WorkerFailed(decoder, TransferFailed(f"the connector raised {error!r}")) from None
 
 
 def _returned(prefilled: Body) -> bytes | None:

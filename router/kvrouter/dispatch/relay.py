@@ -69,7 +69,7 @@ async def _relay_events(
         """Most chunks go from socket to socket this way, which saves waking a task for each."""
         if client.blocked or not events.endswith(b"\n\n") or _may_fail(events):
             return False
-        progress(events.count(b"data:"))
+        progress(events.count(b"data:") - events.endswith(sse.DONE))
         write(events)
         return True
 
@@ -84,7 +84,7 @@ async def _relay_events(
         if _may_fail(chunk):
             chunk, failure = sse.cut_at_failure(chunk)
         # An event is about a token; keep-alive comments are none.
-        tokens = chunk.count(b"data:")
+        tokens = chunk.count(b"data:") - chunk.endswith(sse.DONE)
         if client.first_token_at is None:
             tokens -= sum(map(chunk.count, _PREAMBLES))
             chunk, opening = _hold_opening(opening, chunk, last and not failure and not ends_with_done)

@@ -31,9 +31,10 @@ async def examine(settings: Settings) -> AsyncIterator[Finding]:
     connector, prompts = Watched(load_connector(settings.kv_connector)), PromptReader()
     router = Router(alone, load_policy("round_robin"), connector, prompts)
     async with router.running():
-        await router.discovered.wait()
         with suppress(TimeoutError):
             async with asyncio.timeout(START_SECONDS):
+                for source in router.discovery.sources:
+                    await source.loaded.wait()
                 for monitor in list(router.servers.monitors.values()):
                     await monitor.probed.wait()
                 while prompts.loading:

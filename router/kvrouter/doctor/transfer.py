@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
-from itertools import cycle, islice
 from urllib.parse import urlsplit
 
 import msgspec
@@ -49,10 +48,17 @@ async def check_transfers(
         prefillers, decoders = (
             [w for w in model.workers if w.role in (role, Role.ANY)] for role in (Role.PREFILL, Role.DECODE)
         )
-        # Each worker of either duty is paired with the next.
-        pairs = zip(cycle(prefillers), islice(cycle(decoders), 1, None))
-        for prefiller, decoder in islice(pairs, max(len(prefillers), len(decoders))):
-            if prefiller is not decoder:
+        pairs = [
+            (prefiller, decoder)
+            for prefiller in prefillers
+            for decoder in decoders
+            if prefiller is not decoder
+        ]
+        read, written = set[Worker](), set[Worker]()
+        for prefiller, decoder in pairs:
+            if prefiller not in read or decoder not in written:
+                read.add(prefiller)
+                written.add(decoder)
                 yield await _check(router, connector, prefiller, decoder, versions)
 
 

@@ -1,5 +1,6 @@
 """What is said of a worker, by the config, by discovery or by an operator."""
 
+import re
 from enum import StrEnum
 from typing import Annotated
 
@@ -16,6 +17,11 @@ class Role(StrEnum):
 class KvEvents(Struct, forbid_unknown_fields=True, frozen=True):
     endpoint: str
     replay_endpoint: str | None = None
+
+    def __post_init__(self) -> None:
+        for endpoint in filter(None, (self.endpoint, self.replay_endpoint)):
+            if not re.fullmatch(r"tcp://\S+:\d+|ipc://.+", endpoint):
+                raise ValueError(f"{endpoint!r} is not an event endpoint; write it like tcp://host:5557")
 
 
 class Entry(Struct, forbid_unknown_fields=True, frozen=True):

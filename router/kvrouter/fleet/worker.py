@@ -199,7 +199,7 @@ class Worker:
         return self.ledger.latency.model.short_output_tokens
 
     @property
-    def error(self) -> float:
+    def prediction_error(self) -> float:
         return self.ledger.latency.model.compute.error
 
     def cached_tokens(self, request: HasPrompt) -> int:

@@ -139,7 +139,7 @@ class Worker(Protocol):
         """A length that all but about 2% of those reach."""
 
     @property
-    def error(self) -> float:
+    def prediction_error(self) -> float:
         """The typical relative error of the predictions below."""
 
     def cached_tokens(self, request: Request, /) -> int:

@@ -55,7 +55,7 @@ class Journal:
     def add(self, name: str, path: str, tenant: str, status: int, ticket: Ticket, client: Client) -> Record:
         arrival, first, decided = ticket.arrival, client.first_token_at, ticket.decided_at
         duration = time.monotonic() - arrival
-        offered = status in (200, 429) or status >= 500
+        offered = ticket.journaled and (status in (200, 429) or status >= 500)
         record = Record(
             name,
             time.time(),

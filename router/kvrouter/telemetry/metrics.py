@@ -27,9 +27,9 @@ class Metrics(Collector):
         dispatcher: Dispatcher,
         gossip: Gossip | None,
         redis: RedisLink | None,
-        waiting_bytes: Callable[[], int],
+        open_bytes: Callable[[], int],
     ) -> None:
-        self._redis, self._waiting_bytes = redis, waiting_bytes
+        self._redis, self._open_bytes = redis, open_bytes
         self._servers, self._scheduler = servers, scheduler
         self._dispatcher, self._gossip = dispatcher, gossip
         self.registry = registry = CollectorRegistry()
@@ -45,7 +45,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("kvrouter_waiting_requests", "Requests held.", len(self._scheduler.waiting))
-        yield GaugeMetricFamily("kvrouter_waiting_bytes", "Of open requests' bodies.", self._waiting_bytes())
+        yield GaugeMetricFamily("kvrouter_open_bytes", "Of open requests' bodies.", self._open_bytes())
         retries = self._dispatcher.retries
         for name, text, value in (
             ("retries", "Attempts after a failure.", retries.made),
@@ -68,7 +68,9 @@ class Metrics(Collector):
                 "kvrouter_redis_up", "1 if Redis answers.", self._redis.status == "connected"
             )
         if gossip := self._gossip:
-            yield GaugeMetricFamily("kvrouter_peers", "Other replicas heard from.", len(gossip.peers))
+            yield GaugeMetricFamily(
+                "kvrouter_other_replicas", "Other replicas heard from.", len(gossip.peers)
+            )
         yield from self._workers()
 
     def _workers(self) -> list[Metric]:
@@ -98,7 +100,7 @@ class Metrics(Collector):
         backlog = gauge("worker_prefill_backlog_seconds", "Prefill that is queued on it.", "role")
         memory = gauge("worker_kv_usage_ratio", "Of its KV memory, what its requests need.", "role")
         step = gauge("worker_step_seconds", "Predicted time of a decode step at its load.", "role")
-        barred = gauge("worker_barred_sources", "Prefillers from which it failed to read KV.")
+        barred = gauge("worker_barred_prefillers", "Prefillers from which it failed to read KV.")
         lookups = counter(
             "worker_cache_lookup_tokens", "Prompt tokens that it has looked up, by its own count."
         )

@@ -12,10 +12,13 @@ from prometheus_client.samples import Sample
 TIMEOUT_SECONDS = 5.0
 # Every process sees the same of these. All others are added up.
 _ALIKE = {
-    *(f"kvrouter_{name}" for name in ("worker_up", "index_blocks", "kv_events", "redis_up", "peers")),
+    *(
+        f"kvrouter_{name}"
+        for name in ("worker_up", "index_blocks", "kv_events", "redis_up", "other_replicas")
+    ),
     *(
         f"kvrouter_worker_{name}"
-        for name in ("prefill_backlog_seconds", "kv_usage_ratio", "step_seconds", "barred_sources")
+        for name in ("prefill_backlog_seconds", "kv_usage_ratio", "step_seconds", "barred_prefillers")
     ),
     *(f"kvrouter_worker_cache_{name}_tokens" for name in ("lookup", "hit")),
     *("process_start_time_seconds", "process_max_fds"),

@@ -1,5 +1,6 @@
 """OpenTelemetry spans for a request, its waits and its legs. Importing this module imports OpenTelemetry."""
 
+import os
 import time
 
 from opentelemetry import trace
@@ -60,7 +61,8 @@ class Tracing:
     def __init__(self, endpoint: str) -> None:
         """At most 2,048 spans wait to be sent. OpenTelemetry's own variables set sampling and the rest."""
         self._provider = TracerProvider(
-            resource=Resource.create({"service.name": "kvrouter"}), shutdown_on_exit=False
+            resource=Resource.create({"service.name": os.environ.get("OTEL_SERVICE_NAME", "kvrouter")}),
+            shutdown_on_exit=False,
         )
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint, timeout=2)))
         self._tracer = self._provider.get_tracer("kvrouter")

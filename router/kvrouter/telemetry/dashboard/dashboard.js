@@ -134,7 +134,9 @@ async function admin(path, options = {}) {
 }
 
 async function refresh() {
-  const [page, status] = await Promise.all([fetch("metrics").then((reply) => reply.text()), fetch("status").then((reply) => reply.json())]);
+  const replies = await Promise.all([fetch("metrics"), fetch("status")]);
+  if (!replies.every((reply) => reply.ok)) throw new Error("unavailable");
+  const [page, status] = [await replies[0].text(), await replies[1].json()];
   pages.push(parse(page));
   if (pages.length > WINDOW_POLLS + 1) pages.shift();
   const span = new Span(pages[0], pages.at(-1));
