@@ -165,6 +165,7 @@ class Connection(asyncio.Protocol):
         self._pool.connections.discard(self)
         self.closed = True
         self._wake()
+        del self._parser  # it refers back to this, which would leave both to the collector
 
     def _wake(self) -> None:
         self._sink = None
