@@ -156,7 +156,7 @@ async def test_blocks_are_released_when_the_client_leaves_between_the_legs(stage
     connecting, acquire = asyncio.Event(), Pool.acquire
 
     async def slow_to_connect(pool, *, fresh=False):
-        if pool.host.decode() in decoder.url and not connecting.is_set():
+        if pool is router.inner._pools[router.workers[1]] and not connecting.is_set():
             connecting.set()
             await asyncio.Future()
         return await acquire(pool, fresh=fresh)

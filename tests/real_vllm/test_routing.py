@@ -166,7 +166,11 @@ async def test_an_abandoned_request_leaves_nothing_pinned(vllm_pair, stage, monk
     connecting, acquire = asyncio.Event(), Pool.acquire
 
     async def slow_to_connect(pool, *, fresh=False):
-        if phase == "between the legs" and pool.host.decode() in decoder.url and not connecting.is_set():
+        if (
+            phase == "between the legs"
+            and pool is router.inner._pools[router.workers[1]]
+            and not connecting.is_set()
+        ):
             connecting.set()
             await asyncio.Future()
         return await acquire(pool, fresh=fresh)

@@ -1,4 +1,4 @@
-"""Two consumers of its own. It runs before the shared pair starts, whose idle NIXL threads take a core."""
+"""Two real consumers, which trade duties and of which one is killed."""
 
 import os
 import signal
