@@ -43,5 +43,8 @@ class SharedChanges:
                     await call("HSET", self._key, url, msgspec.json.encode(change))
         except (*FAILURES, msgspec.DecodeError, InputError) as error:
             log.debug("Changes to the fleet are not shared: %r", error)
+            # With no worker up, nothing else asks Redis.
+            self._link.report_reach(error if isinstance(error, FAILURES) else None)
             return False
+        self._link.report_reach(None)
         return True

@@ -11,7 +11,7 @@ from redis.asyncio.cluster import ClusterNode
 from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import RedisClusterException, RedisError
+from redis.exceptions import RedisClusterException, RedisError, ResponseError
 
 from kvrouter.errors import InputError
 from kvrouter.index.redis_url import RedisUrl
@@ -33,6 +33,7 @@ class RedisLink:
         self.prefix = f"{namespace}:v{FORMAT_VERSION}"
         self.replica = secrets.token_hex(8)
         self.status = "connecting"
+        self._refuses_writes = False
         self._calls = asyncio.Semaphore(MAX_CALLS)
         self._sentinels: list[Redis] = []
         try:
@@ -62,6 +63,13 @@ class RedisLink:
         elif error is None and self.status.startswith("unavailable"):
             log.info("Redis is back: storing the index again")
         self.status = "connected" if error is None else f"unavailable: {cause}"
+        self._refuses_writes = isinstance(error, ResponseError)
+
+    def report_reach(self, error: Exception | None) -> None:
+        """From a reader. That it gets an answer does not show that a full Redis has room again."""
+        answered = error is None or isinstance(error, ResponseError)
+        if not (answered and self._refuses_writes):
+            self.report(None if answered else error)
 
     async def close(self) -> None:
         for client in (self._client, *self._sentinels):
