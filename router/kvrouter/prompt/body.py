@@ -67,4 +67,7 @@ class Body:
     def edited(self, changes: Mapping[str, object]) -> bytes:
         """The body with fields set, or dropped by REMOVE. Every other value keeps its bytes and its place."""
         merged = {**self.fields, **changes}
-        return _encode({name: value for name, value in merged.items() if value is not REMOVE})
+        for name, value in changes.items():
+            if value is REMOVE:
+                del merged[name]
+        return _encode(merged)

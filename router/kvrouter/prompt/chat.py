@@ -2,12 +2,18 @@
 
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from kvrouter.prompt.files import ModelFiles, TokenizerSource
 from kvrouter.prompt.media import digest, media_kind
-from kvrouter.prompt.messages import Json, fold_developer, reshape_message, reshape_tool
+from kvrouter.prompt.messages import Json, reshape_messages, reshape_tool
 from kvrouter.prompt.request import Chat, Inexact
+
+if TYPE_CHECKING:
+    from kvrouter.prompt.template import Template
 
 # Some templates scan all messages for each message, and a render cannot be interrupted.
 MAX_MESSAGES = 4096
@@ -21,7 +27,7 @@ _split_at_media = re.compile(_MEDIA_MARK + "([0-9a-f]{16})").split
 _END_MARK = "CONTINUE_FINAL_MESSAGE_TAG"
 
 
-class Rendered(NamedTuple):
+class Rendered(Struct):
     # Text, then for each media part its digest and the text after it.
     pieces: list[str]
     # With media, the text as the template itself writes them, which may be in other places than the marks.
@@ -56,29 +62,15 @@ class ChatFormat:
             # No sandbox bounds a template's time or memory, so a client's is never run.
             raise Inexact("it brings its own chat template")
         template = self._plain if variables["tools"] is None else self._for_tools
-
-        def text(on_media: Callable[[Json], Json]) -> str:
-            messages = [reshape_message(each, template.wants_parts, on_media) for each in request.messages]
-            if not template.knows_developer and "developer" in [each["role"] for each in messages]:
-                messages = fold_developer(messages)
-            variables["messages"] = messages
-            if request.continue_final_message:
-                _mark_end(messages[-1])
-                return _cut_at_end(template.render(variables))
-            return template.render(variables)
-
-        digests = []
-
-        def mark(part: Json) -> Json:
-            digests.append(digest(part))
-            return {"type": "text", "text": _MEDIA_MARK + digests[-1]}
-
-        marked = text(mark)
+        digests: list[str] = []
+        marked = _text(template, request, variables, partial(_mark, digests))
         if not digests:
             return Rendered([marked])
         if len(digests) > MAX_MEDIA:
             raise Inexact(f"it has over {MAX_MEDIA} media parts")
-        with_placeholders = text(lambda part: {"type": media_kind(part)}) if template.wants_parts else None
+        with_placeholders = (
+            _text(template, request, variables, _placeholder) if template.wants_parts else None
+        )
         return Rendered(_split_at_media(marked), with_placeholders)
 
     def sample(self) -> str:
@@ -106,6 +98,24 @@ class ChatFormat:
             if "enable_thinking" not in given:
                 variables["enable_thinking"] = request.reasoning_effort != "none"
         return variables
+
+
+def _text(template: "Template", request: Chat, variables: Json, on_media: Callable[[Json], Json]) -> str:
+    messages = reshape_messages(request.messages, template.wants_parts, template.knows_developer, on_media)
+    variables["messages"] = messages
+    if request.continue_final_message:
+        _mark_end(messages[-1])
+        return _cut_at_end(template.render(variables))
+    return template.render(variables)
+
+
+def _mark(digests: list[str], part: Json) -> Json:
+    digests.append(digest(part))
+    return {"type": "text", "text": _MEDIA_MARK + digests[-1]}
+
+
+def _placeholder(part: Json) -> Json:
+    return {"type": media_kind(part)}
 
 
 def _mark_end(message: Json) -> None:

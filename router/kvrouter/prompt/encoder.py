@@ -98,19 +98,22 @@ class Encoder:
         return Prompt(first, len(first) // TOKEN_BYTES, batched_tokens=sum(map(len, others)) // TOKEN_BYTES)
 
     def _chat(self, chat_format: ChatFormat, request: Chat, salt: str) -> Prompt:
-        pieces, with_placeholders = chat_format.render(request)
-        if sum(map(len, pieces)) > MAX_TEXT:
+        assert self.tokenizer
+        rendered = chat_format.render(request)
+        pieces, with_placeholders = rendered.pieces, rendered.with_placeholders
+        text, text_only = pieces[0], len(pieces) == 1 and with_placeholders is None
+        if (len(text) if text_only else sum(map(len, pieces))) > MAX_TEXT:
             raise Inexact("it is too long to tokenize")
-        text_only = len(pieces) == 1 and with_placeholders is None
-        as_it_is = request.truncate_prompt_tokens is None and not request.add_special_tokens
-        if self._history and text_only and as_it_is and len(pieces[0]) > MIN_CHARS:
-            return self._history.encode(pieces[0], salt)
-        ids = self._sequence(pieces[0], request)
+        if request.truncate_prompt_tokens is not None or request.add_special_tokens:
+            ids = self._sequence(text, request)
+        elif len(text) > MIN_CHARS and text_only and self._history:
+            return self._history.encode(text, salt)
+        else:
+            ids = self.tokenizer.pack(text, False)
         if text_only:
             return Prompt(ids, len(ids) // TOKEN_BYTES)
         if request.truncate_prompt_tokens is not None:
             raise Inexact("it truncates a prompt with media")
-        assert self.tokenizer
         runs = [ids]
         for media, text in zip(pieces[1::2], pieces[2::2], strict=True):
             runs += stand_in(media), self.tokenizer.pack(text, False)

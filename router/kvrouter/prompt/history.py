@@ -32,17 +32,18 @@ class History:
     def encode(self, text: str, salt: str) -> Prompt:
         """Salts share nothing here either, or the time saved would tell of another's prompts."""
         data, mark, seed = text.encode(), self._mark, xxh3_64_intdigest(salt.encode(errors="surrogatepass"))
-        view, cuts, cut = memoryview(data), list[int](), len(data)
-        while len(cuts) < MAX_LOOKUPS and (cut := data.rfind(mark, MIN_CHARS, cut)) > 0:
-            cuts.append(cut)
+        view, last = memoryview(data), data.rfind(mark, MIN_CHARS)
         # The first is where a system prompt ends, which other conversations share.
-        first = data.find(mark, MIN_CHARS)
+        first = data.find(mark, MIN_CHARS) if last > 0 else last
         known, start, length = Prompt(salt=salt), 0, 0
-        for cut in [*cuts, first] if cuts else ():
+        cut, left = last, MAX_LOOKUPS
+        while cut > 0:
             if found := self._take(xxh3_128_intdigest(view[:cut], seed), keep=cut == first):
                 (known, length), start = found, cut
                 break
-        ends = [end for end in dict.fromkeys([first, *cuts[:1]]) if end > start or end == start != first]
+            left -= 1
+            cut = data.rfind(mark, MIN_CHARS, cut) if left > 0 or cut == first else first
+        ends = [end for end in dict.fromkeys((first, last)) if end > start or end == start != first]
         parts, lengths = [], []
         for end in [*ends, len(data)]:
             parts.append(self._tokenizer.pack(str(view[start:end], "utf-8"), False))

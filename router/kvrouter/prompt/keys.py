@@ -22,10 +22,14 @@ def pack(token_ids: Iterable[int]) -> bytes:
 
 def root_key(model: str, adapter: str, salt: str) -> int:
     """The parent of block 0. It keeps models, LoRA adapters and cache salts apart."""
-    key = 0
-    for part in (model, adapter, salt):
-        key = xxh3_64_intdigest(part.encode(errors="surrogatepass"), key)
-    return key
+    key = _adapter_key(model, adapter)
+    return xxh3_64_intdigest(salt.encode(errors="surrogatepass") if salt else b"", key)
+
+
+@lru_cache(maxsize=256)
+def _adapter_key(model: str, adapter: str) -> int:
+    key = xxh3_64_intdigest(model.encode(errors="surrogatepass"))
+    return xxh3_64_intdigest(adapter.encode(errors="surrogatepass"), key)
 
 
 def chain(parent: int, tokens: bytes, block_size: int) -> list[int]:
@@ -62,6 +66,8 @@ class Prompt:
     converted: bool = field(default=False, compare=False)
     # By model, adapter and block size. A chain may be only begun.
     _keys: dict[tuple[str, str, int], list[int]] = field(default_factory=dict, repr=False, compare=False)
+    # The last that was asked for, with its model and block size. Each worker's view asks again.
+    _last: tuple[list[int], str, int] = field(default=([], "", 0), repr=False, compare=False)
     length: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -78,9 +84,18 @@ class Prompt:
 
     def keys(self, model: str, block_size: int) -> list[int]:
         """The chain for workers of this base model and block size, computed once."""
+        keys, last_model, last_size = self._last
+        if block_size == last_size and model == last_model:
+            return keys
         keys = self._keys.get(kind := (model, self.adapter, block_size)) or []
         if len(keys) < self.length // block_size:
             done = len(keys) * block_size * TOKEN_BYTES
             parent = keys[-1] if keys else root_key(model, self.adapter, self.salt)
-            keys = self._keys[kind] = keys + chain(parent, self.tokens[done:], block_size)
+            keys += chain(parent, self.tokens[done:], block_size)
+            self._keys[kind] = keys
+        self._last = keys, model, block_size
         return keys
+
+    def exact_keys(self, model: str, block_size: int) -> list[int]:
+        keys = self.keys(model, block_size)
+        return keys if self.exact == self.length else keys[: self.exact // block_size]

@@ -12,6 +12,7 @@ from kvrouter.prompt.media import media_kind
 Json = dict[str, Any]
 
 BILLING_HEADER = "x-anthropic-billing-header"
+_TURNS = ("user", "assistant")
 
 # Text part types, and the key that holds each one's text.
 _TEXT_KEYS = {
@@ -25,8 +26,23 @@ _TEXT_KEYS = {
 _KNOWN_KEYS = {"type", "text", "refusal", "thinking", "closed", "name", "data", "prompt_cache_breakpoint"}
 
 
-def reshape_message(message: Json, wants_parts: bool, on_media: Callable[[Json], Json]) -> Json:
+def reshape_messages(
+    messages: list[Json], wants_parts: bool, knows_developer: bool, on_media: Callable[[Json], Json]
+) -> list[Json]:
     """`on_media` gives the part that takes a media part's place."""
+    reshaped, folding = [], False
+    for message in messages:
+        role, content = message["role"], message.get("content")
+        # Most of a long chat is such turns.
+        if len(message) == 2 and type(content) is str and role in _TURNS and not wants_parts:
+            reshaped.append({"role": role, "content": content})
+        else:
+            reshaped.append(_message(message, wants_parts, on_media))
+            folding |= role == "developer"
+    return _fold_developer(reshaped) if folding and not knows_developer else reshaped
+
+
+def _message(message: Json, wants_parts: bool, on_media: Callable[[Json], Json]) -> Json:
     role, content = message["role"], message.get("content")
     if role == "system":
         content = _without_billing_header(content)
@@ -41,16 +57,15 @@ def reshape_message(message: Json, wants_parts: bool, on_media: Callable[[Json],
             result["reasoning"] = result["reasoning_content"] = reasoning
     elif role == "tool" and "tool_call_id" in message:
         result["tool_call_id"] = message["tool_call_id"]
-    for key in ("name", "task"):
-        if key in message and isinstance(message[key], str):
-            result[key] = message[key]
+    if "name" in message or "task" in message:
+        result |= {key: message[key] for key in ("name", "task") if isinstance(message.get(key), str)}
     if role == "developer":
         tools = message.get("tools")
         result["tools"] = tools and [_developer_tool(tool) for tool in tools]
     return result
 
 
-def fold_developer(messages: list[Json]) -> list[Json]:
+def _fold_developer(messages: list[Json]) -> list[Json]:
     """For templates with no developer role: it becomes system, and system messages merge at the front."""
     messages = [
         {key: value for key, value in message.items() if key != "tools"} | {"role": "system"}

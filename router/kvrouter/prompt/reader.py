@@ -59,6 +59,11 @@ class _Loader:
             return self.encoder.status
         return f"text: {self.failure}" if self.failure else "loading"
 
+    async def first_load(self, needed: bool) -> Encoder | None:
+        while needed and self.loading and monotonic() < self.began + FIRST_LOAD_SECONDS:
+            await asyncio.sleep(0.01)
+        return self.encoder
+
     def attempt_if_due(self) -> None:
         if monotonic() >= self._next_attempt:
             self._next_attempt = float("inf")
@@ -123,11 +128,7 @@ class PromptReader:
         """Never raises, whatever the body holds. A long prompt is hashed off the loop too."""
         encoder = self._without_tokenizer
         if loader := self._loaders.get(model):
-            while (
-                loader.loading and _has_text(path, body) and monotonic() < loader.began + FIRST_LOAD_SECONDS
-            ):
-                await asyncio.sleep(0.01)
-            encoder = loader.encoder or encoder
+            encoder = loader.encoder or await loader.first_load(_has_text(path, body)) or encoder
         compiled = encoder.tokenizer and encoder.tokenizer.compiled
         try:
             if len(body.data) <= (COMPILED_INLINE_BYTES if compiled else INLINE_BYTES):
@@ -142,7 +143,7 @@ class PromptReader:
             self._report(error)
             prompt = self._without_tokenizer.encode(path, body)
         prompt.adapter = adapter
-        if loader and loader.doubted and _has_text(path, body):
+        if loader and loader.doubted_until and loader.doubted and _has_text(path, body):
             prompt.exact = 0
         return prompt
 

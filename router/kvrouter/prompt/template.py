@@ -8,16 +8,16 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from kvrouter.prompt import loops
 from kvrouter.prompt.content_format import loops_over_content
 
 # Indenting multiplies JSON's size by its depth, and a client chooses the depth of its tool schemas.
 MAX_INDENTED_DEPTH = 32
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_POSITIONS = frozenset({"first", "last", "index", "index0"})
 
 
 class _Generation(Extension):
@@ -37,9 +37,6 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         # The same answer as Jinja's for `message.role`, without its raising AttributeError on the way.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        # `loop.first` and the like are safe, and proving so each time takes most of a small chat's rendering.
-        if type(obj) is LoopContext and attribute in _LOOP_POSITIONS:
-            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 
@@ -74,15 +71,16 @@ def _too_deep(value: object) -> bool:
 class Template:
     def __init__(self, text: str) -> None:
         sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
-        sandbox.filters["tojson"] = _tojson
+        sandbox.filters |= {"tojson": _tojson, loops.FILTER: loops.numbered}
         sandbox.globals["raise_exception"] = _raise_exception
         sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         self._globals = dict(sandbox.globals)
-        self._template = sandbox.from_string(text)
-        self._template.globals = {}  # merged in render(), at a fraction of the cost of Jinja's ChainMap
+        self._template = sandbox.from_string(loops.with_counters(sandbox.parse(text)))
         self.wants_parts = loops_over_content(sandbox.parse(text))
         self.knows_developer = '"developer"' in text or "'developer'" in text
 
     def render(self, variables: Mapping[str, object]) -> str:
-        context = self._template.new_context({**variables, **self._globals}, shared=True)
-        return "".join(self._template.root_render_func(context))
+        template = self._template
+        # Jinja's own way to a context goes through a ChainMap, and takes several times as long.
+        context = Context(template.environment, {**variables, **self._globals}, None, template.blocks)
+        return "".join(template.root_render_func(context))

@@ -1,8 +1,8 @@
 """Text to token ids. The only module that knows the tokenizers library, in both its 0.23 and 1.0 forms."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -20,29 +20,23 @@ MIN_PACKED_CHARS = 1000
 # Few pieces merge with both of these.
 _ANCHORS = ("\n", "0")
 
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
 
-
-def _panics_as_errors(function: Callable[_P, _T]) -> Callable[_P, _T]:
+def _as_error(error: BaseException) -> BaseException:
     """A Rust panic arrives as a BaseException, in a class that cannot be imported."""
-
-    def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        try:
-            return function(*args, **kwargs)
-        except BaseException as error:
-            if type(error).__name__ == "PanicException":
-                raise RuntimeError("the tokenizers library panicked") from error
-            raise
-
-    return guarded
+    panic = type(error).__name__ == "PanicException"
+    return RuntimeError("the tokenizers library panicked") if panic else error
 
 
 class Tokenizer:
     """Safe to share between threads. The GIL is released while it encodes."""
 
-    @_panics_as_errors
     def __init__(self, files: ModelFiles) -> None:
+        try:
+            self._load(files)
+        except BaseException as error:
+            raise _as_error(error) from None
+
+    def _load(self, files: ModelFiles) -> None:
         import tokenizers
 
         library: Any = tokenizers
@@ -68,23 +62,21 @@ class Tokenizer:
             loaded = loaded.compile()
         self._loaded = loaded
 
-    @_panics_as_errors
     def encode(self, text: str, special: bool) -> list[int]:
-        """`special` adds the tokens that the model puts around a sequence, such as BOS."""
-        if self.compiled:
-            encoding = self._loaded.encode(text, add_special_tokens=special)
-        else:  # 0.23 holds the GIL in encode(), and releases it for a batch
-            (encoding,) = self._loaded.encode_batch_fast([text], add_special_tokens=special)
-        ids: list[int] = encoding.ids
-        return ids
+        return memoryview(self.pack(text, special)).cast("I").tolist()
 
-    @_panics_as_errors
     def pack(self, text: str, special: bool) -> bytes:
-        """The same, packed. For a long text a list would add half to the time, all of it under the GIL."""
-        if not self.compiled or len(text) < MIN_PACKED_CHARS:
-            return pack(self.encode(text, special))
-        ids = self._from_dlpack(self._loaded.encode(text, add_special_tokens=special).ids_dlpack)
-        return ids.astype("uint32", copy=False).tobytes()
+        """`special` adds the tokens that the model puts around a sequence, such as BOS."""
+        try:
+            if not self.compiled:  # 0.23 holds the GIL in encode(), and releases it for a batch
+                return pack(self._loaded.encode_batch_fast([text], add_special_tokens=special)[0].ids)
+            encoding = self._loaded.encode(text, add_special_tokens=special)
+        except BaseException as error:
+            raise _as_error(error) from None
+        if len(text) < MIN_PACKED_CHARS:
+            return pack(encoding.ids)
+        # For a long text a list would add half to the time, all of it under the GIL.
+        return self._from_dlpack(encoding.ids_dlpack).astype("uint32", copy=False).tobytes()
 
     def mark_in(self, text: str) -> str | None:
         """The commonest added token in the text, of those before which any text can be cut."""
