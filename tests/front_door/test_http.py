@@ -40,7 +40,8 @@ async def test_a_request_may_come_byte_by_byte(served):
 
 async def test_an_http_1_0_stream_is_not_chunked(served):
     reader, _ = await served[0].connect(raw_post(chat(stream=True)).replace(b"HTTP/1.1", b"HTTP/1.0"))
-    assert (await reader.read()).endswith(b"connection: close\r\n\r\n" + token() + DONE)
+    head, _, body = (await reader.read()).partition(b"\r\n\r\n")
+    assert b"connection: close" in head and body == token() + DONE
 
 
 async def test_a_client_that_closes_gets_its_refusal_after_a_long_upload(served):

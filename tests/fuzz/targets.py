@@ -13,7 +13,7 @@ from kvrouter.dispatch.client import Client
 from kvrouter.dispatch.failures import ErrorReply, NotResumable
 from kvrouter.dispatch.relay import relay
 from kvrouter.dispatch.resume import Splice, read_answer
-from kvrouter.dispatch.splitting import is_plain_generation, one_token
+from kvrouter.dispatch.splitting import is_plain_generation, one_token, token_limit
 from kvrouter.fleet.upstream import UpstreamError
 from kvrouter.index.cache import WorkerCache
 from kvrouter.index.events import decode_batch
@@ -64,7 +64,7 @@ def events(data):
         cache.apply(each)
     for tier in cache.tiers:
         assert set(tier.held) >= set(tier.labels.values())
-        msgspec.msgpack.decode(msgspec.msgpack.encode(tier.dump(tier.entries())), type=Changes)
+        msgspec.msgpack.decode(msgspec.msgpack.encode(list(tier.snapshot())), type=list[Changes])
     assert msgspec.msgpack.encode(cache.state) and cache.capacity >= 0
 
 
@@ -83,7 +83,8 @@ def body(data):
         clean = without_transfer_params(Body(data))
     except BodyError:
         return
-    is_plain_generation("/v1/responses", clean), is_plain_generation("/v1/completions", clean)
+    for path in ("/v1/responses", "/v1/completions"):
+        is_plain_generation(path, clean, token_limit(path, clean), clean.get("stream", False))
     edited = Body(one_token(b"/v1/completions", clean, {}))
     changed = {"max_tokens", "max_completion_tokens", "stream", "stream_options", "min_tokens"}
     assert all(edited.fields[name] == value for name, value in clean.fields.items() if name not in changed)

@@ -69,7 +69,7 @@ class World:
             lambda: self.cache.state.seq == last and self.cache.state.last_timestamp >= self.publisher.sent_at
         )
         true = self.engine._scheduler.cache
-        assert set(self.cache.tiers[0].labels) == {*true._idle}
+        assert set(self.cache.tiers[0].labels) == {label % 2**60 for label in true._idle}
         for tokens in self.prompts[1:][-15:]:
             hit = true.match(self.hashes[tuple(tokens)], (len(tokens) - 1) // 16)
             assert self.cache.match(prompt_of(tokens)).gpu == 16 * hit

@@ -5,7 +5,7 @@ import signal
 import msgspec
 import pytest
 
-from kvrouter.index import store
+from kvrouter.index import store, tiers
 from tests.support.scripted import CLEARED, labels, removed, stored
 from tests.support.stage import ids, prompt_of, until
 from tests.support.stored import key, stored_blocks
@@ -101,8 +101,8 @@ async def test_format_1(redis, stage):
     gpu = {"labels": [11, 12], "values": [second, 5], "copies": {11: 1}, "ancestors": {11: [first]}}
     entries = (
         {"snapshot": "a"},
-        {"changes": {"gpu": gpu}},
-        {"changes": {"gpu": {"removed": [12]}}, "state": state},
+        {"changes": {"gpu": [gpu]}},
+        {"changes": {"gpu": [{"removed": [12]}]}, "state": state},
     )
     redis.client.rpush(key(worker, "log"), *map(msgspec.msgpack.encode, entries))
     router = await stage.router(worker, redis_url=redis.url)
@@ -115,13 +115,16 @@ async def test_keys_expire_and_hold_no_tokens(redis, stage):
     assert [name.decode() for name in redis.client.scan_iter()] == [log]
     assert store.EXPIRY_SECONDS / 2 < redis.client.ttl(log) <= store.EXPIRY_SECONDS
     keys = prompt_of(X, salt="secret").keys("m", 16)
-    assert stored_blocks(redis.client, worker) == dict(zip(labels(X), keys, strict=True))
+    assert stored_blocks(redis.client, worker) == {
+        label % 2**60: key for label, key in zip(labels(X), keys, strict=True)
+    }
     entries = b"".join(redis.client.lrange(log, 0, -1))
     assert b"secret" not in entries and msgspec.msgpack.encode(X[1]) not in entries
 
 
 async def test_the_log_is_compacted_and_read_in_pages(redis, stage, monkeypatch):
-    for name, value in {"MIN_COMPACTED": 200, "CHUNK": 10, "PAGE": 4, "FLUSH_SECONDS": 0.01}.items():
+    monkeypatch.setattr(tiers, "PART_BLOCKS", 10)
+    for name, value in {"MIN_COMPACTED": 200, "PAGE": 4, "FLUSH_SECONDS": 0.01}.items():
         monkeypatch.setattr(store, name, value)
     worker = await stage.worker(events={})
     router = await stage.router(worker, redis_url=redis.url)
@@ -146,7 +149,7 @@ async def test_deployments_on_one_server_share_nothing(redis, stage):
 @pytest.mark.parametrize("damage", ["another type", "junk", "uneven"])
 async def test_a_damaged_store_is_replaced(redis, stage, damage):
     worker = await stored_once(stage, redis, stored(X))
-    uneven = msgspec.msgpack.encode({"changes": {"gpu": {"labels": [1]}}})
+    uneven = msgspec.msgpack.encode({"changes": {"gpu": [{"labels": [1]}]}})
     write = redis.client.set if damage == "another type" else redis.client.rpush
     write(key(worker, "log"), uneven if damage == "uneven" else b"junk")
     router = await stage.router(worker, redis_url=redis.url)
@@ -163,3 +166,14 @@ async def test_a_redis_that_answers_late_is_read_not_overwritten(redis, stage):
     assert router.credit(X) == [0]
     redis.process.send_signal(signal.SIGCONT)
     await until(lambda: router.credit(X) == [2000])
+
+
+async def test_redis_is_watched_while_no_worker_is_up(redis, stage):
+    worker = await stage.worker(events={})
+    router = await stage.router(worker, redis_url=redis.url)
+    await worker.stop()
+    await until(lambda: not redis.client.exists(key(worker, "writer")) and not router.workers[0].healthy)
+    redis.stop()
+    await router.reaches(0, "kvrouter_redis_up")
+    redis.start()
+    await router.reaches(1, "kvrouter_redis_up")

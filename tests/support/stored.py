@@ -11,8 +11,8 @@ def stored_blocks(client, worker, tier="gpu", namespace="kvrouter"):
     """From the engine's hashes to the router's keys."""
     blocks = {}
     for entry in map(msgspec.msgpack.decode, client.lrange(key(worker, "log", namespace), 0, -1)):
-        changes = entry.get("changes", {}).get(tier, {})
-        blocks.update(zip(changes.get("labels", []), changes.get("values", []), strict=True))
-        for label in changes.get("removed", []):
-            blocks.pop(label, None)
+        for changes in entry.get("changes", {}).get(tier, []):
+            blocks.update(zip(changes.get("labels", []), changes.get("values", []), strict=True))
+            for label in changes.get("removed", []):
+                blocks.pop(label, None)
     return blocks

@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 from kvrouter.index.cache import WorkerCache
-from kvrouter.index.events import Removed, Stored
+from kvrouter.index.events import Removed, Stored, labels
 from kvrouter.prompt.keys import TOKEN_BYTES
 from kvrouter_loadtest.cpu_benchmark.rig import OURS, WORKERS, Contender, Rig, resident_bytes
 from kvrouter_loadtest.cpu_benchmark.streams import STEP_BLOCKS, publish_blocks
@@ -30,10 +30,10 @@ def _fill(blocks: int) -> list[str]:
         cache.describe("m", 1, steps * STEP_BLOCKS, None)
         for _ in range(2 * steps):
             if len(recent) == steps:
-                cache.apply(Removed(memoryview(recent.popleft()).cast("Q").tolist()))
+                cache.apply(Removed(labels(memoryview(recent.popleft()).cast("Q").tolist())))
             recent.append(rng.randbytes(8 * STEP_BLOCKS))
-            labels = memoryview(recent[-1]).cast("Q").tolist()
-            cache.apply(Stored(labels, None, rng.randbytes(STEP_BLOCKS * TOKEN_BYTES), 1))
+            hashes = labels(memoryview(recent[-1]).cast("Q").tolist())
+            cache.apply(Stored(hashes, None, rng.randbytes(STEP_BLOCKS * TOKEN_BYTES), 1))
     size, began = resident_bytes(os.getpid()) - before, time.perf_counter()
     gc.collect()
     return [f"{held:,}", f"{size / held:.0f}", f"{(time.perf_counter() - began) * 1000:.1f}"]

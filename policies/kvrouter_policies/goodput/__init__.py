@@ -1,6 +1,7 @@
 """The default policy: a deadline scheduler for requests that have an SLO, least cost for the others."""
 
 from collections.abc import Iterator, Sequence
+from itertools import filterfalse
 
 from kvrouter import Claim, Decision, Policy, Request, Worker
 from kvrouter_policies.goodput.deadlines import Deadlines
@@ -16,7 +17,7 @@ class Goodput(Policy):
 
     def schedule(self, waiting: Sequence[Request], now: float) -> Iterator[Decision]:
         queued, new = self._deadlines.queued, []
-        for request in [request for request in waiting if request not in queued]:
+        for request in filterfalse(queued.__contains__, waiting):
             if has_target(request.slo) or request.slo.priority < 0:
                 new.append(request)
             else:

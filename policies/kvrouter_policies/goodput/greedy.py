@@ -1,7 +1,8 @@
 """Without an SLO: at once, to the worker or the pair with the least predicted cost in seconds."""
 
 from collections.abc import Iterator
-from itertools import count
+from itertools import compress, count
+from operator import attrgetter
 from weakref import WeakKeyDictionary
 
 from msgspec import Struct
@@ -16,6 +17,8 @@ STALL_HARM = 0.3
 MAX_TIE = 0.1
 # Of the workers that could take a leg, and of the nodes that could prefill.
 MAX_WEIGHED, MAX_NODES = 12, 4
+
+_SECONDS, _TPOT, _LOAD = attrgetter("seconds"), attrgetter("tpot"), attrgetter("worker.in_flight")
 
 
 class Option(Struct):
@@ -36,8 +39,9 @@ class Greedy:
         if request.prefillers:
             options += self._splits(request)
         best = self._best(options, request)
-        for worker in filter(None, (best.worker, best.prefiller)):
-            self._last_turn[worker] = next(self._turns)
+        self._last_turn[best.worker] = next(self._turns)
+        if best.prefiller:
+            self._last_turn[best.prefiller] = next(self._turns)
         return Send(request, best.worker, best.prefiller)
 
     def _splits(self, request: Request) -> Iterator[Option]:
@@ -47,7 +51,7 @@ class Greedy:
             by_node.setdefault(worker.node, []).append(_prefill(request, worker, 0.0))
         prefills = [self._best(options, request) for options in by_node.values()]
         decoders = request.shortlist(request.decoders, MAX_WEIGHED)
-        for prefill in sorted(prefills, key=lambda option: option.seconds)[:MAX_NODES]:
+        for prefill in sorted(prefills, key=_SECONDS)[:MAX_NODES]:
             others = [each for each in decoders if each is not prefill.worker] or decoders
             # The prefill is added afterwards, or it would drown the transfers in the tie.
             best = self._best([_handover(request, prefill.worker, decoder) for decoder in others], request)
@@ -59,19 +63,19 @@ class Greedy:
             return options[0]
         worker = options[0].worker
         # Only what differs counts. Decode time that every option has would drown a cache hit in the tie.
-        output, fastest = worker.mean_output_tokens, min([option.tpot for option in options])
+        output, fastest = worker.mean_output_tokens, min(map(_TPOT, options))
         costs = [option.seconds + output * (option.tpot - fastest) for option in options]
         limit = min(costs) * (1 + min(worker.prediction_error, MAX_TIE))
-        tied = [option for option, cost in zip(options, costs, strict=True) if cost <= limit]
+        tied = list(compress(options, map(limit.__ge__, costs)))
         if len(tied) == 1:
             return tied[0]
-        loads = [option.worker.in_flight for option in tied]
+        loads = list(map(_LOAD, tied))
         fewest = min(loads)
         if loads.count(fewest) == 1:
             return tied[loads.index(fewest)]
         # Taking turns spreads new prefixes over all the caches of an idle fleet.
         return min(
-            (option for option, load in zip(tied, loads, strict=True) if load == fewest),
+            compress(tied, map(fewest.__eq__, loads)),
             key=lambda option: (
                 -option.worker.cached_tokens(request),
                 self._last_turn.get(option.worker, -1),

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from hashlib import blake2b, sha256
 
+from msgspec import Struct
+
 from kvrouter.api.errors import ApiError
 from kvrouter.config.settings import ClientKey, Settings
 from kvrouter.fleet.upstream import Headers
@@ -41,36 +43,34 @@ class Key:
             self._paid_until = max(self._paid_until, now) + 1 / rate
 
 
-class Visit:
+class Visit(Struct, gc=False):
     """What one request holds, until `close`."""
 
-    __slots__ = ("_held", "_usages", "key", "over_share")
-
-    def __init__(self, key: Key | None, usages: tuple[Usage, ...], over_share: bool) -> None:
-        self.key, self.over_share = key, over_share
-        self._usages, self._held = usages, 0
-        for usage in usages:
-            usage.requests += 1
-        if key:
-            key.requests += 1
+    total: Usage
+    key: Key | None = None
+    tenant: Usage | None = None
+    over_share: bool = False
+    held_bytes: int = 0
 
     def check_room(self, size: int) -> None:
-        for usage in self._usages:
-            if usage.held_bytes + size > usage.max_bytes:
-                raise ApiError.busy("The router holds too many request bytes.")
+        total, own = self.total, self.tenant
+        if total.held_bytes + size > total.max_bytes or (own and own.held_bytes + size > own.max_bytes):
+            raise ApiError.busy("The router holds too many request bytes.")
 
     def hold(self, size: int) -> None:
         """Raises ApiError."""
         self.check_room(size)
-        self._held += size
-        for usage in self._usages:
-            usage.held_bytes += size
+        self.held_bytes += size
+        self.total.held_bytes += size
+        if self.tenant:
+            self.tenant.held_bytes += size
 
     def close(self) -> None:
-        for usage in self._usages:
-            usage.held_bytes -= self._held
-            usage.requests -= 1
-        if self.key:
+        self.total.held_bytes -= self.held_bytes
+        self.total.requests -= 1
+        if self.key and self.tenant:
+            self.tenant.held_bytes -= self.held_bytes
+            self.tenant.requests -= 1
             self.key.requests -= 1
 
 
@@ -112,7 +112,8 @@ class Admission:
     def admit(self, headers: Headers, now: float) -> Visit:
         """Raises ApiError."""
         if (key := self.authenticate(headers)) is None:
-            return Visit(None, (self.total,), False)
+            self.total.requests += 1
+            return Visit(self.total)
         key.take_turn(now)
         over_share = False
         if len(self.tenants) > 1 and (own := key.tenant.requests) >= MIN_SHARE:
@@ -120,7 +121,9 @@ class Admission:
             over_share = own > self.total.requests / max(
                 2, sum(each.requests > 0 for each in self.tenants.values())
             )
-        return Visit(key, (self.total, key.tenant), over_share)
+        for counted in (self.total, key.tenant, key):
+            counted.requests += 1
+        return Visit(self.total, key, key.tenant, over_share)
 
     def forwarded(self, headers: Headers) -> Headers:
         """An authenticated client's key stays here, and the workers' own goes in its place."""

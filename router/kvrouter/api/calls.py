@@ -14,11 +14,10 @@ from kvrouter.api.sanitize import without_transfer_params
 from kvrouter.api.targets import Targets
 from kvrouter.dispatch.call import Call
 from kvrouter.dispatch.headers import find
-from kvrouter.dispatch.splitting import is_plain_generation
+from kvrouter.dispatch.splitting import is_plain_generation, token_limit
 from kvrouter.fleet.registry import Model, Registry
-from kvrouter.fleet.upstream import Headers
 from kvrouter.prompt.body import REMOVE, Body, BodyError, check_nesting
-from kvrouter.prompt.encoder import COMPLETIONS, RESPONSES, RUNS_NO_MODEL
+from kvrouter.prompt.encoder import RESPONSES, RUNS_NO_MODEL
 from kvrouter.prompt.keys import Prompt
 from kvrouter.prompt.reader import PromptReader
 from kvrouter.scheduling.contract import SLO
@@ -27,6 +26,7 @@ from kvrouter.scheduling.queue import Ticket
 COMPLETION_ROUTES = ("/v1/chat/completions", "/v1/completions")
 REALTIME = "/v1/realtime"
 FORM_ROUTES = ("/v1/audio/transcriptions", "/v1/audio/translations")
+_NOT_JSON = (REALTIME, *FORM_ROUTES)
 _UNSALTED_ROUTES = ("/cohere/v2/chat", "/v2/embed")
 # Room for the longest hub id; a name is echoed in its 404.
 _MAX_NAME = 200
@@ -43,47 +43,39 @@ class CallReader:
 
     async def read(self, exchange: Exchange, data: bytes, visit: Visit, response_id: str | None) -> Call:
         """Raises ApiError."""
-        path, headers, query = exchange.path, exchange.headers, exchange.query
-        # The path that was matched, not its spelling: the worker must not read it as another route.
-        target = path.encode() + b"?" + query if query else path.encode()
-        ticket = Ticket("", Prompt(), exchange.arrival, _NO_TARGETS, journaled=True)
-        forwarded = self._admission.forwarded(headers) if visit.key else headers
-        call = Call(ticket, exchange.method, target, forwarded, data)
+        path, named = exchange.path, exchange.named
         try:
-            if response_id is not None:
-                self._seek(call, response_id)
-                call.data = b""
-            elif path == REALTIME:
-                name = dict(parse_qsl(query.decode(errors="replace"))).get("model")
-                call.websocket, ticket.streamed, ticket.model = True, True, self._model(name).name
-            elif path in FORM_ROUTES:
-                name, call.data = await asyncio.to_thread(
-                    read_form, find(headers, b"content-type"), data, self.aliases
-                )
-                ticket.model = self._model(name).name
-            else:
+            if response_id is None and path not in _NOT_JSON:
                 check_nesting(data)
                 body = without_transfer_params(Body(data))
-                await self._read_json(
-                    call, path, self._confined(path, body, visit.key) if visit.key else body
+                call = await self._read_json(
+                    path, self._confined(path, body, visit.key) if visit.key else body
                 )
+            else:
+                call = await self._read_other(exchange, data, response_id)
         except BodyError as error:
             raise ApiError(400, f"The request body cannot be parsed: {error}") from None
+        # The path that was matched, not its spelling: the worker must not read it as another route.
+        call.target = path.encode() + b"?" + exchange.query if exchange.query else path.encode()
+        call.headers = self._admission.forwarded(exchange.headers) if visit.key else exchange.headers
+        ticket = call.ticket
+        ticket.arrival, ticket.journaled = exchange.arrival, True
         # What runs no model must not queue behind prefills.
         if path not in RUNS_NO_MODEL and response_id is None and not call.websocket:
-            ticket.slo = self._targets.slo(headers, ticket.prompt_tokens, visit)
-        ticket.session = _session(headers, call.body)
+            ticket.slo = self._targets.slo(named, ticket.prompt_tokens, visit)
+        if session := named.get(b"x-session-id"):
+            ticket.session = xxh3_64_intdigest(session)
+        elif call.body and not call.body.fields.keys().isdisjoint(_SESSION_FIELDS):
+            ticket.session = _session(call.body)
         return call
 
     async def imagine(self, path: str, data: bytes) -> Ticket:
         """For a dry run. Raises ApiError."""
-        call = Call(Ticket("", Prompt(), 0.0, _NO_TARGETS), b"POST", b"", [], data)
         try:
             check_nesting(data)
-            await self._read_json(call, path, Body(data))
+            return (await self._read_json(path, Body(data))).ticket
         except BodyError as error:
             raise ApiError(400, f"The request body cannot be parsed: {error}") from None
-        return call.ticket
 
     def _confined(self, path: str, body: Body, key: Key) -> Body:
         """Without a priority above the usual at the worker, and in its tenant's part of the cache."""
@@ -96,21 +88,34 @@ class CallReader:
             changes["cache_salt"] = salt
         return Body(body.edited(changes)) if changes else body
 
-    async def _read_json(self, call: Call, path: str, body: Body) -> None:
-        ticket, model = call.ticket, self._model(body.get("model"))
-        if self.aliases and model.name and body.get("model") != model.name:
+    async def _read_json(self, path: str, body: Body) -> Call:
+        model = self._model(name := body.get("model"))
+        if self.aliases and model.name and name != model.name:
             body = Body(body.edited({"model": model.name}))
-        call.body, call.data = body, body.data
-        ticket.model = model.name
         block_size = model.workers[0].cache.state.block_size if model.workers else 0
-        ticket.prompt = await self._prompts.read(path, body, model.base, model.adapter, block_size)
-        ticket.streamed = body.get("stream") is True
-        limit = body.get("max_completion_tokens") if path != COMPLETIONS else None
-        limit = limit or body.get("max_tokens") or body.get("max_output_tokens")
-        ticket.max_tokens = limit if type(limit) is int and limit > 0 else None
-        call.ends_with_done, ticket.plain = path in COMPLETION_ROUTES, is_plain_generation(path, body)
+        prompt = await self._prompts.read(path, body, model.base, model.adapter, block_size)
+        limit, stream = token_limit(path, body), body.get("stream", False)
+        max_tokens = limit if type(limit) is int and limit > 0 else None
+        plain = is_plain_generation(path, body, limit, stream)
+        ticket = Ticket(model.name, prompt, 0.0, _NO_TARGETS, max_tokens, stream is True, plain)
+        call = Call(ticket, b"POST", b"", [], body.data, body, path in COMPLETION_ROUTES)
         if path == RESPONSES and (previous := body.get("previous_response_id")) is not None:
             self._seek(call, str(previous))
+        return call
+
+    async def _read_other(self, exchange: Exchange, data: bytes, response_id: str | None) -> Call:
+        ticket = Ticket("", Prompt(), 0.0, _NO_TARGETS)
+        call = Call(ticket, exchange.method, b"", [], b"")
+        if response_id is not None:
+            self._seek(call, response_id)
+        elif exchange.path == REALTIME:
+            name = dict(parse_qsl(exchange.query.decode(errors="replace"))).get("model")
+            call.websocket, ticket.streamed, ticket.model = True, True, self._model(name).name
+        else:
+            kind = find(exchange.headers, b"content-type")
+            name, call.data = await asyncio.to_thread(read_form, kind, data, self.aliases)
+            ticket.model = self._model(name).name
+        return call
 
     def _seek(self, call: Call, response_id: str) -> None:
         """An id that names no worker was not made through a router, and is tried on each."""
@@ -133,9 +138,5 @@ class CallReader:
         raise ApiError(404, f"The model `{name[:_MAX_NAME]}` does not exist.", "model")
 
 
-def _session(headers: Headers, body: Body | None) -> int | None:
-    name = find(headers, b"x-session-id")
-    for field in _SESSION_FIELDS if body and not name else ():
-        if body and field in body.fields and body.get(field):
-            return xxh3_64_intdigest(body.fields[field])
-    return xxh3_64_intdigest(name) if name else None
+def _session(body: Body) -> int | None:
+    return next((xxh3_64_intdigest(body.fields[name]) for name in _SESSION_FIELDS if body.get(name)), None)

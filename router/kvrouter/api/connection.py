@@ -1,9 +1,12 @@
 """A client's HTTP/1.1 connection, on httptools' parser. Unlike ASGI, it lets a chunk pass without a task."""
 
 import asyncio
+import re
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
+from random import getrandbits
+from urllib.parse import unquote
 
 import httptools
 
@@ -17,6 +20,8 @@ MAX_HEAD_BYTES = 64 << 10
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
 KEEP_ALIVE_SECONDS = 120
 
+_is_plain_path = re.compile(rb"/[^?#%]*").fullmatch
+
 Handler = Callable[[Exchange], Awaitable[None]]
 
 
@@ -29,7 +34,7 @@ class ClientConnection(asyncio.Protocol):
         self._exchanges: deque[Exchange] = deque()  # the first is being answered
         self._receiving: Exchange | None = None
         self._url, self._headers = b"", Headers()
-        self._expects = False
+        self._loop = asyncio.get_running_loop()
         self._heard_at = time.monotonic()
         self._head_since: float | None = self._heard_at
         self._blocked_since: float | None = None
@@ -123,25 +128,29 @@ class ClientConnection(asyncio.Protocol):
         self._url += url
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self._receiving is None:  # a trailer is no header
-            self._headers.append((name := name.lower(), value))
-            if name == b"expect":
-                self._expects = value.lower() == b"100-continue"
+        self._headers.append((name.lower(), value))
 
     def on_headers_complete(self) -> None:
-        parser, path, query, headers = self._parser, self._url, b"", self._headers
-        if self._framing_bytes > MAX_HEAD_BYTES and len(path) + len(lines(headers)) > MAX_HEAD_BYTES:
+        parser, url, headers = self._parser, self._url, self._headers
+        if self._framing_bytes > MAX_HEAD_BYTES and len(url) + len(lines(headers)) > MAX_HEAD_BYTES:
             self._refuse_head()
         if parser.should_upgrade() or self._transport.is_closing():
             return
-        if not path.startswith(b"/") or path.find(b"?") >= 0 or path.find(b"#") >= 0:
-            url = httptools.parse_url(path)
-            path, query = url.path or b"", url.query or b""
-        exchange = self._receiving = Exchange(self._transport, parser.get_method(), path, query, headers)
-        exchange.keep_alive, exchange.expects_continue = parser.should_keep_alive(), self._expects
-        exchange.old_http = parser.get_http_version() == "1.0"
-        self._url, self._headers, self._expects = b"", [], False
-        self._head_since, self._framing_bytes = None, 0
+        path, query = (url.decode("latin-1"), b"") if _is_plain_path(url) else _split(url)
+        exchange = self._receiving = Exchange(
+            self._transport,
+            _new_id(),
+            self._heard_at,
+            parser.get_method(),
+            path,
+            query,
+            headers,
+            named := dict(headers),
+            parser.should_keep_alive(),
+            parser.get_http_version() == "1.0",
+            b"expect" in named and named[b"expect"].lower() == b"100-continue",
+        )
+        self._url, self._headers, self._head_since, self._framing_bytes = b"", [], None, 0
         self._exchanges.append(exchange)
         if len(self._exchanges) == 1:
             self._begin(exchange)
@@ -156,13 +165,14 @@ class ClientConnection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         if exchange := self._receiving:
             self._receiving, self._framing_bytes, exchange.received = None, 0, True
+            self._headers.clear()  # a trailer is no header
             exchange.wake()
             if exchange.answered and not exchange.keep_alive:
                 self._transport.close()
 
     def _begin(self, exchange: Exchange) -> None:
         exchange.blocked = self._blocked_since is not None
-        exchange.task = asyncio.create_task(self._answer(exchange))
+        exchange.task = self._loop.create_task(self._answer(exchange))
 
     async def _answer(self, exchange: Exchange) -> None:
         try:
@@ -192,5 +202,15 @@ class ClientConnection(asyncio.Protocol):
     def _refuse(self, error: ApiError) -> None:
         current = self._exchanges[0] if self._exchanges else self._receiving
         if current is None or (current is self._receiving and not current.status):
-            send_error(Exchange(self._transport, b"", b"", b"", []), error)
+            send_error(Exchange(self._transport, _new_id()), error)
         self._transport.close()
+
+
+def _new_id() -> str:
+    return getrandbits(96).to_bytes(12).hex()
+
+
+def _split(url: bytes) -> tuple[str, bytes]:
+    """Its path and its query."""
+    parts = httptools.parse_url(url)
+    return unquote((parts.path or b"").decode("latin-1")), parts.query or b""

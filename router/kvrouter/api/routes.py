@@ -12,7 +12,6 @@ from kvrouter.api.errors import ApiError, send_error
 from kvrouter.api.exchange import Exchange
 from kvrouter.api.probes import JSON, Page, Probes
 from kvrouter.api.proxy import Proxy
-from kvrouter.dispatch.headers import find
 from kvrouter.fleet.registry import Registry
 from kvrouter.telemetry.observer import Observer
 
@@ -64,9 +63,8 @@ class PublicRoutes:
     def __call__(self, exchange: Exchange) -> Awaitable[None]:
         if exchange.method == b"POST" and exchange.path in FORWARDED_ROUTES:
             return self._proxy.forward(exchange)
-        if (exchange.method, exchange.path) == (b"GET", REALTIME) and find(
-            exchange.headers, b"upgrade"
-        ).lower() == b"websocket":
+        upgrade = exchange.named.get(b"upgrade", b"").lower()
+        if (exchange.method, exchange.path, upgrade) == (b"GET", REALTIME, b"websocket"):
             return self._proxy.forward(exchange)
         stored = _STORED_RESPONSE.fullmatch(exchange.path)
         if stored and exchange.method == (b"POST" if stored[2] else b"GET"):

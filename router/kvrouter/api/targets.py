@@ -1,18 +1,19 @@
 """A request's SLO: the flags' targets, then its class's, then its own headers'."""
 
 import math
+from collections.abc import Mapping
 
 from msgspec import structs
 
 from kvrouter.api.admission import Visit
 from kvrouter.api.errors import ApiError
 from kvrouter.config.settings import Settings, SloClass
-from kvrouter.fleet.upstream import Headers
 from kvrouter.scheduling.contract import SLO
 
 _CLASS_HEADER = b"x-slo-class"
 _TARGETS = ("ttft_ms", "ttft_ms_per_token", "tpot_ms", "itl_ms")
 _HEADERS = {b"x-slo-" + name.replace("_", "-").encode(): name for name in _TARGETS}
+_ASKING = frozenset({_CLASS_HEADER, *_HEADERS})
 
 
 class Targets:
@@ -30,10 +31,9 @@ class Targets:
         }
         self._usual = self._slo(self._default, 0)
 
-    def slo(self, headers: Headers, prompt_tokens: int, visit: Visit) -> SLO:
-        """Raises ApiError."""
-        asked = {name: value for name, value in headers if name.startswith(b"x-slo-")}
-        if not (asked or visit.key or self._default.ttft_ms_per_token):
+    def slo(self, asked: Mapping[bytes, bytes], prompt_tokens: int, visit: Visit) -> SLO:
+        """`asked` are its headers. Raises ApiError."""
+        if _ASKING.isdisjoint(asked) and not (visit.key or self._default.ttft_ms_per_token):
             return self._usual
         granted = visit.key and visit.key.settings.slo_class
         targets = own_class = (

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from kvrouter.api.admission import Visit
 from kvrouter.api.errors import ApiError
 from kvrouter.api.exchange import Exchange
-from kvrouter.dispatch.headers import find
 
 # Inflated between two turns of the event loop.
 STEP_BYTES = 1 << 20
@@ -33,13 +32,17 @@ class _Inflater:
 
 async def read_body(exchange: Exchange, limit: int, visit: Visit) -> bytes:
     """Raises ApiError. What its headers rule out is refused before any of it is read."""
-    encoding = find(exchange.headers, b"content-encoding").lower()
+    if exchange.received and b"content-encoding" not in exchange.named:
+        _check_size(len(data := exchange.take()), limit)
+        visit.hold(len(data))
+        return data
+    encoding = exchange.named.get(b"content-encoding", b"").lower()
     if encoding not in (b"", b"identity", b"gzip", b"x-gzip", b"deflate"):
         accepted = [(b"accept-encoding", b"gzip, deflate")]
         raise ApiError(415, "A request may be compressed with gzip or deflate only.", headers=accepted)
     inflater = _Inflater() if encoding not in (b"", b"identity") else None
     if not exchange.received:
-        _check_size(declared := int(find(exchange.headers, b"content-length") or 0), limit)
+        _check_size(declared := int(exchange.named.get(b"content-length") or 0), limit)
         visit.check_room(declared)
     pieces, received, size, last = [], 0, 0, False
     while not last:

@@ -1,8 +1,9 @@
 """What to send for one client request."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Protocol
+
+from msgspec import Struct
 
 from kvrouter.fleet.upstream import Headers
 from kvrouter.fleet.worker import Worker
@@ -18,8 +19,7 @@ class Trace(Protocol):
         """End that span, or all."""
 
 
-@dataclass(slots=True)
-class Call:
+class Call(Struct):
     ticket: Ticket
     method: bytes
     target: bytes

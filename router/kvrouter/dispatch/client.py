@@ -4,39 +4,27 @@ import asyncio
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
+from msgspec import Struct
+
 from kvrouter.dispatch import sse
 from kvrouter.dispatch.pace import Pace
 from kvrouter.dispatch.transcript import Transcript
 from kvrouter.fleet.upstream import Headers
 
 
-class Client:
+class Client(Struct, eq=False, kw_only=True):
     """This one keeps the reply's body, for the router's own calls. A subclass sends it."""
 
-    __slots__ = (
-        "blocked",
-        "body",
-        "failed",
-        "first_token_at",
-        "pace",
-        "served_by",
-        "status",
-        "tail",
-        "tally",
-        "transcript",
-    )
-
-    def __init__(self) -> None:
-        self.status = 0  # until the reply has started
-        self.failed = False  # its stream ended in a worker's error event
-        self.blocked = False  # it reads slower than it is written to
-        self.first_token_at: float | None = None
-        self.transcript: Transcript | None = None  # once an event stream has started
-        self.tail = b""  # the last bytes of that
-        self.tally: Callable[[bytes], None] | None = None  # is shown the whole body
-        self.pace: Pace | None = None
-        self.served_by = "", ""  # the last attempt's worker, and its prefiller
-        self.body = b""
+    status: int = 0  # until the reply has started
+    failed: bool = False  # its stream ended in a worker's error event
+    blocked: bool = False  # it reads slower than it is written to
+    first_token_at: float | None = None
+    transcript: Transcript | None = None  # once an event stream has started
+    tail: bytes = b""  # the last bytes of that
+    tally: Callable[[bytes], None] | None = None  # is shown the whole body
+    pace: Pace | None = None
+    served_by: tuple[str, str] = "", ""  # the last attempt's worker, and its prefiller
+    body: bytes = b""
 
     def start(self, status: int, headers: Headers, length: int | None = None) -> None:
         """`headers` say nothing of the length."""

@@ -1,15 +1,13 @@
 """KV connectors: what a prefill leg and a decode leg must say so that the KV moves between them."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Transfer:
+class Transfer(msgspec.Struct, frozen=True, kw_only=True):
     """One attempt at a split."""
 
     id: str  # also both legs' X-Request-Id
@@ -45,10 +43,10 @@ class Connector:
 
 class NixlPull(Connector):
     pins = True
+    _UNKNOWN = dict.fromkeys(("remote_engine_id", "remote_block_ids", "remote_host", "remote_port"))
 
     def prefill_params(self, transfer: Transfer) -> object:
-        unknown = dict.fromkeys(("remote_engine_id", "remote_block_ids", "remote_host", "remote_port"))
-        return {"do_remote_decode": True, "do_remote_prefill": False, **unknown}
+        return {"do_remote_decode": True, "do_remote_prefill": False, **self._UNKNOWN}
 
     def decode_params(self, transfer: Transfer, returned: bytes | None) -> object:
         return returned

@@ -2,8 +2,8 @@
 
 import asyncio
 import ssl
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import httpx
@@ -53,9 +53,11 @@ class Handshake:
             known=prefiller.coordinates,
             get_json=_get_json,
         )
-        with _failing_the_pair(decoder):
+        try:
             data = one_token(call.target, call.body, connector.prefill_params(transfer))
             concurrent = await connector.concurrent_params(transfer)
+        except Exception as error:
+            raise _pair_failed(decoder, error) from None
         if concurrent is not None and prefiller.numbering and call.target.startswith(RESPONSES.encode()):
             # Before 0.35 any rank may prefill on this route, so the decoder could wait for the wrong one.
             self._scheduler.prefilled(plan, skipped=True)
@@ -76,8 +78,10 @@ class Handshake:
 
         prefilled = await self.prefill(call, plan, call.target, headers, data, abandoned)
         headers += call.enter("decode", decoder)
-        with _failing_the_pair(decoder):
+        try:
             params = connector.decode_params(transfer, _returned(prefilled))
+        except Exception as error:
+            raise _pair_failed(decoder, error) from None
         if params is None:
             reply = await self._sender.exchange(decoder, b"POST", call.target, headers, call.data)
             return reply, None if connector.pins else usage.cached_tokens(prefilled.data)
@@ -173,12 +177,8 @@ class Handshake:
                     return
 
 
-@contextmanager
-def _failing_the_pair(decoder: Worker) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise WorkerFailed(decoder, TransferFailed(f"the connector raised {error!r}")) from None
+def _pair_failed(decoder: Worker, error: Exception) -> WorkerFailed:
+    return WorkerFailed(decoder, TransferFailed(f"the connector raised {error!r}"))
 
 
 def _returned(prefilled: Body) -> bytes | None:

@@ -35,11 +35,14 @@ _NOT_FOR_CLIENT = _HOP_BY_HOP | {b"content-length", b"x-request-id"}
 
 
 def _end_to_end(headers: Headers, dropped: frozenset[bytes]) -> Headers:
-    kept = [header for header in headers if header[0] not in dropped]
-    for name, value in headers:
-        if name == b"connection" and value not in (b"keep-alive", b"close"):
-            named = {token.strip() for token in value.lower().split(b",")}
-            kept = [header for header in kept if header[0] not in named]
+    kept = []
+    for header in headers:
+        if header[0] not in dropped:
+            kept.append(header)
+        elif header[0] == b"connection" and header[1] not in (b"keep-alive", b"close"):
+            tokens = b",".join(value for name, value in headers if name == b"connection").lower().split(b",")
+            dropped |= set(map(bytes.strip, tokens))
+            return [header for header in headers if header[0] not in dropped]
     return kept
 
 

@@ -11,13 +11,16 @@ from kvrouter.dispatch.client import Client
 from kvrouter.dispatch.failures import RETRIED_STATUSES, ErrorReply, WorkerFailed
 from kvrouter.dispatch.handshake import Handshake
 from kvrouter.dispatch.headers import for_worker, new_request_id
+from kvrouter.dispatch.pace import Pace
 from kvrouter.dispatch.relay import relay
 from kvrouter.dispatch.sender import Sender, error_reply
 from kvrouter.dispatch.tunnel import tunnel
 from kvrouter.fleet.upstream import UpstreamError
 from kvrouter.prompt.body import Body
 from kvrouter.prompt.encoder import RESPONSES
-from kvrouter.scheduling.queue import Plan, Scheduler
+from kvrouter.scheduling.queue import Placement, Plan, Scheduler
+
+_RESPONSES = RESPONSES.encode()
 
 
 class Legs:
@@ -32,18 +35,11 @@ class Legs:
         # Both legs carry the same id, by which some connectors pair them.
         request_id = new_request_id(worker)
         headers = for_worker(call.headers, request_id, readable_reply=edited)
-        if call.body and call.target.startswith(RESPONSES.encode()):  # this route reads no such header
+        if call.body and call.target.startswith(_RESPONSES):  # this route reads no such header
             call.body = Body(call.body.edited({"request_id": f"resp_{request_id.decode()}"}))
             call.data = call.body.data
         client.served_by = worker.name, plan.prefill.worker.name if plan.prefill else ""
-        leg, advance, pace = plan.answer, self._scheduler.progress, client.pace
-
-        def count(tokens: int) -> None:
-            advance(leg, tokens)
-            if pace:
-                pace.count(tokens)
-
-        progress = count
+        progress: Callable[[int], None] = partial(self._count, plan.answer, client.pace)
         try:
             if call.websocket:
                 return await tunnel(
@@ -59,19 +55,31 @@ class Legs:
                 headers += call.enter("whole", worker)
                 reply = await self._sender.exchange(worker, call.method, call.target, headers, call.data)
             try:
-                await reply.readable()
+                if plan.prefill:
+                    await reply.readable()
                 if reply.status != 200:
                     # With ranks, a 400 may be the router's own fault.
                     if reply.status in (*RETRIED_STATUSES, call.seeks and 404, worker.numbering and 400):
                         raise await error_reply(reply)
                     progress = _ignore
-                await relay(reply, client, progress, _editor(call, cached_tokens), call.ends_with_done)
+                await relay(
+                    reply,
+                    client,
+                    progress,
+                    _editor(call, cached_tokens) if edited else None,
+                    call.ends_with_done,
+                )
             finally:
                 if plan.prefill:
                     pools[plan.prefill.worker].readers.pop(reply, None)
                 reply.release()
         except (UpstreamError, ErrorReply) as error:
             raise WorkerFailed(worker, error) from None
+
+    def _count(self, leg: Placement, pace: Pace | None, tokens: int) -> None:
+        self._scheduler.progress(leg, tokens)
+        if pace:
+            pace.count(tokens)
 
     async def warm(self, call: Call, plan: Plan) -> None:
         """Raises WorkerFailed."""

@@ -32,7 +32,10 @@ async def relay(
     if reply.status == 200 and kind.startswith(b"text/event-stream"):
         await _relay_events(reply, client, headers, progress, edit, ends_with_done)
         return
-    chunk = await reply.read_up_to(MAX_HELD_REPLY_BYTES if kind.startswith(b"application/json") else 0)
+    if reply.done:
+        chunk = reply.take()
+    else:
+        chunk = await reply.read_up_to(MAX_HELD_REPLY_BYTES if kind.startswith(b"application/json") else 0)
     if client.status:
         raise ErrorReply(reply.status, headers, chunk)
     if reply.done:

@@ -94,12 +94,13 @@ class Retries:
 
     def served(self, plan: Plan, failures: Failures | None) -> None:
         """A request that another worker has served was not itself at fault, so only now is one blamed."""
-        serving = [leg.worker for leg in (plan.prefill, plan.answer) if leg]
-        for worker in serving:
-            worker.standing.strikes = 0
-        if len(serving) == 2:
-            serving[1].sources.lift(serving[0])
+        assert plan.answer
+        decoder, prefiller = plan.answer.worker, plan.prefill and plan.prefill.worker
+        decoder.standing.strikes = 0
+        if prefiller:
+            prefiller.standing.strikes = 0
+            decoder.sources.lift(prefiller)
         for worker, standing in failures.suspects.items() if failures else ():
-            standing.strikes += worker not in serving
+            standing.strikes += worker not in (prefiller, decoder)
             if standing is worker.standing and standing.strikes >= MAX_STRIKES:
                 self._registry.eject(worker, "it fails requests that other workers serve")

@@ -1,49 +1,56 @@
 """Which requests can be split, and how their bodies change for a leg."""
 
+from typing import Any
+
 from msgspec import Raw
 
 from kvrouter.prompt.body import REMOVE, Body
 from kvrouter.prompt.encoder import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
 _NEED_PROMPT_LOGITS = ("prompt_logprobs", "prompt_logprob_token_ids", "routed_experts_prompt_start")
-_RARE = frozenset({"n", "best_of", "use_beam_search", "echo", "prompt_embeds", *_NEED_PROMPT_LOGITS})
+_RARE = frozenset(
+    {"n", "best_of", "use_beam_search", "echo", "prompt_embeds", "min_tokens", *_NEED_PROMPT_LOGITS}
+)
+_ONE_TURN = (CHAT, COMPLETIONS, MESSAGES)
 
 
-def is_plain_generation(path: str, body: Body) -> bool:
+def token_limit(path: str, body: Body) -> Any:
+    """As the client gave it."""
+    for name in ("max_completion_tokens", "max_tokens", "max_output_tokens")[path == COMPLETIONS :]:
+        if name in body.fields and (limit := body.get(name)) is not None:
+            return limit
+    return None
+
+
+def is_plain_generation(path: str, body: Body, limit: Any, stream: object) -> bool:
     """One sequence, which needs nothing of the prompt but its KV.
 
     One handle serves one sequence, and a decoder has no logits for the prompt. Odd values fail this test
     too: vLLM may coerce them ("n": "3"), or reject the decode leg without freeing the prefiller's blocks.
     """
-    get = body.get
-    if path not in (CHAT, COMPLETIONS, MESSAGES) and not (path == RESPONSES and _is_one_turn(body)):
-        return False
-    limit, minimum = (
-        get("max_completion_tokens", get("max_tokens", get("max_output_tokens"))),
-        get("min_tokens", 0),
-    )
     return (
-        (_RARE.isdisjoint(body.fields) or _rare_fields_are_plain(body))
-        and not _is_batch(body)
-        and type(minimum) is int
-        and (limit is None or (type(limit) is int and limit >= max(minimum, 1)))
-        and ((stream := get("stream", False)) is True or (stream is False and get("stream_options") is None))
+        (path in _ONE_TURN or (path == RESPONSES and _is_one_turn(body)))
+        and (limit is None or (type(limit) is int and limit >= 1))
+        and (_RARE.isdisjoint(body.fields) or _rare_fields_are_plain(body, limit))
+        and not ("prompt" in body.fields and _is_batch(body))
+        and (stream is True or (stream is False and body.get("stream_options") is None))
     )
 
 
-def _rare_fields_are_plain(body: Body) -> bool:
+def _rare_fields_are_plain(body: Body, limit: int | None) -> bool:
     get = body.get
     return (
         get("n", 1) == get("best_of", 1) == 1
         and not (get("use_beam_search") or get("echo") or "prompt_embeds" in body.fields)
         and all(get(name) is None for name in _NEED_PROMPT_LOGITS)
+        and type(minimum := get("min_tokens", 0)) is int
+        and (limit is None or limit >= minimum)
     )
 
 
 def _is_batch(body: Body) -> bool:
-    raw = body.fields.get("prompt")
     # A text, or a long list of ids, need not be decoded to tell.
-    if raw is None or (start := bytes(memoryview(raw)[:2])).startswith(b'"') or start[1:].isdigit():
+    if (start := bytes(memoryview(body.fields["prompt"])[:2])).startswith(b'"') or start[1:].isdigit():
         return False
     prompts = body.get("prompt")
     return isinstance(prompts, list) and len(prompts) > 1 and not isinstance(prompts[0], int)

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import count
 from typing import Any
+
+from msgspec import Struct
 
 from kvrouter.fleet.latency import HIDDEN_SHARE, HIDING_TOKENS, Latency, Work
 from kvrouter.fleet.topology import Reach
@@ -25,8 +26,7 @@ class Leg(StrEnum):
     DECODE = "decode"
 
 
-@dataclass(slots=True, eq=False, weakref_slot=True)
-class Flight:
+class Flight(Struct, eq=False, weakref=True):
     """One leg of a request on one worker, from the decision until its end."""
 
     request: Any  # for policies; the ledger never reads it
@@ -50,8 +50,8 @@ class Flight:
     alone: bool = False  # no other prefill was queued ahead of it
     # The time and the ledger's totals when the span now being timed began.
     mark: tuple[float, float, float, float, int, int] = (0.0, 0.0, 0.0, 0.0, 0, 0)
-    attention_pairs: float = field(init=False)
-    blind: bool = field(init=False)  # nothing will show until its answer is complete
+    attention_pairs: float = 0.0
+    blind: bool = False  # nothing will show until its answer is complete
 
     def __post_init__(self) -> None:
         self.attention_pairs = self.new_tokens * (self.prompt_tokens - self.new_tokens / 2)
@@ -78,7 +78,9 @@ class Ledger:
         self._peak_running = 0
         self._was_full = False
         self._clock = clock
-        self._head_since = 0.0
+        # Of the first prefill: its start, its predicted length, and if it is blind, its end.
+        self._head_since = self._head_seconds = 0.0
+        self._settles_at = math.inf
         self._queued_tokens = self._queued_pairs = 0.0
         self._done_tokens = self._done_pairs = self._done_hidden = 0.0
         # Blind flights past their prefill, and the time up to which their steps have been counted.
@@ -92,19 +94,21 @@ class Ledger:
         self.context_tokens += flight.prompt_tokens
         if flight.leg is Leg.DECODE:
             self._reserved.add(flight)
-        else:
-            self.sent(flight)
+            return
+        self.sent(flight)
+        if self._settles_at <= flight.sent_at:
             self._settle(flight.sent_at)
-            flight.alone = not self.prefilling
-            if flight.alone:
-                self._head_since = flight.sent_at
-            self.prefilling[flight] = None
-            self._queued_tokens += flight.new_tokens
-            self._queued_pairs += flight.attention_pairs
-            self.passing_tokens += flight.prompt_tokens if flight.leg is Leg.PREFILL else 0
-            if self._unseen:
-                hidden = self._hidden_steps(flight) * self.latency.step(0, 0)
-                self._stepped_until += self._prefill_seconds(flight) - hidden
+        flight.alone = not self.prefilling
+        self.prefilling[flight] = None
+        if flight.alone:
+            self._time_head(flight.sent_at)
+        self._queued_tokens += flight.new_tokens
+        self._queued_pairs += flight.attention_pairs
+        if flight.leg is Leg.PREFILL:
+            self.passing_tokens += flight.prompt_tokens
+        if self._unseen:
+            hidden = self._hidden_steps(flight) * self.latency.step(0, 0)
+            self._stepped_until += self._prefill_seconds(flight) - hidden
 
     def sent(self, flight: Flight) -> None:
         """Start the leg's clock. A decode leg is opened early and sent when its prefill has ended."""
@@ -142,15 +146,18 @@ class Ledger:
 
     def close(self, flight: Flight, completed: bool) -> None:
         now = self._clock()
-        self._settle(now)
-        self._end_prefill(flight, now, computed=completed)
-        if completed and flight.timed and flight.leg is not Leg.PREFILL:
+        if self._settles_at <= now:
+            self._settle(now)
+        if flight in self.prefilling:
+            self._end_prefill(flight, now, completed)
+        if flight.leg is Leg.PREFILL:
+            self.passing_tokens -= flight.prompt_tokens
+        elif completed and flight.timed and flight.generated_tokens:
             self._time_decode(flight, now)
         del self.flights[flight]
         self.mirrored_count -= flight.mirrored
         self._reserved.discard(flight)
         self._unseen.pop(flight, None)
-        self.passing_tokens -= flight.prompt_tokens if flight.leg is Leg.PREFILL else 0
         self.context_tokens -= flight.prompt_tokens + flight.generated_tokens
 
     @property
@@ -164,23 +171,22 @@ class Ledger:
 
     def decoding(self) -> int:
         """Requests past their prefill, other clients' included."""
-        if self.prefilling:
-            self._settle(self._clock())
+        if self.prefilling and self._settles_at <= (now := self._clock()):
+            self._settle(now)
         own = len(self.flights) - len(self.prefilling) - len(self._reserved)
         return own + self.foreign_requests - self.foreign_waiting
 
     def backlog(self) -> float:
         """Seconds of prefill that a new request would wait behind."""
-        latency, seconds = self.latency, 0.0
-        if self.foreign_waiting:
-            seconds = self.foreign_waiting * latency.prefill(latency.model.mean_prefill_tokens, 0)
-        if self.prefilling:
-            now = self._clock()
+        seconds = 0.0
+        if self.prefilling and self._settles_at <= (now := self._clock()):
             self._settle(now)
-            for head in self.prefilling:
-                # An overdue prefill is still not done.
-                done = min(now - self._head_since, 0.9 * self._prefill_seconds(head))
-                return seconds + latency.prefill(self._queued_tokens, self._queued_pairs) - done
+        if self.prefilling:
+            seconds = self.latency.prefill(self._queued_tokens, self._queued_pairs)
+            # An overdue prefill is still not done.
+            seconds -= min(now - self._head_since, 0.9 * self._head_seconds, 0.9 * seconds)
+        if self.foreign_waiting:
+            seconds += self.foreign_waiting * self.latency.prefill(self.latency.model.mean_prefill_tokens, 0)
         return seconds
 
     def next_prefill_seconds(self) -> float:
@@ -190,6 +196,7 @@ class Ledger:
         self, running: int, waiting: int, kv_tokens: int | None, own_requests: int, deferred: int = 0
     ) -> None:
         """Take in a report. `own_requests` is the most of ours that it can have counted."""
+        self._time_head(self._head_since)  # the model may have learned since
         self.foreign_requests = max(0, running + waiting - own_requests)
         self.foreign_waiting = min(self.foreign_requests, max(0, waiting - deferred))
         if kv_tokens is not None:
@@ -222,21 +229,27 @@ class Ledger:
 
     def _settle(self, now: float) -> None:
         """A blind prefill is taken to end when the model says so."""
-        while self.prefilling:
-            head = next(iter(self.prefilling))
-            if not head.blind or (end := self._head_since + self._prefill_seconds(head)) > now:
-                return
-            self._end_prefill(head, end, computed=True)
+        while (end := self._settles_at) <= now:
+            self._end_prefill(head := next(iter(self.prefilling)), end, True)
             self._begin_unseen(head, end)
 
+    def _time_head(self, since: float) -> None:
+        self._head_since, self._settles_at = since, math.inf
+        for head in self.prefilling:
+            self._head_seconds = self.latency.prefill(head.new_tokens, head.attention_pairs)
+            if head.blind:
+                self._settles_at = since + self._head_seconds
+            return
+
     def _begin_unseen(self, flight: Flight, now: float) -> None:
-        self._step_unseen(now)
-        if not self._unseen:
+        if self._unseen:
+            self._step_unseen(now)
+        else:
             self._stepped_until = now + self.latency.prefill(self._queued_tokens, self._queued_pairs)
         flight.first_token_at = now
         if not flight.generated_tokens:
-            self.progress(flight, 1)
-            self._unseen[flight] = None
+            flight.generated_tokens, self._unseen[flight] = 1, None
+            self.context_tokens += 1
 
     def _step_unseen(self, now: float) -> None:
         if self._unseen and (steps := int((now - self._stepped_until) / (step := self.step_seconds()))) > 0:
@@ -249,27 +262,32 @@ class Ledger:
         return math.ceil(flight.new_tokens / self.step_budget) or 1
 
     def _hidden_steps(self, flight: Flight) -> float:
-        return HIDDEN_SHARE * min(self._chunks(flight), flight.new_tokens / HIDING_TOKENS)
+        share = flight.new_tokens / HIDING_TOKENS
+        return HIDDEN_SHARE * (share if share < 1 else min(self._chunks(flight), share))
 
     def _end_prefill(self, flight: Flight, now: float, computed: bool) -> None:
-        if flight not in self.prefilling:
-            return
-        if flight is next(iter(self.prefilling)):
-            self._head_since = now
+        was_head = flight is next(iter(self.prefilling))
         del self.prefilling[flight]
         tokens, pairs = flight.new_tokens, flight.attention_pairs
-        self._queued_tokens = self._queued_tokens - tokens if self.prefilling else 0.0
-        self._queued_pairs = self._queued_pairs - pairs if self.prefilling else 0.0
+        if self.prefilling:
+            self._queued_tokens -= tokens
+            self._queued_pairs -= pairs
+            if was_head:
+                self._time_head(now)
+        else:
+            self._queued_tokens, self._queued_pairs, self._settles_at = 0.0, 0.0, math.inf
         if computed:
             self._done_tokens += tokens
             self._done_pairs += pairs
             self._done_hidden += self._hidden_steps(flight)
-            self.largest_prefill = max(self.largest_prefill, tokens)
+            if tokens > self.largest_prefill:
+                self.largest_prefill = tokens
 
     def _first_token(self, flight: Flight) -> None:
         now = flight.first_token_at = self._clock()
         self._settle(now)
-        self._end_prefill(flight, now, computed=True)
+        if flight in self.prefilling:
+            self._end_prefill(flight, now, True)
         context, others = self.context_tokens - flight.prompt_tokens, len(self.flights) - 1
         # Beside other prefills, or behind others' requests, the wait cannot be told from the work.
         if flight.timed and not (self.prefilling or self.foreign_requests or self.latency.model.sated(now)):
@@ -289,13 +307,11 @@ class Ledger:
         self._mark(flight, now)
 
     def _mark(self, flight: Flight, now: float) -> None:
-        done = self._done_tokens, self._done_pairs, self._done_hidden
-        flight.mark = (now, *done, self.context_tokens - self.passing_tokens, len(self.flights))
+        context = self.context_tokens - self.passing_tokens
+        flight.mark = now, self._done_tokens, self._done_pairs, self._done_hidden, context, len(self.flights)
 
     def _time_decode(self, flight: Flight, now: float) -> None:
         """The span since the first token, or since sending if none was seen, held steps and prefills."""
-        if not flight.generated_tokens:
-            return
         self.latency.model.count_request(flight.new_tokens, flight.generated_tokens)
         steps = flight.generated_tokens - (1 if flight.streamed else 0)
         if (

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import httpx
+import msgspec
 
 from kvrouter.fleet.entry import Entry
 from kvrouter.fleet.numbering import REFUSAL, Numbering
@@ -22,7 +23,13 @@ from kvrouter.fleet.reports import (
     read_models,
     read_ranks,
 )
-from kvrouter.fleet.upstream import IDLE_SECONDS, OutOfSockets, Pool, UpstreamError
+from kvrouter.fleet.upstream import (
+    IDLE_SECONDS,
+    OutOfSockets,
+    Pool,
+    StaleConnection,
+    UpstreamError,
+)
 from kvrouter.fleet.worker import Worker
 from kvrouter.index.feed import Feed
 from kvrouter.index.redis_link import RedisLink
@@ -41,6 +48,16 @@ MAX_TIMEOUTS = 3
 WARM_UP_SECONDS = 0.5
 # Before each generating probe, which only an ejected worker gets.
 EJECTED_SECONDS = 2.0
+
+
+class _ErrorStatus(UpstreamError):
+    def __init__(self, path: str, status: int) -> None:
+        hint = " (give the workers' key with --api-key)" if status in (401, 403) else ""
+        super().__init__(f"{path} answered {status}{hint}")
+        self.status = status
+
+
+_UNANSWERED = (UpstreamError, TimeoutError, OutOfSockets)
 
 
 @dataclass(frozen=True)
@@ -119,7 +136,7 @@ class Monitor:
 
     async def _watch_load(self) -> None:
         """Returns when the next probe is due, which is at once if anything fails."""
-        with suppress(httpx.HTTPError):
+        with suppress(*_UNANSWERED):
             for _ in range(SCRAPES_PER_PROBE):
                 await asyncio.sleep(max(SCRAPE_SECONDS, len(self._registry.workers) / MAX_SCRAPES_PER_SECOND))
                 if not self._is_up() or self._is_asleep():
@@ -128,10 +145,10 @@ class Monitor:
 
     async def _probe(self) -> None:
         try:
-            (await self.client.get("/health")).raise_for_status()
+            await self._get("/health")
             if self._is_up() and not self._is_asleep():
                 # Adapters come and go. Only /health can take a worker out.
-                with suppress(httpx.HTTPError, ValueError):
+                with suppress(*_UNANSWERED, ValueError):
                     await self._list_models()
                     if not self._sources_known and await self._find_event_sources():
                         for rank in self.ranks:
@@ -143,19 +160,21 @@ class Monitor:
                 if self._is_asleep():
                     raise ValueError("it is asleep")
                 await self._admit()
-        except (httpx.HTTPError, ValueError) as error:
-            self._timeouts = self._timeouts + 1 if isinstance(error, httpx.TimeoutException) else 0
+        except OutOfSockets:
+            pass  # the router's own shortage says nothing of the worker
+        except (UpstreamError, TimeoutError, ValueError) as error:
+            self._timeouts = self._timeouts + 1 if isinstance(error, TimeoutError) else 0
             if not self._is_up() or self._timeouts in (0, MAX_TIMEOUTS):
                 self._take_out(error)
         else:
             self._timeouts = 0
 
     def _take_out(self, error: Exception) -> None:
-        if (problem := _explain(error)) != self.problem:
+        if (problem := "it does not answer in time" if self._timeouts else str(error)) != self.problem:
             log.warning("%s is down: %s", self.entry.url, problem)
         self.problem = problem
         # One that only refuses new connections may be finishing its requests.
-        failing = isinstance(error, httpx.HTTPStatusError) and error.response.is_server_error
+        failing = isinstance(error, _ErrorStatus) and error.status >= 500
         for rank in self.ranks:
             self._registry.set_healthy(rank.worker, False)
             rank.feed.in_touch = False
@@ -199,7 +218,7 @@ class Monitor:
         return not (misnamed or response.is_server_error or b'"abort"' in response.content)
 
     async def _list_models(self) -> None:
-        models = read_models((await self.client.get("/v1/models")).raise_for_status().json())
+        models = read_models(msgspec.json.decode(await self._get("/v1/models")))
         for rank in self.ranks:
             self._registry.set_models(rank.worker, models)
         self._around.on_models(self.ranks[0].worker)
@@ -211,12 +230,15 @@ class Monitor:
             numbers = [rank.worker.rank * several for rank in self.ranks]
             sources = {n: event_source(given.endpoint, given.replay_endpoint, url, n) for n in numbers}
         else:
-            response, sources = await self.client.get("/kv_event_sources"), {}
-            if response.is_server_error:
-                self._sources_known = False
-                return False
-            with suppress(ValueError):
-                sources = read_event_sources(response.json(), url)
+            sources = {}
+            try:
+                sources = read_event_sources(msgspec.json.decode(await self._get("/kv_event_sources")), url)
+            except _ErrorStatus as error:
+                if error.status >= 500:
+                    self._sources_known = False
+                    return False
+            except ValueError:
+                pass
         only = next(iter(sources.values())) if len(sources) == 1 and not several else None
         for rank in self.ranks:
             rank.source = sources.get(rank.worker.rank) if several else only
@@ -226,7 +248,10 @@ class Monitor:
     async def _scrape(self) -> None:
         # Every request of ours that was open at any moment of the scrape may be in it.
         ended_before = {rank: rank.worker.ledger.ended_count for rank in self.ranks}
-        page = await self._metrics_page()
+        try:
+            page = await self._get("/metrics")
+        except _ErrorStatus:
+            page = b""
         reports = read_ranks(page)
         if page and list(reports) != [rank.worker.rank for rank in self.ranks]:
             await self._follow_ranks(list(reports))
@@ -243,30 +268,21 @@ class Monitor:
         for rank in self.ranks:
             self._registry.set_models(rank.worker, models)
 
-    async def _metrics_page(self) -> bytes:
-        """httpx would take several times as long as the page takes to parse."""
+    async def _get(self, path: str) -> bytes:
+        """Raises one of _UNANSWERED. Through httpx, these calls would be most of an idle router's work."""
+        async with asyncio.timeout(TIMEOUT_SECONDS):
+            try:
+                return await self._get_once(path)
+            except StaleConnection:
+                return await self._get_once(path)
+
+    async def _get_once(self, path: str) -> bytes:
+        reply = await self._scrapes.acquire()
         try:
-            async with asyncio.timeout(TIMEOUT_SECONDS):
-                reply = await self._scrapes.acquire()
-                try:
-                    reply.send(b"GET", b"/metrics", self._credentials, b"")
-                    page = await reply.read_all(MAX_PAGE_BYTES)
-                finally:
-                    reply.release()
-        except TimeoutError:
-            raise httpx.ReadTimeout("") from None
-        except (UpstreamError, OutOfSockets) as error:
-            raise httpx.ReadError(f"/metrics cannot be read: {error}") from None
-        return page if reply.status == 200 else b""
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, httpx.HTTPStatusError):
-        status = error.response.status_code
-        hint = " (give the workers' key with --api-key)" if status in (401, 403) else ""
-        return f"{error.request.url.path} answered {status}{hint}"
-    if isinstance(error, httpx.TimeoutException):
-        return "it does not answer in time"
-    if isinstance(error, httpx.ConnectError):
-        return f"cannot connect: {error}"
-    return str(error) or type(error).__name__
+            reply.send(b"GET", path.encode(), self._credentials, b"")
+            page = await reply.read_all(MAX_PAGE_BYTES)
+        finally:
+            reply.release()
+        if not 200 <= reply.status < 300:
+            raise _ErrorStatus(path, reply.status)
+        return page

@@ -9,9 +9,7 @@ from kvrouter.prompt.keys import Prompt
 
 
 def shortlist(prompt: Prompt, workers: Sequence[Worker], size: int) -> Sequence[Worker]:
-    """Up to half are those that have the most of the prompt, and the rest are drawn at random."""
-    if len(workers) <= size:
-        return workers
+    """Of more than `size` workers. Up to half have the most of the prompt; the rest are drawn at random."""
     state, start = workers[0].cache.state, random.randrange(len(workers))
     keys, most = prompt.keys(state.model, state.block_size), size // 2
     holders, depth, needed = list[Worker](), 0, keys[0] if keys else None

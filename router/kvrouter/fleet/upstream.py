@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import ssl
+import time
 from collections import deque
 from collections.abc import Callable
 from urllib.parse import urlsplit
@@ -96,8 +97,6 @@ class Connection(asyncio.Protocol):
 
     async def read_up_to(self, limit: int) -> bytes:
         """Returns at the reply's end, or once it has more than `limit` bytes."""
-        if self.done:
-            return self.take()
         body = bytearray()
         while True:
             await self.readable()
@@ -106,7 +105,7 @@ class Connection(asyncio.Protocol):
                 return bytes(body)
 
     async def read_all(self, limit: int) -> bytes:
-        if len(body := await self.read_up_to(limit)) > limit:
+        if len(body := self.take() if self.done else await self.read_up_to(limit)) > limit:
             raise UpstreamError(f"the reply is over {limit} bytes")
         return body
 
@@ -229,13 +228,12 @@ class Pool:
             raise ConnectError(f"cannot connect: {error or 'timed out'}") from None
 
     def keep(self, connection: Connection) -> None:
-        loop = asyncio.get_running_loop()
-        connection.idle_since = loop.time()
+        connection.idle_since = time.monotonic()
         self._idle.append(connection)
         if len(self._idle) > MAX_IDLE_CONNECTIONS:
             self._idle.popleft().close()
         if self._sweep_timer is None:
-            self._sweep_timer = loop.call_later(IDLE_SECONDS, self._sweep)
+            self._sweep_timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._sweep)
 
     def fail_unanswered(self) -> None:
         """The worker is dead but its sockets are open: what has no first byte yet can still go elsewhere."""
@@ -244,7 +242,7 @@ class Pool:
 
     def _sweep(self) -> None:
         loop = asyncio.get_running_loop()
-        while self._idle and (self._idle[0].idle_since or 0) + IDLE_SECONDS <= loop.time():
+        while self._idle and (self._idle[0].idle_since or 0) + IDLE_SECONDS <= time.monotonic():
             self._idle.popleft().close()
         self._sweep_timer = loop.call_later(SWEEP_SECONDS, self._sweep) if self._idle else None
 

@@ -73,7 +73,7 @@ class Worker:
         return b"x-data-parallel-rank: %d\r\n" % self.numbering.number(self.rank) if self.numbering else b""
 
     def is_barred(self, prefiller: object) -> bool:
-        return bool(self.sources) and prefiller in self.sources.barred(self._clock())
+        return prefiller in self.sources.barred(self._clock()) if self.sources else False
 
     def expect_transfer(self, flight: Flight, prefiller: "Worker") -> None:
         prefiller.readers.add(flight)
@@ -97,12 +97,13 @@ class Worker:
 
     def open(self, request: object, prompt: Prompt, leg: Leg, *, streamed: bool, timed: bool) -> Flight:
         """Take load, and credit the prompt's blocks."""
-        hit, tokens = self.cache.match(prompt), _tokens(prompt)
-        flight = Flight(request, leg, prompt, tokens, tokens - _saved(hit), streamed, timed)
+        cached, tokens = self.cache.cached_tokens(prompt), prompt.length + prompt.batched_tokens
+        saved = _saved(self.cache.match(prompt)) if self.cache.offloads else cached
+        flight = Flight(request, leg, prompt, tokens, tokens - saved, streamed, timed)
         flight.credited = self.cache.credit(prompt, self._clock())
         self.ledger.open(flight)
         self.dispatches[leg] += 1
-        self.audit.count(tokens, hit.gpu)
+        self.audit.count(tokens, cached)
         if prompt.adapter:
             self.adapters.open(prompt.adapter)
         if leg is not Leg.DECODE:
@@ -184,11 +185,12 @@ class Worker:
 
     @property
     def free_kv_tokens(self) -> int:
-        return self.cache.capacity_tokens - max(0, self.ledger.context_tokens + self.ledger.kv_correction)
+        used = self.ledger.context_tokens + self.ledger.kv_correction
+        return self.cache.capacity_tokens - (used if used > 0 else 0)
 
     @property
     def pinned_tokens(self) -> int:
-        return sum(flight.prompt_tokens for flight in self.readers if flight.first_token_at is None)
+        return sum([flight.prompt_tokens for flight in self.readers if flight.first_token_at is None])
 
     @property
     def mean_output_tokens(self) -> float:
@@ -203,12 +205,12 @@ class Worker:
         return self.ledger.latency.model.compute.error
 
     def cached_tokens(self, request: HasPrompt) -> int:
-        return self.cache.match(request.prompt).gpu
+        return self.cache.cached_tokens(request.prompt)
 
     def prefill_seconds(self, request: HasPrompt) -> float:
-        prompt = request.prompt
+        prompt, cache = request.prompt, self.cache
         tokens = prompt.length + prompt.batched_tokens
-        new = tokens - _saved(self.cache.match(prompt))
+        new = tokens - (_saved(cache.match(prompt)) if cache.offloads else cache.cached_tokens(prompt))
         seconds = self.ledger.latency.prefill(new, new * (tokens - new / 2))
         return seconds + self.adapters.load_seconds(prompt.adapter) if prompt.adapter else seconds
 
@@ -221,7 +223,9 @@ class Worker:
 
     def chunk_seconds(self, request: HasPrompt) -> float:
         budget = self.ledger.step_budget
-        return self.ledger.latency.prefill(budget, budget * max(_tokens(request.prompt), 1))
+        return self.ledger.latency.prefill(
+            budget, budget * max(request.prompt.length + request.prompt.batched_tokens, 1)
+        )
 
     def prefix_within(self, request: HasPrompt, seconds: float) -> int:
         cached, size = self.cached_tokens(request), self.cache.state.block_size
@@ -242,10 +246,6 @@ class Worker:
         if slots is None or self.in_flight < slots:
             return 0.0
         return (self.in_flight + 1 - slots) / slots * self.mean_output_tokens * self.step_seconds()
-
-
-def _tokens(prompt: Prompt) -> int:
-    return prompt.length + prompt.batched_tokens
 
 
 def _saved(hit: Hit) -> float:

@@ -18,6 +18,8 @@ DEFAULT_BLOCK_SIZE = 16
 DEFAULT_CAPACITY_TOKENS = 1 << 19
 # No worker reports the size of an offload tier.
 MAX_OFFLOADED_BLOCKS = 1 << 20
+MAX_SERVED = 1024
+_GPU = Medium.GPU
 
 
 class Hit(msgspec.Struct, frozen=True, gc=False):
@@ -26,9 +28,6 @@ class Hit(msgspec.Struct, frozen=True, gc=False):
     gpu: int = 0
     cpu: int = 0
     storage: int = 0
-
-
-MISS = Hit()
 
 
 class CacheState(msgspec.Struct):
@@ -66,11 +65,13 @@ class WorkerCache:
         self.epoch += 1
         self._pending = Guesses()
         self._unconfirmed = UnconfirmedPrompts()
+        self._served: list[Sequence[int]] = []  # since the last `expire`
         self.adopt((Tier(), Tier(), Tier()), Guesses())
 
     def adopt(self, tiers: tuple[Tier, Tier, Tier], modelled: Guesses) -> None:
         """`modelled` is an LRU of the worker's size, for blocks that no event will ever confirm."""
         self.tiers, self.modelled = tiers, modelled
+        self.offloads = bool(tiers[Medium.CPU].held or tiers[Medium.STORAGE].held)
         # All that counts as being on the GPU, close at hand for a scan of a large fleet.
         self.credited = tiers[Medium.GPU].held, self._pending.held, modelled.held
 
@@ -108,17 +109,15 @@ class WorkerCache:
             middle = (low + limit) >> 1
         return low
 
+    def cached_tokens(self, prompt: Prompt) -> int:
+        """On the GPU. The engine always computes the last token."""
+        size = self.state.block_size
+        return size * self.depth(prompt.keys(self.state.model, size), (prompt.length - 1) // size)
+
     def match(self, prompt: Prompt) -> Hit:
-        state = self.state
-        size = state.block_size
-        limit = (prompt.length - 1) // size  # the engine always computes the last token
-        if limit <= 0:
-            return MISS
-        keys = prompt.keys(state.model, size)
-        _, cpu, storage = self.tiers
+        size, (_, cpu, storage) = self.state.block_size, self.tiers
+        keys, limit = prompt.keys(self.state.model, size), (prompt.length - 1) // size
         blocks = self.depth(keys, limit)
-        if not (cpu.held or storage.held):
-            return Hit(blocks * size)
         in_cpu = in_storage = 0
         for key in keys[blocks:limit]:
             if key in cpu.held:
@@ -147,33 +146,36 @@ class WorkerCache:
         keys = prompt.keys(state.model, state.block_size)
         if not keys:
             return keys
-        held, new = self.tiers[Medium.GPU].held, keys[self.depth(keys, len(keys)) :]
-        exact_keys = keys[: prompt.exact // state.block_size]
-        reported = bisect_left(exact_keys, True, key=lambda key: key not in held) if keys[0] in held else 0
-        unreported = exact_keys[reported:]
-        if unreported:
+        held, depth = self.credited[0], self.depth(keys, len(keys))
+        exact = len(exact_keys := prompt.exact_keys(state.model, state.block_size))
+        if not (depth and keys[0] in held):
+            reported = 0
+        elif keys[depth - 1] in held:
+            reported = depth
+        else:
+            reported = bisect_left(keys, True, hi=depth, key=lambda key: key not in held)
+        if reported < exact:
             self._unconfirmed.add(prompt.tokens[: prompt.exact * TOKEN_BYTES], exact_keys, now)
-        if state.exact:
-            self._pending.add(unreported, now + GUESS_SECONDS)
-        if modelled := keys[len(exact_keys) :] if state.exact else keys:
+            if state.exact:
+                self._pending.add(keys[reported:exact], now + GUESS_SECONDS)
+        if modelled := keys[exact:] if state.exact else keys:
             self.credit_modelled(modelled)
         # Not every time, because finding the front of a dict gets slow after deletions there.
         self._unexpired += len(keys) - reported
-        if self._unexpired > self.capacity >> 8:
+        if self._unexpired * state.block_size > self.capacity_tokens >> 8:
             self.expire(now)
-        return new
+        return keys[depth:]
 
     def computed(self, prompt: Prompt) -> None:
         """The worker served this prompt, so it holds even the blocks of which it has said nothing.
 
         They were cached before the router listened. No removal will name them, so they age as modelled.
+        That waits for `expire`, since most often their events are just on their way.
         """
-        if pending := self._pending.held:
+        if self._pending.held and len(self._served) < MAX_SERVED:
             state = self.state
-            keys = prompt.keys(state.model, state.block_size)[: prompt.exact // state.block_size]
-            if keys and (keys[-1] in pending or keys[0] in pending):
-                self._pending.discard(keys := list(filter(pending.__contains__, keys)))
-                self.modelled.add(keys, state.allocated + self.capacity)
+            if keys := prompt.exact_keys(state.model, state.block_size):
+                self._served.append(keys)
 
     def withdraw(self, keys: Collection[int]) -> None:
         """Take back the credit of a prompt that was not computed after all."""
@@ -181,7 +183,11 @@ class WorkerCache:
         self.modelled.discard(keys)
 
     def expire(self, now: float) -> None:
-        self._unexpired = 0
+        self._unexpired, served, self._served, pending = 0, self._served, [], self._pending.held
+        for keys in served:
+            if keys[-1] in pending or keys[0] in pending:
+                self._pending.discard(keys := list(filter(pending.__contains__, keys)))
+                self.modelled.add(keys, self.state.allocated + self.capacity)
         self._pending.expire(now, self.capacity)
         self.modelled.expire(self.state.allocated, self.capacity)
         self._unconfirmed.expire(now, self.tiers[Medium.GPU].held)
@@ -215,35 +221,46 @@ class WorkerCache:
         return None
 
     def _store(self, event: Stored) -> str:
+        hashes, size, state = event.hashes, event.block_size, self.state
         # One full-attention group stands for a hybrid model: an upper bound on its hits.
-        if not (event.hashes and event.full_attention and self._is_indexed(event.group)):
+        if not (hashes and event.full_attention and self._is_indexed(event.group)):
             return "ignored"
-        state, tier = self.state, self.tiers[event.medium]
-        described = len(event.tokens) == len(event.hashes) * event.block_size * TOKEN_BYTES > 0
-        if event.medium is Medium.GPU and described:
-            # Events know the block size best, but a partial block reports a smaller one.
-            if not state.exact or event.block_size > state.block_size:
-                self._resize(event.block_size)
-                tier = self.tiers[event.medium]
-            state.group = state.group if event.group is None else event.group
-        if not (described and event.block_size == state.block_size):
-            return "ignored" if event.medium is Medium.GPU else self._store_placeholder(event)
-        keys = self._keys_of(event)
-        if keys is None:
+        described = len(event.tokens) == len(hashes) * size * TOKEN_BYTES > 0
+        if event.medium is not _GPU:
+            self.offloads = True
+            whole = described and size == state.block_size
+            return self._store_offloaded(event) if whole else self._store_placeholder(event)
+        if not described:
+            return "ignored"
+        # Events know the block size best, but a partial block reports a smaller one.
+        if not state.exact or size > state.block_size:
+            self._resize(size)
+        if event.group is not None:
+            state.group = event.group
+        if size != state.block_size:
+            return "ignored"
+        if (keys := self._keys_of(event)) is None:
             return "orphaned"
-        if event.medium is not Medium.GPU:
-            tier.store(event.hashes, keys, copies=False)
-            tier.trim(MAX_OFFLOADED_BLOCKS)
-            return "stored"
+        tier = self.tiers[0]
         # Full-report mode repeats a known chain from its root, and no removal will match the repeat.
-        repeat = event.parent is None and event.hashes[-1] in tier.labels
-        tier.store(event.hashes, keys, copies=not repeat)
-        tier.trim(self.capacity)
+        new = event.parent is not None or hashes[-1] not in tier.labels
+        tier.store(hashes, keys, copies=new)
+        tier.trim(self.capacity_tokens // size)
+        if tier.held is not self.credited[0]:
+            self.adopt(self.tiers, self.modelled)
         state.exact = True
-        if not repeat:
+        if new:
             state.allocated += len(keys)
-            self.largest_store = max(self.largest_store, len(keys) * state.block_size)
+            if len(keys) * size > self.largest_store:
+                self.largest_store = len(keys) * size
         self.withdraw(keys)
+        return "stored"
+
+    def _store_offloaded(self, event: Stored) -> str:
+        if (keys := self._keys_of(event)) is None:
+            return "orphaned"
+        self.tiers[event.medium].store(event.hashes, keys, copies=False)
+        self.tiers[event.medium].trim(MAX_OFFLOADED_BLOCKS)
         return "stored"
 
     def _store_placeholder(self, event: Stored) -> str:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from itertools import compress
+from itertools import compress, repeat
+from operator import and_
 from typing import Any
 
 import msgspec
@@ -23,8 +24,7 @@ class Medium(IntEnum):
     STORAGE = 2
 
 
-@dataclass(slots=True)
-class Stored:
+class Stored(msgspec.Struct, gc=False):
     hashes: Sequence[int]
     parent: int | None
     tokens: bytes
@@ -38,8 +38,7 @@ class Stored:
     full_attention: bool = True
 
 
-@dataclass(slots=True)
-class Removed:
+class Removed(msgspec.Struct, gc=False):
     hashes: Sequence[int]
     medium: Medium = Medium.GPU
     group: int | None = None
@@ -56,8 +55,7 @@ class Unreadable:
 Event = Stored | Removed | Cleared | Unreadable
 
 
-@dataclass(slots=True)
-class Batch:
+class Batch(msgspec.Struct):
     seq: int
     timestamp: float
     events: Sequence[Event]
@@ -80,6 +78,8 @@ _ARRAY_FIELDS = {
     "BlockRemoved": ("type", "block_hashes", "medium", "group_idx"),
 }
 _MEDIA = dict(Medium.__members__)
+# Python keeps an int of 60 bits in 32 bytes, and a longer one in 48.
+_LABEL_MASK = (1 << 60) - 1
 _MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
 _unpack = msgspec.msgpack.Decoder().decode
 
@@ -101,7 +101,7 @@ def _decode_event(event: Any) -> Event:
             case "BlockStored":
                 return _stored(event)
             case "BlockRemoved":
-                return Removed(_hashes(event["block_hashes"]), _medium(event), _group(event))
+                return Removed(labels(event["block_hashes"]), _medium(event), _group(event))
             case "AllBlocksCleared":
                 return Cleared()
     except _MALFORMED:
@@ -110,34 +110,39 @@ def _decode_event(event: Any) -> Event:
 
 
 def _stored(event: dict[str, Any]) -> Stored:
-    parent, kind = event.get("parent_block_hash"), event.get("kv_cache_spec_kind")
-    lora_name, lora_id = event.get("lora_name"), event.get("lora_id")
+    get = event.get
+    parent, kind, lora_name = get("parent_block_hash"), get("kv_cache_spec_kind"), get("lora_name")
     stored = Stored(
-        _hashes(event["block_hashes"]),
-        None if parent is None else _hashes([parent])[0],
-        pack(event.get("token_ids") or ()),
-        int(event.get("block_size") or 0),
+        labels(event["block_hashes"]),
+        parent & _LABEL_MASK if type(parent) is int else None if parent is None else labels([parent])[0],
+        pack(get("token_ids") or ()),
+        int(get("block_size") or 0),
         _medium(event),
-        # An adapter known only by number matches no request, but must not pass for the base model.
-        adapter=str(lora_name or (f"\0{lora_id}" if lora_id else "")),
         group=_group(event),
         full_attention=kind is None or kind.endswith(("full_attention", "mla_attention")),
     )
-    extra_keys = event.get("extra_keys") or ()
-    for position, extras in compress(enumerate(extra_keys), extra_keys):
-        # The list is untagged: the LoRA name comes first, and the only other string is the salt.
-        for extra in extras[1 if lora_name else 0 :]:
-            if isinstance(extra, str):
-                stored.salt = extra
-            elif stored.opaque_from is None:
-                stored.opaque_from = position
+    if lora_name or get("lora_id"):
+        # An adapter known only by number matches no request, but must not pass for the base model.
+        stored.adapter = str(lora_name or f"\0{get('lora_id')}")
+    if any(extra_keys := get("extra_keys") or ()):
+        for position, extras in compress(enumerate(extra_keys), extra_keys):
+            # The list is untagged: the LoRA name comes first, and the only other string is the salt.
+            for extra in extras[1 if lora_name else 0 :]:
+                if isinstance(extra, str):
+                    stored.salt = extra
+                elif stored.opaque_from is None:
+                    stored.opaque_from = position
     return stored
 
 
-def _hashes(hashes: list[Any]) -> list[int]:
-    if type(hashes) is list and set(map(type, hashes)) == {int}:
-        return hashes
-    return [h if type(h) is int else int.from_bytes(h[-8:], "big") for h in hashes]
+def labels(hashes: list[Any]) -> list[int]:
+    """The engine's hashes are ints or bytes."""
+    if type(hashes) is not list:
+        raise TypeError
+    try:
+        return list(map(and_, hashes, repeat(_LABEL_MASK)))
+    except TypeError:
+        return [(h if type(h) is int else int.from_bytes(h[-8:], "big")) & _LABEL_MASK for h in hashes]
 
 
 def _medium(event: dict[str, Any]) -> Medium:

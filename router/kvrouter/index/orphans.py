@@ -6,7 +6,8 @@ But a new block that continues one of our own prompts shows that the worker hold
 
 from collections import deque
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from kvrouter.prompt.keys import TOKEN_BYTES
 
@@ -17,8 +18,7 @@ KEEP_SECONDS = 120.0
 MIN_OVERLAP_TOKENS = 8
 
 
-@dataclass(slots=True)
-class _Sent:
+class _Sent(Struct, gc=False):
     tokens: bytes
     keys: Sequence[int]
     expiry: float

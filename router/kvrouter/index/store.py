@@ -10,7 +10,6 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from itertools import islice
 
 import msgspec
 from redis.exceptions import ResponseError
@@ -23,13 +22,13 @@ log = logging.getLogger("kvrouter.index")
 
 EXPIRY_SECONDS = 3600
 LEASE_SECONDS = 3
-FLUSH_SECONDS = 0.1
+FLUSH_SECONDS = 0.25
 # With nothing to write, the lease is renewed or asked for this often, which also notices an emptied Redis.
 IDLE_SECONDS = 0.5
-# Blocks in an entry of a snapshot, and entries in one read.
-CHUNK, PAGE = 2000, 250
-# A new snapshot is due once the changes weigh twice the last, in blocks. An entry weighs some itself.
-MIN_COMPACTED, ENTRY_WEIGHT = 50_000, 20
+# Entries in one read.
+PAGE = 250
+# A new snapshot is due once the changes weigh twice the last, in blocks. Entries and changes weigh some too.
+MIN_COMPACTED, ENTRY_WEIGHT, CHANGE_WEIGHT = 50_000, 20, 2
 MAX_READS = 3
 
 _SETS = ("gpu", "cpu", "storage", "modelled")
@@ -54,7 +53,7 @@ _RESIGN = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[
 
 class Entry(msgspec.Struct, omit_defaults=True):
     snapshot: str = ""  # a random name, in the first entry
-    changes: dict[str, Changes] = {}
+    changes: dict[str, list[Changes]] = {}
     state: CacheState | None = None  # as of the end of this entry
 
 
@@ -110,8 +109,9 @@ class StoredCache:
             read += len(page)
             for entry in map(_decode, page):
                 stored = entry.state or stored
-                for name, changes in entry.changes.items():
-                    sets[name].load(changes)
+                for name, journal in entry.changes.items():
+                    for changes in journal:
+                        sets[name].load(changes)
                 await asyncio.sleep(0)
         if first != await call("LINDEX", self._log, 0):
             return False
@@ -168,12 +168,11 @@ class StoredCache:
         epoch, sets = self._cache.epoch, self._sets()
         self._state, self._room = b"", MIN_COMPACTED
         for blocks in sets.values():
-            blocks.journal = {}
+            blocks.journal = []
         for name, blocks in sets.items():
-            entries = iter(blocks.entries().items())
-            while chunk := dict(islice(entries, CHUNK)):
-                self._room += 2 * len(chunk)
-                await self._append(self._draft, _encode(Entry(changes={name: blocks.dump(chunk)})))
+            for part in blocks.snapshot():
+                self._room += 2 * len(part.labels)
+                await self._append(self._draft, _encode(Entry(changes={name: [part]})))
         if epoch != self._cache.epoch:
             raise _Interrupted
         await self._write_changes(self._draft, commit=True)
@@ -184,8 +183,10 @@ class StoredCache:
         entry, state, now = Entry(state=self._cache.state), _encode(self._cache.state), time.monotonic()
         for name, blocks in self._sets().items():
             if blocks.journal:
-                self._room -= len(blocks.journal)
-                entry.changes[name], blocks.journal = blocks.dump(blocks.journal), {}
+                entry.changes[name], blocks.journal = blocks.journal, []
+                self._room -= sum(
+                    [CHANGE_WEIGHT + len(each.labels) + len(each.removed) for each in entry.changes[name]]
+                )
         changed = bool(entry.changes) or state != self._state
         if changed or now - self._written_at >= IDLE_SECONDS:
             self._room -= ENTRY_WEIGHT * changed

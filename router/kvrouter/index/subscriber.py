@@ -29,8 +29,11 @@ class Subscriber:
         # A plain socket, which receives at a third of the cost.
         self._live: zmq.Socket[bytes] = _connect(zmq.Context.instance().socket(zmq.SUB), source.endpoint)
         self._live.subscribe(b"")
+        self._loop, self._listening = asyncio.get_running_loop(), False
+        self._waiter: asyncio.Future[None] | None = None
 
     def close(self) -> None:
+        self._stop_listening()
         self._live.close()
 
     async def catch_up(self) -> None:
@@ -63,18 +66,30 @@ class Subscriber:
 
     async def _receive(self) -> list[bytes]:
         """It always suspends: streams must not wait for a backlog of events."""
-        live, loop = self._live, asyncio.get_running_loop()
+        live = self._live
         if _has_input(live):
             await asyncio.sleep(0)
+            return live.recv_multipart()
+        while True:
+            if not self._listening:
+                self._listening = True
+                self._loop.add_reader(live.fileno(), self._wake)
+            self._waiter = self._loop.create_future()
+            await self._waiter
+            with suppress(zmq.Again):
+                return live.recv_multipart(zmq.NOBLOCK)
+
+    def _wake(self) -> None:
+        if self._waiter is None or self._waiter.done():
+            # Nobody waits, as during a replay, and the descriptor would stay readable.
+            self._stop_listening()
         else:
-            readable = asyncio.Event()
-            loop.add_reader(descriptor := live.fileno(), readable.set)
-            try:
-                while await readable.wait() and not _has_input(live):
-                    readable.clear()
-            finally:
-                loop.remove_reader(descriptor)
-        return live.recv_multipart()
+            self._waiter.set_result(None)
+
+    def _stop_listening(self) -> None:
+        if self._listening:
+            self._listening = False
+            self._loop.remove_reader(self._live.fileno())
 
     def _shows_restart(self, batch: Batch) -> bool:
         """A duplicate repeats an old number with its old time; a new process counts again, later."""

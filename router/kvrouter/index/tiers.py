@@ -4,9 +4,9 @@ Both can keep a journal of what changed, which the Redis store drains.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import chain, compress, islice, repeat
-from operator import is_, itemgetter, not_
+from collections.abc import Collection, Iterator, Sequence
+from itertools import chain, islice, repeat
+from operator import itemgetter
 from sys import getsizeof
 from typing import Any
 
@@ -15,19 +15,18 @@ from msgspec import Struct
 # In blocks: a smaller cache is not worth shrinking, and copying a larger one would stall the streams.
 MIN_SHRUNK, MAX_SHRUNK = 4096, 1 << 17
 MAX_BYTES_A_KEY = 60
+# Blocks in one part of a snapshot.
+PART_BLOCKS = 2000
 
-# By label, its value now; None if it is gone.
-Journal = dict[int, Any]
 
-
-class Changes(Struct, omit_defaults=True):
+class Changes(Struct, omit_defaults=True, gc=False):
     """How some labels of a block set stand now, as Redis stores it."""
 
-    labels: list[int] = []
-    values: list[int] = []  # for each label, its key; or for a guess, its deadline
-    removed: list[int] = []
-    copies: dict[int, int] = {}
-    ancestors: dict[int, list[int]] = {}
+    labels: Sequence[int] = ()
+    values: Sequence[int] = ()  # for each label, its key; or for a guess, its deadline
+    removed: Sequence[int] = ()
+    copies: dict[int, int] | None = None
+    ancestors: dict[int, Sequence[int]] | None = None
 
 
 class Tier:
@@ -36,7 +35,7 @@ class Tier:
     def __init__(self) -> None:
         self.labels: dict[int, int] = {}
         self.held: dict[int, int] = {}  # key -> how many labels vouch for it
-        self.journal: Journal | None = None
+        self.journal: list[Changes] | None = None
         self._added = 0
         self._copies: dict[int, int] = {}  # label -> physical blocks beyond the first
         self._ancestors: dict[int, Sequence[int]] = {}
@@ -51,63 +50,69 @@ class Tier:
             elif copies:
                 self._copies[label] = self._copies.get(label, 0) + 1
         if self.journal is not None:
-            self.journal.update(zip(hashes, keys, strict=True))
-        self._shrink(len(hashes))
+            self.journal.append(self._changes(hashes, keys))
+        self._added += len(hashes)
 
     def anchor(self, label: int, keys: Sequence[int]) -> None:
         """Hold a prefix of which only the last block's label is known.
 
         The engine evicts a chain from its tail, so the rest is there for as long as that block is.
         """
-        self.store([label], keys[-1:], copies=False)
         self._ancestors[label] = keys[:-1]
+        self.store([label], keys[-1:], copies=False)
         for key in keys[:-1]:
             self.held[key] = self.held.get(key, 0) + 1
 
     def remove(self, hashes: Sequence[int]) -> None:
-        labels, held, copies, ancestors = self.labels, self.held, self._copies, self._ancestors
-        had_copies = bool(copies)
-        for label in hashes:
-            if label in copies:
-                _release(copies, label)
-            elif (key := labels.pop(label, None)) is not None:
-                if (count := held.pop(key)) > 1:
-                    held[key] = count - 1
-                if ancestors:
-                    for ancestor in ancestors.pop(label, ()):
-                        _release(held, ancestor)
+        held = self.held
+        if self._copies and not self._copies.keys().isdisjoint(hashes):
+            hashes = self._remove_copies(hashes)
+        for label in self._ancestors.keys() & hashes if self._ancestors else ():
+            for ancestor in self._ancestors.pop(label):
+                _release(held, ancestor)
+        for key in map(self.labels.pop, hashes, repeat(-1)):
+            if (count := held.pop(key, 0)) > 1:
+                held[key] = count - 1
         if self.journal is not None:
-            self.journal.update(
-                zip(hashes, map(labels.get, hashes) if had_copies else repeat(None), strict=False)
-            )
+            self.journal.append(Changes(removed=hashes))
 
-    def _shrink(self, added: int) -> None:
-        """A dict that turns over grows to twice the size that it needs. A copy has only what it needs."""
-        self._added += added
-        due = MIN_SHRUNK < (size := len(self.held)) < min(MAX_SHRUNK, 8 * self._added)
-        if due and getsizeof(self.held) > MAX_BYTES_A_KEY * size:
-            self.labels, self._added = dict(self.labels), 0
-            _refill(self.held, dict(self.held))
+    def _remove_copies(self, hashes: Sequence[int]) -> list[int]:
+        """Returns the hashes that had no copy to spare."""
+        spared, last = [], []
+        for label in hashes:
+            if label in self._copies:
+                _release(self._copies, label)
+                spared.append(label)
+            else:
+                last.append(label)
+        if self.journal is not None:
+            self.journal.append(self._changes(spared, [self.labels[label] for label in spared]))
+        return last
 
     def trim(self, capacity: int) -> None:
         """More blocks than fit means that removals were lost: the oldest are the likeliest to be gone."""
-        excess = len(self.labels) - capacity
-        if excess > 0:
+        size = len(self.labels)
+        # A dict that turns over grows to twice the size that it needs. A copy has only what it needs.
+        if MIN_SHRUNK < size < 8 * self._added and size < MAX_SHRUNK:
+            self._added = 0
+            if getsizeof(self.held) > MAX_BYTES_A_KEY * len(self.held):
+                self.labels, self.held = dict(self.labels), dict(self.held)
+        if (excess := size - capacity) > 0:
             # Many at once, because finding the front of a dict gets slow after deletions there.
             oldest = list(islice(self.labels, excess + min(capacity // 32, 1024)))
             for label in oldest:
                 self._copies.pop(label, None)
             self.remove(oldest)
 
-    def entries(self) -> Journal:
-        return self.labels.copy()
+    def snapshot(self) -> Iterator[Changes]:
+        return (self._changes(*part) for part in _parts(self.labels))
 
-    def dump(self, journal: Journal) -> Changes:
-        changes = _changes(journal)
+    def _changes(self, labels: Sequence[int], keys: Sequence[int]) -> Changes:
+        changes = Changes(labels, keys)
         if copies := self._copies:
-            changes.copies = {label: copies[label] for label in copies.keys() & changes.labels}
+            changes.copies = {label: copies[label] for label in copies.keys() & labels} or None
         if ancestors := self._ancestors:
-            changes.ancestors = {label: list(ancestors[label]) for label in ancestors.keys() & changes.labels}
+            changes.ancestors = {label: ancestors[label] for label in ancestors.keys() & labels} or None
         return changes
 
     def load(self, changes: Changes) -> None:
@@ -116,31 +121,24 @@ class Tier:
         for label in chain(changes.labels, changes.removed) if self._copies or self._ancestors else ():
             self._copies.pop(label, None)
             self._ancestors.pop(label, None)
-        self._copies.update(changes.copies)
-        self._ancestors.update(changes.ancestors)
+        self._copies.update(changes.copies or ())
+        self._ancestors.update(changes.ancestors or ())
 
     def loaded(self) -> None:
         self.held = dict(Counter(chain(self.labels.values(), *self._ancestors.values())))
 
 
-def _changes(journal: Journal) -> Changes:
-    gone = list(map(is_, journal.values(), repeat(None)))
-    kept = list(map(not_, gone))
-    return Changes(
-        list(compress(journal, kept)), list(compress(journal.values(), kept)), list(compress(journal, gone))
-    )
+def _parts(blocks: dict[int, Any]) -> Iterator[tuple[list[int], list[int]]]:
+    """Of a copy, since the blocks change while the parts are written."""
+    labels, values = list(blocks), list(blocks.values())
+    for start in range(0, len(labels), PART_BLOCKS):
+        yield labels[start : start + PART_BLOCKS], values[start : start + PART_BLOCKS]
 
 
 def _load(values: dict[int, Any], changes: Changes) -> None:
     values.update(zip(changes.labels, changes.values, strict=True))
     for label in changes.removed:
         values.pop(label, None)
-
-
-def _refill(kept: dict[int, int], content: dict[int, int]) -> None:
-    """In place, since the cache refers to it."""
-    kept.clear()
-    kept.update(content)
 
 
 def _release(counts: dict[int, int], item: int) -> None:
@@ -154,7 +152,7 @@ class Guesses:
     def __init__(self) -> None:
         # Not an OrderedDict, which takes twice the memory and which the collector would walk through.
         self.held: dict[int, float] = {}
-        self.journal: Journal | None = None
+        self.journal: list[Changes] | None = None
 
     def __len__(self) -> int:
         return len(self.held)
@@ -166,15 +164,14 @@ class Guesses:
         # Tail first, which is the order in which the engine evicts.
         held.update(zip(reversed(keys), repeat(deadline)))
         if self.journal is not None:
-            self.journal.update(zip(keys, repeat(deadline)))
+            self.journal.append(Changes(keys, [int(deadline)] * len(keys)))
 
-    def discard(self, keys: Iterable[int]) -> None:
+    def discard(self, keys: Collection[int]) -> None:
         if held := self.held:
-            gone = held.keys() & keys
-            for key in gone:
-                del held[key]
-            if self.journal is not None:
-                self.journal.update(dict.fromkeys(gone))
+            if self.journal is not None and (keys := held.keys() & keys):
+                self.journal.append(Changes(removed=list(keys)))
+            for _ in map(held.pop, keys, repeat(None)):
+                pass
 
     def expire(self, now: float, capacity: int) -> None:
         gone, excess = list[int](), len(self.held) - capacity
@@ -184,11 +181,8 @@ class Guesses:
             gone.append(key)
         self.discard(gone)
 
-    def entries(self) -> Journal:
-        return self.held.copy()
-
-    def dump(self, journal: Journal) -> Changes:
-        return _changes(journal)
+    def snapshot(self) -> Iterator[Changes]:
+        return (Changes(*part) for part in _parts(self.held))
 
     def load(self, changes: Changes) -> None:
         _load(self.held, changes)

@@ -11,6 +11,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
+from msgspec import Struct
+
 _Worker = TypeVar("_Worker", bound="Worker")
 
 
@@ -173,8 +175,7 @@ class Worker(Protocol):
         """From the end of the prefill there to the first token here. Infinite for a pair that has failed."""
 
 
-@dataclass(frozen=True, slots=True)
-class Send:
+class Send(Struct, frozen=True):
     """Serve the request on one of its `workers`, or with a `prefiller`, on one of its `decoders`.
 
     Naming one worker for both legs is the same as naming no prefiller. The decoder also serves it whole if
@@ -187,8 +188,7 @@ class Send:
     prefiller: Worker | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Warm:
+class Warm(Struct, frozen=True):
     """Prefill the prompt's first `tokens` on a worker; the request then waits again."""
 
     request: Request
@@ -196,8 +196,7 @@ class Warm:
     tokens: int
 
 
-@dataclass(frozen=True, slots=True)
-class Refuse:
+class Refuse(Struct, frozen=True):
     """Answer 429, with this Retry-After."""
 
     request: Request
@@ -207,8 +206,7 @@ class Refuse:
 Decision = Send | Warm | Refuse
 
 
-@dataclass(frozen=True, slots=True)
-class Claim:
+class Claim(Struct, frozen=True):
     """A request that is held for a worker."""
 
     request: Request

@@ -30,7 +30,7 @@ class Gossip:
         self.peers = Peers(secrets.token_hex(8), registry, scheduler, time.monotonic)
         self._channel = channel
         self._due = asyncio.Event()
-        scheduler.on_load_change = self._note_change
+        self._scheduler = scheduler
 
     def loops(self) -> list[Coroutine[None, None, None]]:
         channel = self._channel
@@ -51,13 +51,14 @@ class Gossip:
             await asyncio.sleep(RETRY_SECONDS)
 
     def _note_change(self, worker: Worker) -> None:
-        if self.peers:
-            self.peers.changed.add(worker)
-            self._due.set()
+        self.peers.changed.add(worker)
+        self._due.set()
 
     def _take(self, message: bytes) -> None:
         with suppress(msgspec.DecodeError):
             self.peers.take(_decode(message))
+        # A router that is alone pays nothing. Its own heartbeat brings it here after the last peer.
+        self._scheduler.on_load_change = self._note_change if self.peers else None
         if self.peers.changed:
             self._due.set()
 

@@ -2,11 +2,12 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
 from itertools import islice
 from operator import attrgetter
 from typing import Any
+
+from msgspec import Struct
 
 from kvrouter.fleet.entry import Role
 from kvrouter.fleet.ledger import Clock, Flight, Leg
@@ -28,14 +29,12 @@ MAX_POLICY_FAILURES = 3
 MAX_PINNED_SHARE = 0.5
 
 
-@dataclass(slots=True)
-class Placement:
+class Placement(Struct):
     worker: Worker
     flight: Flight
 
 
-@dataclass(slots=True)
-class Plan:
+class Plan(Struct):
     """`answer` streams to the client, after `prefill` if there is one. A warming plan has no `answer`."""
 
     answer: Placement | None
@@ -56,8 +55,7 @@ _Candidates = tuple[Sequence[Worker], Sequence[Worker], Sequence[Worker]]
 _ARRIVAL = attrgetter("arrival")
 
 
-@dataclass(eq=False)
-class Ticket:
+class Ticket(Struct, eq=False, weakref=True):
     """A request as scheduling knows it: the contract's `Request`, and the router's notes on it."""
 
     model: str
@@ -72,22 +70,22 @@ class Ticket:
     excluded: tuple[Worker, ...] = ()
     journaled: bool = False  # it is a client's, not a call of the router's own
     unsplit: bool = False  # a transfer has failed it
-    plan: Plan | None = field(default=None, init=False)
-    decided_at: float | None = field(default=None, init=False)  # first
-    workers: Sequence[Worker] = field(default=(), init=False)
-    prefillers: Sequence[Worker] = field(default=(), init=False)
-    decoders: Sequence[Worker] = field(default=(), init=False)
+    plan: Plan | None = None
+    decided_at: float | None = None  # first
+    workers: Sequence[Worker] = ()
+    prefillers: Sequence[Worker] = ()
+    decoders: Sequence[Worker] = ()
+    prompt_tokens: int = 0
 
-    @property
-    def prompt_tokens(self) -> int:
-        return self.prompt.length + self.prompt.batched_tokens
+    def __post_init__(self) -> None:
+        self.prompt_tokens = self.prompt.length + self.prompt.batched_tokens
 
     @property
     def warmable_tokens(self) -> int:
         return self.prompt.exact if self.plain and not self.prompt.converted else 0
 
     def shortlist(self, workers: Sequence[Any], size: int) -> Sequence[Any]:
-        return shortlist(self.prompt, workers, size)
+        return shortlist(self.prompt, workers, size) if len(workers) > size else workers
 
 
 class Scheduler:
@@ -98,7 +96,7 @@ class Scheduler:
         self._fleet_version = registry.version
         self._candidates: dict[tuple[str, bool], _Candidates] = {}  # for this version of the fleet
         self.policy_failures = 0
-        self.on_load_change: Callable[[Worker], None] = lambda worker: None
+        self.on_load_change: Callable[[Worker], None] | None = None
         self.before_first_decision: Callable[[Ticket, Decision], None] = lambda ticket, decision: None
 
     def submit(self, ticket: Ticket, decided: Callable[[Outcome], None]) -> None:
@@ -110,55 +108,61 @@ class Scheduler:
             decided(Refuse(ticket))
         else:
             self.waiting[ticket] = decided
-            self.run()
+            self._decide()
 
     def release(self, ticket: Ticket, completed: bool = False) -> None:
         """Give up whatever the ticket holds: its place in the queue, or its load. Safe at any time."""
         self.waiting.pop(ticket, None)
         plan, ticket.plan = ticket.plan, None
         if plan is not None:
-            if plan.prefill and plan.answer:
-                plan.prefill.worker.readers.discard(plan.answer.flight)
-            for placement in (plan.prefill, plan.answer):
-                if placement is not None:
-                    placement.worker.close(placement.flight, completed)
-                    self.on_load_change(placement.worker)
-            if not plan.warmed:
+            if prefill := plan.prefill:
+                if plan.answer:
+                    prefill.worker.readers.discard(plan.answer.flight)
+                prefill.worker.close(prefill.flight, completed)
+            if plan.answer:
+                plan.answer.worker.close(plan.answer.flight, completed)
+            if self.on_load_change:
+                self._announce(plan)
+            if self.waiting and not plan.warmed:
                 self.run()
+
+    def _announce(self, plan: Plan) -> None:
+        for placement in (plan.prefill, plan.answer):
+            if placement and self.on_load_change:
+                self.on_load_change(placement.worker)
 
     def prefilled(self, plan: Plan, skipped: bool = False) -> None:
         """The prefill leg has answered, or will not be sent."""
         assert plan.prefill
         if not skipped:
-            self._advance(plan.prefill, 1)
+            self.progress(plan.prefill, 1, decide=False)
         plan.prefill.worker.close(plan.prefill.flight, completed=not skipped)
         if plan.answer:
             plan.answer.flight.timed &= not skipped
             plan.answer.worker.start_transfer(plan.answer.flight)
-            self.on_load_change(plan.answer.worker)
+            self._announce(plan)
             self.run()
 
-    def progress(self, placement: Placement, tokens: int) -> None:
-        """The answer has grown."""
-        if self._advance(placement, tokens):
-            self.run()
-
-    def _advance(self, placement: Placement, tokens: int) -> bool:
-        """True if these are the leg's first tokens to be seen."""
+    def progress(self, placement: Placement, tokens: int, decide: bool = True) -> None:
+        """The leg's answer has grown."""
         worker, flight = placement.worker, placement.flight
         first = flight.first_token_at is None or not flight.streamed
         worker.ledger.progress(flight, tokens)
         worker.standing.relayed_tokens += tokens
         if first:
             worker.standing.answered()
-            self.on_load_change(worker)
-        return first
+            if self.on_load_change:
+                self.on_load_change(worker)
+            if decide and self.waiting:
+                self.run()
 
     def run(self) -> None:
         """Ask the policy about all that wait. The owner also calls this every TICK_SECONDS while any do."""
-        if not self.waiting:
-            return None
-        self._follow_fleet()
+        if self.waiting:
+            self._follow_fleet()
+            self._decide()
+
+    def _decide(self) -> None:
         for _ in range(MAX_POLICY_FAILURES):
             try:
                 return self._carry_out(self._policy, self.waiting)
@@ -237,16 +241,15 @@ class Scheduler:
             workers = prefillers
         return tuple(workers), (), ()
 
-    def _carry_out(self, policy: Policy, tickets: Iterable[Ticket]) -> None:
-        waiting = sorted(tickets, key=_ARRIVAL)
-        decisions: Iterator[Decision] = policy.schedule(waiting, self._clock())
-        for decision in decisions:
+    def _carry_out(self, policy: Policy, tickets: Collection[Ticket]) -> None:
+        waiting = sorted(tickets, key=_ARRIVAL) if len(tickets) > 1 else [*tickets]
+        for decision in policy.schedule(waiting, now := self._clock()):
             ticket = decision.request
             if not isinstance(ticket, Ticket) or ticket not in self.waiting:
                 raise ValueError("the decision is for a request that is not waiting")
             outcome: Outcome
             if ticket.decided_at is None:
-                ticket.decided_at = self._clock()
+                ticket.decided_at = now
                 self.before_first_decision(ticket, decision)
             if isinstance(decision, Refuse):
                 if not 0 <= decision.retry_after < math.inf:
@@ -256,10 +259,11 @@ class Scheduler:
                 outcome = ticket.plan = (
                     _send(ticket, decision) if isinstance(decision, Send) else _warm(ticket, decision)
                 )
-                for placement in filter(None, (outcome.prefill, outcome.answer)):
-                    self.on_load_change(placement.worker)
+                if self.on_load_change:
+                    self._announce(outcome)
             self.waiting.pop(ticket)(outcome)
-            self._follow_fleet()
+            if self.waiting:
+                self._follow_fleet()
 
 
 def _send(ticket: Ticket, send: Send) -> Plan:
