@@ -43,6 +43,8 @@ class Proxy:
             if not self._discovered.is_set():
                 await self._discovered.wait()
             call = await self._calls.read(exchange, data, visit, response_id)
+            # Requests that came together then take each stage together, with its code in the CPU's caches.
+            await asyncio.sleep(0)
             self._observer.begin(call, exchange)
             await self._dispatcher.serve(call, exchange)
         except asyncio.CancelledError:
