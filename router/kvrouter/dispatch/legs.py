@@ -11,14 +11,13 @@ from kvrouter.dispatch.client import Client
 from kvrouter.dispatch.failures import RETRIED_STATUSES, ErrorReply, WorkerFailed
 from kvrouter.dispatch.handshake import Handshake
 from kvrouter.dispatch.headers import for_worker, new_request_id
-from kvrouter.dispatch.pace import Pace
 from kvrouter.dispatch.relay import relay
 from kvrouter.dispatch.sender import Sender, error_reply
 from kvrouter.dispatch.tunnel import tunnel
 from kvrouter.fleet.upstream import UpstreamError
 from kvrouter.prompt.body import Body
 from kvrouter.prompt.encoder import RESPONSES
-from kvrouter.scheduling.queue import Placement, Plan, Scheduler
+from kvrouter.scheduling.queue import Plan, Scheduler
 
 _RESPONSES = RESPONSES.encode()
 
@@ -39,7 +38,13 @@ class Legs:
             call.body = Body(call.body.edited({"request_id": f"resp_{request_id.decode()}"}))
             call.data = call.body.data
         client.served_by = worker.name, plan.prefill.worker.name if plan.prefill else ""
-        progress: Callable[[int], None] = partial(self._count, plan.answer, client.pace)
+        leg, scheduler, pace = plan.answer, self._scheduler, client.pace
+
+        def progress(tokens: int) -> None:
+            scheduler.progress(leg, tokens)
+            if pace:
+                pace.count(tokens)
+
         try:
             if call.websocket:
                 return await tunnel(
@@ -57,15 +62,17 @@ class Legs:
             try:
                 if plan.prefill:
                     await reply.readable()
-                if reply.status != 200:
-                    # With ranks, a 400 may be the router's own fault.
-                    if reply.status in (*RETRIED_STATUSES, call.seeks and 404, worker.numbering and 400):
-                        raise await error_reply(reply)
-                    progress = _ignore
+                # With ranks, a 400 may be the router's own fault.
+                if not (served := reply.status == 200) and reply.status in (
+                    *RETRIED_STATUSES,
+                    call.seeks and 404,
+                    worker.numbering and 400,
+                ):
+                    raise await error_reply(reply)
                 await relay(
                     reply,
                     client,
-                    progress,
+                    progress if served else _ignore,
                     _editor(call, cached_tokens) if edited else None,
                     call.ends_with_done,
                 )
@@ -75,11 +82,6 @@ class Legs:
                 reply.release()
         except (UpstreamError, ErrorReply) as error:
             raise WorkerFailed(worker, error) from None
-
-    def _count(self, leg: Placement, pace: Pace | None, tokens: int) -> None:
-        self._scheduler.progress(leg, tokens)
-        if pace:
-            pace.count(tokens)
 
     async def warm(self, call: Call, plan: Plan) -> None:
         """Raises WorkerFailed."""

@@ -48,8 +48,9 @@ class Connection(asyncio.Protocol):
         self.idle_since: float | None = None
         self._pool = pool
         self._loop = asyncio.get_running_loop()
-        self._parser = httptools.HttpResponseParser(self)
         self._chunks: list[bytes] = []
+        self.on_body = self._chunks.append  # which the parser calls far quicker than a method
+        self._parser = httptools.HttpResponseParser(self)
         self._unread = 0
         self._answered = self._body_begun = self._reusable = self._expecting = False
         self._waiter: asyncio.Future[None] | None = None
@@ -141,18 +142,21 @@ class Connection(asyncio.Protocol):
         self._transport = transport
 
     def data_received(self, data: bytes) -> None:
-        self._answered, self._silent_since = True, None
+        self._silent_since, chunks = None, self._chunks
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.close()
-        if self._sink and not (self.done or self.closed) and self._sink(b"".join(self._chunks)):
-            self._chunks.clear()
-            self._unread = 0
+        if (sink := self._sink) and not (self.done or self.closed) and sink(b"".join(chunks)):
+            chunks.clear()
             return
-        if self._unread > HIGH_WATER_BYTES and not self.closed:
-            self._transport.pause_reading()
-        if self._chunks or self.done or self.closed:
+        self._answered = True
+        if chunks:
+            self._body_begun = True
+            self._unread += len(data)
+            if self._unread > HIGH_WATER_BYTES and not self.closed:
+                self._transport.pause_reading()
+        if chunks or self.done or self.closed:
             self._wake()
 
     def eof_received(self) -> None:
@@ -180,11 +184,6 @@ class Connection(asyncio.Protocol):
 
     def on_headers_complete(self) -> None:
         self.status = self._parser.get_status_code()
-
-    def on_body(self, body: bytes) -> None:
-        self._chunks.append(body)
-        self._unread += len(body)
-        self._body_begun = True
 
     def on_message_complete(self) -> None:
         if self.status < 200:
