@@ -1,6 +1,7 @@
 """The latency model learns from traffic, and the ledger follows it."""
 
 import random
+from collections import Counter
 
 import pytest
 
@@ -22,7 +23,9 @@ def serve(core, rng, slowness, *, streamed=True, only=None):
     core.scheduler.progress(ticket.plan.answer, 1)
     core.now += (output - 1) * step * rng.uniform(0.9, 1.1)
     core.scheduler.progress(ticket.plan.answer, output - 1)
+    worker = ticket.plan.answer.worker
     core.scheduler.release(ticket, completed=True)
+    return worker
 
 
 def errors(core, slowness, number=0):
@@ -56,6 +59,13 @@ def test_a_slower_worker_is_told_from_a_faster_one():
         serve(core, rng, 0.1, only=0)
         serve(core, rng, 0.2, only=1)
     assert (*errors(core, 0.1, 0), *errors(core, 0.2, 1)) == pytest.approx((1,) * 4, rel=0.25)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_equal_workers_share_a_quiet_fleets_prompts_though_their_timings_are_noisy(seed):
+    core, rng = Core(*["colocated"] * 4), random.Random(seed)
+    served = Counter(serve(core, rng, 0.05 * rng.lognormvariate(0, 0.7)) for _ in range(200))
+    assert min(served[worker] for worker in core.workers) >= 35
 
 
 def test_transfer_time_is_learned():

@@ -29,6 +29,8 @@ SHORT_SHARE = 0.02
 MAX_TIMINGS_PER_SECOND = 30
 # A worker found slow gets little traffic to prove otherwise, so the finding fades.
 SPEED_MEMORY_SECONDS = 120.0
+# Of the latest timing, in the error that all workers share.
+BIAS_WEIGHT = 0.25
 
 
 class ModelLatency:
@@ -40,7 +42,16 @@ class ModelLatency:
         self.mean_prefill_tokens = 1000.0
         self.mean_output_tokens = 256.0
         self.short_output_tokens = 1.0
-        self._paid_until = 0.0
+        self._paid_until = self._bias = 0.0
+
+    def observe(self, work: Work, seconds: float) -> float:
+        """Returns how much slower than predicted it was, as a logarithm, beyond what all workers now are.
+
+        If the shared error counted, a worker could seem faster for being used, and so be used more.
+        """
+        own = min(max(self.compute.observe(work, seconds), -1.0), 1.0) - self._bias
+        self._bias += BIAS_WEIGHT * own
+        return own
 
     def sated(self, now: float) -> bool:
         return self._paid_until > now + 1
@@ -64,6 +75,7 @@ class Latency:
     def __init__(self, model: ModelLatency) -> None:
         self.model = model
         self.slowness = 1.0
+        self._evidence = 0.0  # for its logarithm
         self._faded_at: float | None = None
 
     def prefill(self, tokens: float, attention_pairs: float) -> float:
@@ -87,8 +99,7 @@ class Latency:
 
     def observe(self, work: Work, seconds: float, now: float) -> None:
         if self.model.wants_timing(now):
-            residual = self.model.compute.observe(work, seconds / self.slowness)
-            self.slowness *= exp(0.05 * min(max(residual, -1.0), 1.0))
+            self._evidence += 0.05 * self.model.observe(work, seconds / self.slowness)
             self.fade(now)
 
     def observe_transfer(self, tokens: float, reach: Reach, seconds: float, now: float) -> None:
@@ -97,5 +108,8 @@ class Latency:
 
     def fade(self, now: float) -> None:
         if self._faded_at is not None:
-            self.slowness **= exp((self._faded_at - now) / SPEED_MEMORY_SECONDS)
-        self._faded_at = now
+            self._evidence *= exp((self._faded_at - now) / SPEED_MEMORY_SECONDS)
+        # A difference within the model's error is not believed. A worker that seemed faster by chance
+        # would get every new prompt of a quiet fleet, and its cache would overflow.
+        self._faded_at, noise = now, self.model.compute.error
+        self.slowness = exp(self._evidence - min(max(self._evidence, -noise), noise))
