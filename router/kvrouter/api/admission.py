@@ -48,7 +48,7 @@ class Visit(Struct, gc=False):
 
     total: Usage
     key: Key | None = None
-    tenant: Usage | None = None
+    tenant: Usage | None = None  # the key's when it came: a reload may give the key another
     over_share: bool = False
     held_bytes: int = 0
 

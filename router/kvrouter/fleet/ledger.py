@@ -236,7 +236,7 @@ class Ledger:
     def _time_head(self, since: float) -> None:
         self._head_since, self._settles_at = since, math.inf
         for head in self.prefilling:
-            self._head_seconds = self.latency.prefill(head.new_tokens, head.attention_pairs)
+            self._head_seconds = self._prefill_seconds(head)
             if head.blind:
                 self._settles_at = since + self._head_seconds
             return

@@ -97,7 +97,7 @@ class Worker:
 
     def open(self, request: object, prompt: Prompt, leg: Leg, *, streamed: bool, timed: bool) -> Flight:
         """Take load, and credit the prompt's blocks."""
-        cached, tokens = self.cache.cached_tokens(prompt), prompt.length + prompt.batched_tokens
+        cached, tokens = self.cache.cached_tokens(prompt), prompt.total_tokens
         saved = _saved(self.cache.match(prompt)) if self.cache.offloads else cached
         flight = Flight(request, leg, prompt, tokens, tokens - saved, streamed, timed)
         flight.credited = self.cache.credit(prompt, self._clock())
@@ -209,7 +209,7 @@ class Worker:
 
     def prefill_seconds(self, request: HasPrompt) -> float:
         prompt, cache = request.prompt, self.cache
-        tokens = prompt.length + prompt.batched_tokens
+        tokens = prompt.total_tokens
         new = tokens - (_saved(cache.match(prompt)) if cache.offloads else cache.cached_tokens(prompt))
         seconds = self.ledger.latency.prefill(new, new * (tokens - new / 2))
         return seconds + self.adapters.load_seconds(prompt.adapter) if prompt.adapter else seconds
@@ -223,9 +223,7 @@ class Worker:
 
     def chunk_seconds(self, request: HasPrompt) -> float:
         budget = self.ledger.step_budget
-        return self.ledger.latency.prefill(
-            budget, budget * max(request.prompt.length + request.prompt.batched_tokens, 1)
-        )
+        return self.ledger.latency.prefill(budget, budget * max(request.prompt.total_tokens, 1))
 
     def prefix_within(self, request: HasPrompt, seconds: float) -> int:
         cached, size = self.cached_tokens(request), self.cache.state.block_size

@@ -241,11 +241,11 @@ class WorkerCache:
             return "ignored"
         if (keys := self._keys_of(event)) is None:
             return "orphaned"
-        tier = self.tiers[0]
+        tier = self.tiers[_GPU]
         # Full-report mode repeats a known chain from its root, and no removal will match the repeat.
         new = event.parent is not None or hashes[-1] not in tier.labels
         tier.store(hashes, keys, copies=new)
-        tier.trim(self.capacity_tokens // size)
+        tier.trim(self.capacity)
         if tier.held is not self.credited[0]:
             self.adopt(self.tiers, self.modelled)
         state.exact = True

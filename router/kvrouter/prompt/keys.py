@@ -69,9 +69,11 @@ class Prompt:
     # The last that was asked for, with its model and block size. Each worker's view asks again.
     _last: tuple[list[int], str, int] = field(default=([], "", 0), repr=False, compare=False)
     length: int = field(init=False)
+    total_tokens: int = field(init=False)  # with the batched ones
 
     def __post_init__(self) -> None:
         self.length = len(self.tokens) // TOKEN_BYTES
+        self.total_tokens = self.length + self.batched_tokens
 
     def token_ids(self, count: int) -> list[int]:
         return array("I", self.tokens[: count * TOKEN_BYTES]).tolist()

@@ -75,8 +75,9 @@ class Template:
         sandbox.globals["raise_exception"] = _raise_exception
         sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         self._globals = dict(sandbox.globals)
-        self._template = sandbox.from_string(loops.with_counters(sandbox.parse(text)))
-        self.wants_parts = loops_over_content(sandbox.parse(text))
+        tree = sandbox.parse(text)
+        self.wants_parts = loops_over_content(tree)  # before its loops are rewritten
+        self._template = sandbox.from_string(loops.with_counters(tree))
         self.knows_developer = '"developer"' in text or "'developer'" in text
 
     def render(self, variables: Mapping[str, object]) -> str:

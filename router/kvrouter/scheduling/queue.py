@@ -78,7 +78,7 @@ class Ticket(Struct, eq=False, weakref=True):
     prompt_tokens: int = 0
 
     def __post_init__(self) -> None:
-        self.prompt_tokens = self.prompt.length + self.prompt.batched_tokens
+        self.prompt_tokens = self.prompt.total_tokens
 
     @property
     def warmable_tokens(self) -> int:
