@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from kvrouter.errors import InputError
@@ -24,6 +25,12 @@ class Sibling:
         """Its own, and the others'."""
         paths = [f"{self.folder}/{purpose}-{number}" for number in range(self.count)]
         return paths.pop(self.number), paths
+
+    def mark_ready(self) -> None:
+        Path(self.folder, f"ready-{self.number}").touch()
+
+    def all_ready(self) -> bool:
+        return all(Path(self.folder, f"ready-{number}").exists() for number in range(self.count))
 
 
 def supervise(count: int, serve: Callable[[Sibling], None], started: Callable[[], None]) -> int:

@@ -105,7 +105,7 @@ class Router:
             lambda: admission.total.held_bytes,
         )
         self.status = status = Status(
-            settings.policy, servers, self.discovered, prompts, scheduler, gossip, redis
+            settings.policy, servers, self.discovered, prompts, scheduler, gossip, redis, sibling
         )
         proxy = Proxy(
             admission,
@@ -141,7 +141,7 @@ class Router:
         loops = [self._await_discovery(), self._watchdog.run(), self.servers.reap()]
         loops += [source.run() for source in self.discovery.sources]
         loops += self._gossip.loops() if self._gossip else []
-        loops += [self._siblings.run()] if self._siblings else []
+        loops += [self._siblings.run(), self.status.tell_siblings()] if self._siblings else []
         tasks = list(map(asyncio.create_task, loops))
         try:
             yield

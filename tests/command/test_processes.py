@@ -1,5 +1,6 @@
 """`--processes N`."""
 
+import asyncio
 import os
 import signal
 from pathlib import Path
@@ -70,3 +71,36 @@ async def test_all_stop_when_one_is_killed(stage, tmp_path, victim):
     os.kill(pids[1] if victim == "a child" else router.process.pid, signal.SIGKILL)
     assert await router.process.wait() != 0
     await until(lambda: all(map(ended, pids)))
+
+
+SECOND_FREEZES = """
+import os, signal
+from kvrouter import Policy
+forks = []
+os.register_at_fork(
+    before=lambda: forks.append(1), after_in_child=lambda: forks[1:] and signal.raise_signal(signal.SIGSTOP)
+)
+class First(Policy):
+    def choose(self, request, workers):
+        return workers[0]
+"""
+
+
+async def test_none_is_ready_until_all_are(stage, tmp_path, install):
+    install("policies", "late", "First", SECOND_FREEZES)
+    router = RouterProcess(
+        stage.stack, tmp_path, [await stage.worker()], "--processes", 2, "--policy", "late"
+    )
+    starting = asyncio.create_task(router.start())
+    await until(lambda: router.process and "Listening" in router.log and len(children(router)) == 2)
+
+    async def first_waits():
+        return "Another process is starting" in (await router.get(f"{router.operator_url}/ready")).text
+
+    try:
+        await until(first_waits)
+    finally:
+        os.kill(children(router)[1], signal.SIGCONT)
+    await starting
+    answers = [await router.get("/ready", headers={"connection": "close"}) for _ in range(20)]
+    assert {answer.status_code for answer in answers} == {200}

@@ -7,6 +7,7 @@ from kvrouter.fleet.monitor import Monitor
 from kvrouter.fleet.rank import Rank
 from kvrouter.fleet.servers import Servers
 from kvrouter.index.redis_link import RedisLink
+from kvrouter.processes import Sibling
 from kvrouter.prompt.reader import PromptReader
 from kvrouter.scheduling.gossip import Gossip
 from kvrouter.scheduling.queue import Scheduler
@@ -25,13 +26,30 @@ class Status:
         scheduler: Scheduler,
         gossip: Gossip | None,
         redis: RedisLink | None,
+        sibling: Sibling | None,
     ) -> None:
         self._policy, self._servers, self._discovered, self._prompts = policy, servers, discovered, prompts
         self._scheduler, self._gossip, self._redis = scheduler, gossip, redis
         self._started: float | None = time.monotonic()  # None once it has been ready
+        self._sibling = sibling  # None once all have been ready
         self.draining = False
 
+    async def tell_siblings(self) -> None:
+        """A client may reach any of the processes, so each must know when the others are ready."""
+        if sibling := self._sibling:
+            while self._own_reason():
+                await asyncio.sleep(0.05)
+            sibling.mark_ready()
+
     def not_ready(self) -> str | None:
+        if reason := self._own_reason():
+            return reason
+        if self._sibling and not self._sibling.all_ready():
+            return "Another process is starting."
+        self._sibling = None
+        return None
+
+    def _own_reason(self) -> str | None:
         if self.draining:
             return "The router is shutting down."
         up = [
