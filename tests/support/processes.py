@@ -13,8 +13,9 @@ from tests.support.stage import RouterClient, until
 
 
 class _Process:
-    def __init__(self, stack, folder, port, words):
+    def __init__(self, stack, folder, port, words, python_path=()):
         self._words, self._folder, self._log = words, folder, folder / f"{port}.log"
+        self._python_path = python_path
         self.url, self.process = f"http://127.0.0.1:{port}", None
         stack.push_async_callback(self.kill)
 
@@ -25,6 +26,8 @@ class _Process:
     async def start(self):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("KVROUTER_")}
         environment["TMPDIR"] = str(self._folder)  # a killed process cannot clean up
+        folders = [*self._python_path, environment.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(str(folder) for folder in folders if folder)
         with self._log.open("ab") as log:
             words = sys.executable, "-m", "kvrouter", *map(str, self._words)
             self.process = await asyncio.create_subprocess_exec(
@@ -64,11 +67,12 @@ class WorkerProcess(_Process):
 class RouterProcess(_Process, RouterClient):
     READY = "/ready"
 
-    def __init__(self, stack, folder, workers, *flags):
+    def __init__(self, stack, folder, workers, *flags, python_path=()):
+        """`python_path` has folders that are searched first: those of a plugin, or of another release."""
         port, operator = free_port(), free_port()
         fleet = ["--worker-urls", *(worker.url for worker in workers)] if workers else []
         words = ["serve", "--port", port, "--prometheus-port", operator, *fleet, *flags]
-        _Process.__init__(self, stack, folder, port, words)
+        _Process.__init__(self, stack, folder, port, words, python_path)
         RouterClient.__init__(self, (self.url, f"http://127.0.0.1:{operator}"), stack)
 
 
