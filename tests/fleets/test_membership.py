@@ -1,12 +1,20 @@
 """Workers that come and go: by the config file, by DNS and by the admin API."""
 
+import asyncio
 import json
 import signal
 import socket
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from itertools import cycle
 
 import pytest
 
 from kvrouter.discovery import dns
+from kvrouter.discovery.roster import Roster
+from kvrouter.fleet.entry import Entry
+from kvrouter.tasks import cancel_all
 from tests.support.scripted import DONE, token
 from tests.support.stage import CHAT, chat, raw_post, until
 
@@ -61,30 +69,88 @@ async def test_sighup_reloads_even_an_unchanged_file(stage, serve, processes):
     assert await router.ready()
 
 
-async def test_a_dns_name_is_all_its_addresses_and_a_failed_lookup_changes_nothing(stage, monkeypatch):
-    first = await stage.worker(host="127.0.0.2")
-    second, addresses, lookups = await stage.worker(host="127.0.0.3", port=first.port), ["127.0.0.2"], []
-    real = socket.getaddrinfo
+class Resolver:
+    """Answers for the names under .test. An answer is a list of addresses, an error code, an event
+    to wait for, or an iterator of those."""
 
-    def resolve(host, *args, **options):
-        if host != "fleet.test":
-            return real(host, *args, **options)
-        lookups.append(host)
-        if not addresses:
-            raise socket.gaierror("no answer")
-        return [each for address in addresses for each in real(address, *args, **options)]
+    def __init__(self):
+        self.answers = {}
+        self.lookups = Counter()
+        self._real = socket.getaddrinfo
 
-    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    def __call__(self, host, *args, **options):
+        if not str(host).endswith(".test"):
+            return self._real(host, *args, **options)
+        answer = self.answers[host]
+        self.lookups[host] += 1
+        if isinstance(answer, Iterator):
+            answer = next(answer)
+        if isinstance(answer, threading.Event):
+            answer.wait()
+            answer = socket.EAI_AGAIN
+        if isinstance(answer, int):
+            raise socket.gaierror(answer, "no answer")
+        return [each for address in answer for each in self._real(address, *args, **options)]
+
+    async def has_answered_often(self, host):
+        enough = self.lookups[host] + 3 * dns.DENIALS_TO_DRAIN
+        await until(lambda: self.lookups[host] > enough)
+
+
+@pytest.fixture
+def resolver(monkeypatch):
+    monkeypatch.setattr(socket, "getaddrinfo", Resolver())
     monkeypatch.setattr(dns, "RESOLVE_SECONDS", 0.02)
+    return socket.getaddrinfo
+
+
+@pytest.mark.parametrize("failure", [socket.EAI_AGAIN, socket.EAI_FAIL])
+async def test_a_dns_name_is_all_its_addresses_and_a_failed_lookup_changes_nothing(stage, resolver, failure):
+    first = await stage.worker(host="127.0.0.2")
+    second = await stage.worker(host="127.0.0.3", port=first.port)
+    resolver.answers["fleet.test"] = ["127.0.0.2"]
     router = await stage.router(worker_urls=[f"dns+http://fleet.test:{first.port}"])
-    addresses.append("127.0.0.3")
+    resolver.answers["fleet.test"] = ["127.0.0.2", "127.0.0.3"]
     await fleet_is(router, **{first.url: "colocated", second.url: "colocated"})
-    addresses.clear()
-    lookups.clear()
-    await until(lambda: len(lookups) > 3)
+    resolver.answers["fleet.test"] = failure
+    await resolver.has_answered_often("fleet.test")
     assert [worker.entry.draining for worker in router.workers] == [False, False]
-    addresses.append("127.0.0.3")
+    resolver.answers["fleet.test"] = ["127.0.0.3"]
     await fleet_is(router, **{second.url: "colocated"})
+
+
+@pytest.mark.parametrize("denial", [socket.EAI_NONAME, socket.EAI_NODATA])
+async def test_a_name_that_stays_gone_is_drained_and_one_that_flickers_is_not(
+    stage, resolver, caplog, denial
+):
+    worker = await stage.worker()
+    resolver.answers["fleet.test"] = cycle([["127.0.0.1"], denial, denial])
+    router = await stage.router(worker_urls=[f"dns+http://fleet.test:{worker.port}"])
+    await resolver.has_answered_often("fleet.test")
+    assert "drained" not in caplog.text and not router.workers[0].entry.draining
+    # A resolver's failures in between do not save it.
+    resolver.answers["fleet.test"] = cycle([denial, socket.EAI_AGAIN])
+    await fleet_is(router)
+    assert caplog.text.count("fleet.test has no address, so its workers are drained") == 1
+    resolver.answers["fleet.test"] = ["127.0.0.1"]
+    await fleet_is(router, **{worker.url: "colocated"})
+
+
+async def test_slow_names_delay_no_other_and_a_dropped_name_goes_at_once(stage, resolver):
+    stuck = threading.Event()
+    stage.stack.callback(stuck.set)
+    # More of them than asyncio's own pool ever has threads.
+    resolver.answers = {f"slow{number}.test": stuck for number in range(40)} | {"quick.test": ["127.0.0.2"]}
+    roster = Roster(lambda wanted: None)
+    source = dns.Dns(roster)
+    source.names = [Entry(f"dns+http://{host}:8000") for host in resolver.answers]
+    stage.stack.push_async_callback(cancel_all, [asyncio.create_task(source.run())])
+    await until(lambda: list(roster.wanted) == ["http://127.0.0.2:8000"])
+    resolver.answers["quick.test"] = ["127.0.0.3"]
+    await until(lambda: list(roster.wanted) == ["http://127.0.0.3:8000"])
+    source.names = source.names[:-1]
+    await until(lambda: not roster.wanted)
+    assert resolver.lookups["slow0.test"] == 1
 
 
 async def test_the_admin_api_changes_every_replica_and_outlives_them_and_a_flush(stage, serve, redis):

@@ -3,50 +3,126 @@
 import asyncio
 import logging
 import socket
+from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from msgspec import structs
 
 from kvrouter.discovery.roster import Roster
 from kvrouter.fleet.entry import Entry
+from kvrouter.prompt.pool import Pool
+from kvrouter.tasks import cancel_all
 
 log = logging.getLogger("kvrouter.discovery")
 
 RESOLVE_SECONDS = 5.0
+# A DNS server that has just started may deny a name once or twice.
+DENIALS_TO_DRAIN = 3
+# With these the resolver has answered: there is no such name (NXDOMAIN), or it has no address.
+_DENIALS = (socket.EAI_NONAME, socket.EAI_NODATA)
 
 
 class Dns:
     def __init__(self, roster: Roster) -> None:
-        self.names: list[Entry] = []
         self.loaded = asyncio.Event()
         self._roster = roster
-        self._addresses: dict[str, list[str]] = {}
-        self._failing: set[str] = set()
+        self._entries: list[Entry] = []
+        self._followed: dict[str, _Name] = {}
+        self._changed = asyncio.Event()
+
+    @property
+    def names(self) -> list[Entry]:
+        return self._entries
+
+    @names.setter
+    def names(self, entries: list[Entry]) -> None:
+        self._entries = entries
+        self._changed.set()
 
     async def run(self) -> None:
-        while True:
-            names = self.names
-            found = await asyncio.gather(*(self._resolve(entry.url) for entry in names))
-            self._addresses = {entry.url: urls for entry, urls in zip(names, found, strict=True)}
-            self._roster.list_from(
-                "dns", (structs.replace(each, url=url) for each in names for url in self._addresses[each.url])
-            )
-            self.loaded.set()
-            await asyncio.sleep(RESOLVE_SECONDS)
-
-    async def _resolve(self, url: str) -> list[str]:
-        """If it fails, the last answer stays: workers' health is known better than the resolver's."""
-        parts = urlsplit(url)
         try:
-            found = await asyncio.to_thread(socket.getaddrinfo, parts.hostname, None, type=socket.SOCK_STREAM)
+            while True:
+                self._changed.clear()
+                self._follow_names()
+                self._publish()
+                await self._changed.wait()
+        finally:
+            await cancel_all(name.task for name in self._followed.values())
+
+    def _follow_names(self) -> None:
+        urls = {entry.url for entry in self._entries}
+        for url in self._followed.keys() - urls:
+            self._followed.pop(url).task.cancel()
+        for url in urls - self._followed.keys():
+            self._followed[url] = _Name(url, self._changed.set)
+
+    def _publish(self) -> None:
+        workers = [
+            structs.replace(entry, url=url)
+            for entry in self._entries
+            for url in self._followed[entry.url].worker_urls or ()
+        ]
+        try:
+            self._roster.list_from("dns", workers)
+        except Exception:
+            # One odd error must not end discovery.
+            log.exception("The addresses could not be taken up")
+        if all(name.worker_urls is not None for name in self._followed.values()):
+            self.loaded.set()
+
+
+class _Name:
+    """Looks one name up again and again, in a thread of its own, so that a slow name delays no other."""
+
+    def __init__(self, url: str, on_change: Callable[[], None]) -> None:
+        self.worker_urls: list[str] | None = None  # None until the first lookup has ended
+        self._url = urlsplit(url)
+        self._on_change = on_change
+        self._thread: Pool[list[str]] = Pool(threads=1, max_queued=1)
+        self._denials = 0  # since it last had an address
+        self._problem = ""
+        self.task = asyncio.create_task(self._follow())
+
+    async def _follow(self) -> None:
+        try:
+            while True:
+                urls = await self._resolve()
+                if urls != self.worker_urls:
+                    self.worker_urls = urls
+                    self._on_change()
+                await asyncio.sleep(RESOLVE_SECONDS)
+        finally:
+            self._thread.close()
+
+    async def _resolve(self) -> list[str]:
+        try:
+            urls = await asyncio.wrap_future(self._thread.submit(self._look_up))
         except (OSError, UnicodeError) as error:
-            if url not in self._failing:
-                log.warning("%s does not resolve: %s", parts.hostname, error)
-            self._failing.add(url)
-            return self._addresses.get(url, [])
-        self._failing.discard(url)
+            return self._after_failure(error)
+        self._denials = 0
+        self._problem = ""
+        return urls
+
+    def _after_failure(self, error: Exception) -> list[str]:
+        if isinstance(error, socket.gaierror) and error.errno in _DENIALS:
+            self._denials += 1
+        if self._denials >= DENIALS_TO_DRAIN:
+            # Other pods inherit the addresses, and must not get the prompts.
+            self._report("has no address, so its workers are drained")
+            return []
+        # The last answer stays: workers' health is known better than the resolver's.
+        self._report(f"does not resolve: {error}")
+        return self.worker_urls or []
+
+    def _report(self, problem: str) -> None:
+        if problem != self._problem:
+            log.warning("%s %s", self._url.hostname, problem)
+        self._problem = problem
+
+    def _look_up(self) -> list[str]:
+        found = socket.getaddrinfo(self._url.hostname, None, type=socket.SOCK_STREAM)
+        hosts = {str(address[0]) for family, *_, address in found if family == socket.AF_INET}
         # A worker that has both kinds of address must not count twice.
-        hosts = {str(each[4][0]) for each in found if each[0] == socket.AF_INET} or {
-            f"[{each[4][0]}]" for each in found
-        }
-        return [f"http://{host}:{parts.port or 80}{parts.path}" for host in sorted(hosts)]
+        if not hosts:
+            hosts = {f"[{address[0]}]" for *_, address in found}
+        return [f"http://{host}:{self._url.port or 80}{self._url.path}" for host in sorted(hosts)]
