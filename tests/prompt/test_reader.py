@@ -119,7 +119,7 @@ async def test_a_failed_load_is_logged_once_and_retried_with_back_off(monkeypatc
         return Encoder()
 
     reader = await loaded(load)
-    assert reader.status() == {"m": "text: no tokenizer (OSError: the hub is down)"}
+    assert reader.status()["m"].startswith("text: no tokenizer (OSError: the hub is down;")
     for now in range(60):  # noqa: B007
         reader.prepare("m", SOURCE)
         for thread in threading.enumerate():

@@ -47,6 +47,7 @@ class Encoder:
         self.tokenizer = tokenizer
         self._chat_format = chat
         self.status = status
+        self.hub_problem = ""  # why its files are the cache's, which the hub has not confirmed
         self._reasons: set[str] = set()
         mark = tokenizer.mark_in(chat.sample()) if tokenizer and chat else None
         self._history = History(tokenizer, mark) if tokenizer and mark else None
@@ -173,10 +174,12 @@ def _generate(request: Generate) -> Prompt:
 
 def load_encoder(source: TokenizerSource) -> Encoder:
     """Blocks on the disk, and on the hub for a hub id. Raises if there is no tokenizer to be had."""
-    files = ModelFiles(source.location)
+    files = ModelFiles(source)
     tokenizer = Tokenizer(files)
     try:
-        return Encoder(tokenizer, ChatFormat(files, source))
+        encoder = Encoder(tokenizer, ChatFormat(files, source))
     except Inexact as why:
         log.warning("Chat for %s is matched as text: %s.", source.location, why)
-        return Encoder(tokenizer, status=f"text: chat only, as {why}")
+        encoder = Encoder(tokenizer, status=f"text: chat only, as {why}")
+    encoder.hub_problem = files.hub_problem
+    return encoder

@@ -6,18 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-_HUB_SECONDS = 3
-_WANTED = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-    "config.json",
-    "params.json",
-]
-
 # vLLM builds the chat prompts of these architectures in Python, and ignores any template.
 _OWN_FORMATS = ("GptOss", "DeepseekV32", "DeepseekV4", "KimiK3", "MoonshotKimia", "Inkling", "HYV4VL")
 _MISTRAL_TYPES = ("mistral", "mixtral", "ministral", "pixtral", "voxtral")
@@ -30,12 +18,13 @@ class TokenizerSource:
     location: str  # a folder or a hub id
     chat_template: str | None = None  # the template's text
     chat_template_kwargs: Mapping[str, object] = field(default_factory=dict)
+    revision: str | None = None  # of a hub id: a branch, a tag or a commit
 
 
 class ModelFiles:
-    def __init__(self, location: str) -> None:
-        self.location = location
-        self.folder = _find(location)
+    def __init__(self, source: TokenizerSource) -> None:
+        self.location = source.location
+        self.folder, self.hub_problem = _find(source)
         self.model_config = self._json("config.json")
         self.tokenizer_config = self._json("tokenizer_config.json")
         if "added_tokens_decoder" not in self.tokenizer_config:  # the older layout
@@ -80,22 +69,19 @@ def _text(path: Path) -> str:
     return path.read_text(encoding="utf-8")
 
 
-def _find(location: str) -> Path:
+def _find(source: TokenizerSource) -> tuple[Path, str]:
+    """The folder, and if the cache stands in for the hub, why."""
+    location = source.location
     if Path(location).is_dir():
-        return Path(location)
+        return Path(location), ""
     if location.startswith(("/", ".", "~")) or location.count("/") > 1:
         raise FileNotFoundError(f"{location} is not a folder on the router's machine")
 
-    import huggingface_hub as hub
-    from huggingface_hub.utils.tqdm import disable_progress_bars
+    from kvrouter.prompt import hub
 
-    disable_progress_bars()
     try:
-        # Asked first because this call takes a timeout: a silent hub must not keep cached files from use.
-        hub.model_info(location, timeout=_HUB_SECONDS)
-        return Path(hub.snapshot_download(location, allow_patterns=_WANTED))
-    except Exception:
-        cached = hub.try_to_load_from_cache(location, "tokenizer.json")
-        if isinstance(cached, str):
-            return Path(cached).parent
+        return hub.download(location, source.revision), ""
+    except hub.HubError as error:
+        if folder := hub.cached(location, source.revision, error.needed):
+            return folder, str(error)
         raise

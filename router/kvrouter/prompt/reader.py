@@ -7,6 +7,7 @@ from queue import Full
 from threading import Thread
 from time import monotonic
 
+from kvrouter.errors import InputError
 from kvrouter.prompt.body import Body
 from kvrouter.prompt.encoder import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Encoder, load_encoder
 from kvrouter.prompt.files import TokenizerSource
@@ -30,6 +31,7 @@ MAX_RETRY_SECONDS = 300.0
 # When a new model appears, those that discovery has not seen for this long are dropped.
 FORGET_SECONDS = 3600.0
 DOUBT_SECONDS = 1800.0
+MAX_CAUSE_CHARS = 400
 
 
 class _Loader:
@@ -54,10 +56,13 @@ class _Loader:
 
     def status(self) -> str:
         if self.doubted:
-            return "text: the workers compute other tokens (check --chat-template and --tokenizer)"
-        if self.encoder is not None:
-            return self.encoder.status
-        return f"text: {self.failure}" if self.failure else "loading"
+            flags = "--chat-template, --tokenizer and --tokenizer-revision"
+            return f"text: the workers compute other tokens (check {flags})"
+        if self.encoder is None:
+            return f"text: no tokenizer ({self.failure})" if self.failure else "loading"
+        if self.failure and self.encoder.status != "exact":
+            return f"{self.encoder.status} (the cache may lack a file: {self.failure})"
+        return self.encoder.status
 
     async def first_load(self, needed: bool) -> Encoder | None:
         while needed and self.loading and monotonic() < self.began + FIRST_LOAD_SECONDS:
@@ -71,21 +76,37 @@ class _Loader:
 
     def _attempt(self) -> None:
         try:
+            if self.encoder is not None:
+                # Loading the cache's files again would gain nothing, so first the hub must answer.
+                from kvrouter.prompt.hub import download
+
+                download(self.source.location, self.source.revision)
             self.encoder = self._load(self.source)
         except Exception as error:
-            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-            if not self.failure:
-                log.warning(
-                    "No tokenizer from %s (%s). Its prompts are matched as text until one loads: "
-                    "name a folder or hub id with --tokenizer.",
-                    self.source.location,
-                    cause,
-                )
-            self._next_attempt = monotonic() + self._back_off
-            self._back_off = min(2 * self._back_off, MAX_RETRY_SECONDS)
-            self.failure = f"no tokenizer ({cause})"
+            self._retry_later(_cause(error))
+            return
+        if self.encoder.hub_problem:
+            self._retry_later(self.encoder.hub_problem)
         else:
+            self.failure = ""
             log.info("Loaded the tokenizer from %s.", self.source.location)
+
+    def _retry_later(self, cause: str) -> None:
+        if cause != self.failure:
+            outcome = "Its prompts are matched as text until one loads"
+            if self.encoder is not None:
+                outcome = "The cached one is used meanwhile"
+            log.warning("No tokenizer from %s (%s). %s.", self.source.location, cause, outcome)
+        self._next_attempt = monotonic() + self._back_off
+        self._back_off = min(2 * self._back_off, MAX_RETRY_SECONDS)
+        self.failure = cause
+
+
+def _cause(error: Exception) -> str:
+    text = " ".join(str(error).split())[:MAX_CAUSE_CHARS]
+    if isinstance(error, InputError):  # it names its own remedy
+        return text
+    return f"{type(error).__name__}: {text}; name a folder or hub id with --tokenizer"
 
 
 class PromptReader:
