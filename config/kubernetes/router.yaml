@@ -1,4 +1,5 @@
 # Three routers and a Redis, in front of this namespace's pods with the label app=vllm.
+# It starts only once the Secret kvrouter exists: docs/deploying.md shows how to make it.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: kvrouter}
@@ -40,8 +41,12 @@ spec:
             - --slo-ttft-ms=3000
             - --slo-tpot-ms=50
           env:
+            - name: KVROUTER_API_KEY
+              valueFrom: {secretKeyRef: {name: kvrouter, key: api-key}}
             - name: KVROUTER_ADMIN_KEY
-              valueFrom: {secretKeyRef: {name: kvrouter, key: admin-key, optional: true}}
+              valueFrom: {secretKeyRef: {name: kvrouter, key: admin-key}}
+            - name: HF_TOKEN
+              valueFrom: {secretKeyRef: {name: kvrouter, key: hf-token, optional: true}}
           ports:
             - {name: api, containerPort: 30000}
             - {name: operator, containerPort: 29000}
@@ -95,3 +100,16 @@ spec:
   podSelector: {matchLabels: {app: kvrouter-redis}}
   ingress:
     - from: [{podSelector: {matchLabels: {app: kvrouter}}}]
+---
+# KV events carry prompts' token ids, and vLLM's own key guards neither them nor all of its API.
+# Workers reach one another on every port, since a KV transfer picks its ports as it runs.
+# Keep both app=vllm labels here equal to the router's --selector.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: kvrouter-workers}
+spec:
+  podSelector: {matchLabels: {app: vllm}}
+  ingress:
+    - from:
+        - podSelector: {matchLabels: {app: kvrouter}}
+        - podSelector: {matchLabels: {app: vllm}}

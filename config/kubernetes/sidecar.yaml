@@ -1,4 +1,5 @@
 # One 8-GPU node: vLLM with eight data-parallel ranks, and the router beside it. It needs no Redis and no rights.
+# It starts only once the Secret kvrouter exists: docs/deploying.md shows how to make it.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: vllm-node}
@@ -21,6 +22,9 @@ spec:
             - --data-parallel-size=8
             - --enable-prompt-tokens-details
             - '--kv-events-config={"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}'
+          env:
+            - name: HF_TOKEN
+              valueFrom: {secretKeyRef: {name: kvrouter, key: hf-token, optional: true}}
           resources: {limits: {nvidia.com/gpu: 8}}
           volumeMounts: [{name: shm, mountPath: /dev/shm}]
       containers:
@@ -33,6 +37,13 @@ spec:
             - --worker-urls=http://127.0.0.1:8000
             - --slo-ttft-ms=3000
             - --slo-tpot-ms=50
+          env:
+            - name: KVROUTER_API_KEY
+              valueFrom: {secretKeyRef: {name: kvrouter, key: api-key}}
+            - name: KVROUTER_ADMIN_KEY
+              valueFrom: {secretKeyRef: {name: kvrouter, key: admin-key}}
+            - name: HF_TOKEN
+              valueFrom: {secretKeyRef: {name: kvrouter, key: hf-token, optional: true}}
           ports:
             - {name: api, containerPort: 30000}
             - {name: operator, containerPort: 29000}

@@ -1,14 +1,24 @@
 """Discovery and the example manifests, on a real API server."""
 
 import asyncio
+import base64
+import json
+import os
+import re
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import trustme
 import yaml
 
 from kvrouter.discovery import kubernetes
+from kvrouter.discovery.roster import Roster
+from kvrouter.fleet.entry import Role
+from kvrouter.tasks import cancel_all
 from tests.fleets.test_membership import begins, fleet_is
+from tests.support.certificates import make_strict_the_default
 from tests.support.command import settings_from
 from tests.support.kubernetes import Cluster
 from tests.support.scripted import DONE
@@ -38,7 +48,8 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def as_the_router(cluster, monkeypatch):
-    """With the rights that the manifest gives it, and no others."""
+    """With the rights that the manifest gives it and no others, and with the image's Python's checks."""
+    make_strict_the_default(monkeypatch)
     path, token = cluster.kubeconfig("kvrouter")
     monkeypatch.setenv("KUBECONFIG", path)
     return token
@@ -86,6 +97,74 @@ def test_the_examples_run_valid_commands_with_the_least_rights(cluster, as_the_r
     own = {"authorization": f"Bearer {as_the_router}"}
     paths = PODS, "/api/v1/pods", "/api/v1/namespaces/default/secrets"
     assert [cluster.http.get(path, headers=own).status_code for path in paths] == [200, 403, 403]
+
+
+def router_container(cluster, deployment):
+    pod = cluster.stored("apps", "deployments")[deployment]["spec"]["template"]["spec"]
+    (container,) = [each for each in pod["containers"] if each["name"] == "kvrouter"]
+    return container
+
+
+def may_connect(cluster, source, target, port):
+    """What the stored policies say of two pods of this namespace, given by their labels."""
+
+    def selects(selector, labels):
+        assert set(selector) <= {"matchLabels"}
+        return selector.get("matchLabels", {}).items() <= labels.items()
+
+    def allows(rule):
+        # A peer with only a podSelector is in the policy's own namespace.
+        assert all(set(peer) == {"podSelector"} for peer in rule.get("from", ()))
+        by_peer = "from" not in rule or any(selects(peer["podSelector"], source) for peer in rule["from"])
+        return by_peer and ("ports" not in rule or any(each["port"] == port for each in rule["ports"]))
+
+    policies = [each["spec"] for each in cluster.stored("networking.k8s.io", "networkpolicies").values()]
+    assert all(policy["policyTypes"] == ["Ingress"] for policy in policies)
+    applying = [policy for policy in policies if selects(policy["podSelector"], target)]
+    return not applying or any(allows(rule) for policy in applying for rule in policy.get("ingress", ()))
+
+
+def test_only_routers_and_workers_reach_a_workers_api_and_events(cluster):
+    deployments = cluster.stored("apps", "deployments")
+    router, redis, sidecar = (
+        deployments[name]["spec"]["template"]["metadata"]["labels"]
+        for name in ("kvrouter", "kvrouter-redis", "vllm-node")
+    )
+    settings = settings_from(router_container(cluster, "kvrouter")["args"][1:])
+    worker = dict(label.split("=") for label in settings.selector)
+    stranger = {"app": "other"}
+    # The API, the events, their replay, NIXL's side channel, and a port that a transfer might pick.
+    for port in (settings.service_discovery_port, 5557, 5657, 5600, 41234):
+        assert may_connect(cluster, router, worker, port)
+        assert may_connect(cluster, worker, worker, port)
+        assert not may_connect(cluster, stranger, worker, port)
+        assert not may_connect(cluster, stranger, sidecar, port)
+    assert [may_connect(cluster, each, redis, 6379) for each in (router, worker, stranger)] == [
+        True,
+        False,
+        False,
+    ]
+    assert may_connect(cluster, stranger, router, settings.port)
+    assert may_connect(cluster, stranger, sidecar, settings.port)
+
+
+@pytest.mark.parametrize("deployment", ["kvrouter", "vllm-node"])
+def test_the_keys_come_from_a_secret_that_is_required_and_not_shipped(cluster, deployment):
+    container = router_container(cluster, deployment)
+    sources = {each["name"]: each["valueFrom"]["secretKeyRef"] for each in container["env"]}
+    assert sources["KVROUTER_API_KEY"] == {"name": "kvrouter", "key": "api-key"}
+    assert sources["KVROUTER_ADMIN_KEY"] == {"name": "kvrouter", "key": "admin-key"}
+    assert not any("key" in word for word in container["args"])
+    assert cluster.call("GET", "/api/v1/namespaces/default/secrets")["items"] == []
+
+
+def test_compose_requires_both_keys_and_publishes_only_the_router_on_loopback():
+    services = documents("docker/compose.yaml")[0]["services"]
+    router = services.pop("kvrouter")
+    required = re.findall(r"^(\w+)=\$\{\1:\?.+\}$", "\n".join(router["environment"]), re.MULTILINE)
+    assert required == ["KVROUTER_API_KEY", "KVROUTER_ADMIN_KEY"]
+    assert {port.split(":")[0] for port in router["ports"]} == {"127.0.0.1"}
+    assert not any({"ports", "network_mode"} & service.keys() for service in services.values())
 
 
 async def test_pods_join_with_their_roles_and_nodes_and_drain_when_they_terminate(stage, serve, cluster):
@@ -140,3 +219,79 @@ async def test_an_expired_watch_and_an_api_server_restart_lose_no_worker(stage, 
     run_pod(cluster, "f", third, app="z")
     await fleet_is(router, **dict.fromkeys([first.url, second.url, third.url], "colocated"))
     assert router.workers[:2] == known
+
+
+def follow(stage, label):
+    """Starts discovery alone. Returns it, and the lists of workers that it will have given."""
+    lists = []
+    pods = kubernetes.Pods(Roster(lists.append), [label], Role.COLOCATED, None, 8000)
+    stage.stack.push_async_callback(cancel_all, [asyncio.create_task(pods.run())])
+    return pods, lists
+
+
+def at(host):
+    return SimpleNamespace(host=host)
+
+
+def edit_kubeconfig(edit):
+    path = Path(os.environ["KUBECONFIG"])
+    config = json.loads(path.read_text())
+    edit(config["clusters"][0]["cluster"])
+    path.write_text(json.dumps(config))
+
+
+async def test_an_authority_inside_the_kubeconfig_is_accepted_too(stage, cluster):
+    def embed(entry):
+        authority = Path(entry.pop("certificate-authority")).read_bytes()
+        entry["certificate-authority-data"] = base64.b64encode(authority).decode()
+
+    edit_kubeconfig(embed)
+    run_pod(cluster, "embedded", at("127.0.1.1"), app="embedded")
+    pods, lists = follow(stage, "app=embedded")
+    await pods.loaded.wait()
+    assert [list(each) for each in lists] == [["http://127.0.1.1:8000"]]
+
+
+async def test_an_api_server_of_another_authority_is_refused(stage, tmp_path, caplog):
+    trustme.CA().cert_pem.write_to_path(other := str(tmp_path / "other.pem"))
+    edit_kubeconfig(lambda entry: entry.update({"certificate-authority": other}))
+    pods, lists = follow(stage, "app=x")
+    await pods.loaded.wait()
+    assert "CERTIFICATE_VERIFY_FAILED" in caplog.text and lists == []
+
+
+@pytest.mark.parametrize("written", ['"sesame\\n"', "sesame: ]"])
+async def test_a_broken_token_does_not_reach_the_log(stage, as_the_router, caplog, written):
+    path = Path(os.environ["KUBECONFIG"])
+    path.write_text(path.read_text().replace(f'"{as_the_router}"', written))
+    pods, _ = follow(stage, "app=x")
+    await pods.loaded.wait()
+    assert "check the kubeconfig" in caplog.text and "sesame" not in caplog.text
+
+
+async def test_a_burst_of_events_is_one_change_and_an_idle_event_is_none(stage, cluster, monkeypatch):
+    monkeypatch.setattr(kubernetes, "PODS_PER_PAGE", 3)
+    for number in range(10):
+        run_pod(cluster, f"burst-{number}", at(f"127.0.1.{number + 1}"), app="burst")
+    pods, lists = follow(stage, "app=burst")
+    await pods.loaded.wait()
+    cluster.call("PATCH", f"{PODS}/burst-0", {"metadata": {"annotations": {"note": "changes nothing"}}})
+    await asyncio.sleep(3 * kubernetes.BATCH_SECONDS)
+    assert [len(each) for each in lists] == [10]
+    # These calls block the loop, so their 20 events arrive together.
+    for number in range(10):
+        cluster.call("DELETE", f"{PODS}/burst-{number}", {"gracePeriodSeconds": 0})
+    await until(lambda: not lists[-1])
+    assert len(lists) < 8
+
+
+async def test_a_watch_that_falls_silent_is_replaced(stage, cluster, monkeypatch):
+    async def silent(*args, **options):
+        yield await asyncio.Future()
+
+    monkeypatch.setattr(kubernetes.AsyncClient, "watch", silent)
+    monkeypatch.setattr(kubernetes, "WATCH_SECONDS", 0.5)
+    _, lists = follow(stage, "app=silent")
+    await until(lambda: lists)
+    run_pod(cluster, "silent", at("127.0.1.1"), app="silent")
+    await until(lambda: lists[-1])

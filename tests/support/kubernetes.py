@@ -1,20 +1,22 @@
 """A real kube-apiserver and etcd on loopback. No controller or kubelet runs, so tests set pods' status."""
 
 import json
-import ssl
 import subprocess
 import time
 from contextlib import suppress
 
 import httpx
 
-from tests.support.certificates import Certificates
+from kvrouter.tls import trusting
+from tests.support.certificates import Certificates, old_authority
 from tests.support.ports import free_port
 
 
 class Cluster:
     def __init__(self, folder):
-        self._folder, self._files, self._port = folder, Certificates(folder), free_port()
+        self._folder = folder
+        self._files = Certificates(folder, old_authority())
+        self._port = free_port()
         self.etcd_url, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
         flags = {"data-dir": folder / "etcd", "listen-peer-urls": peer, "unsafe-no-fsync": "true"}
         self._etcd = self._run(
@@ -24,7 +26,7 @@ class Cluster:
         self.http = httpx.Client(
             base_url=f"https://127.0.0.1:{self._port}",
             headers={"authorization": "Bearer admin-token"},
-            verify=ssl.create_default_context(cafile=self._files.ca),
+            verify=trusting(self._files.ca),
             trust_env=False,
             timeout=30,
         )
@@ -90,6 +92,11 @@ class Cluster:
         plural = document["kind"].lower().replace("policy", "policie") + "s"
         path = f"/{'apis' if '/' in version else 'api'}/{version}/namespaces/default/{plural}"
         return self.call("POST", path, document, params={"fieldValidation": "Strict"})
+
+    def stored(self, group, plural):
+        """By name, as the API server keeps them, with its defaults filled in."""
+        items = self.call("GET", f"/apis/{group}/v1/namespaces/default/{plural}")["items"]
+        return {item["metadata"]["name"]: item for item in items}
 
     def kubeconfig(self, account):
         token = self.call(
