@@ -14,6 +14,18 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations: {summary: Over 1% of requests end in a server error.}
+      # Every router has the first series. It has none of the second when discovery lists no worker.
+      - alert: KvrouterNoWorkers
+        expr: kvrouter_waiting_requests unless on (job, instance) kvrouter_worker_up == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} has no worker that takes requests, and answers 503."}
+      # Without metrics no other rule can fire.
+      - alert: KvrouterNotScraped
+        expr: absent(kvrouter_waiting_requests)
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "No router is scraped. They are down, or Prometheus does not send the admin key."}
       - alert: KvrouterWorkerDown
         expr: max by (worker) (kvrouter_worker_up) == 0
         for: 5m

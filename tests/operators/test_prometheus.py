@@ -20,35 +20,50 @@ ROOT = Path(__file__).parents[2]
 RULES = ROOT / "config/monitoring/alerts.yaml"
 
 
-async def test_every_query_has_data_and_faults_raise_their_alerts(
-    stage, serve, fleet, split, redis, tmp_path
-):
-    router, address = await serve([], *split), f"127.0.0.1:{free_port()}"
-    scrape = {"job_name": "r", "static_configs": [{"targets": [router.operator_url[7:]]}]}
+async def start_prometheus(stage, folder, scrape):
+    """Returns a function that gives a query's series."""
+    address = f"127.0.0.1:{free_port()}"
     timing = {"scrape_interval": "500ms", "evaluation_interval": "500ms"}
-    (config := tmp_path / "p.yaml").write_text(
-        json.dumps({"global": timing, "rule_files": [str(RULES)], "scrape_configs": [scrape]})
-    )
+    config = folder / "p.yaml"
+    config.write_text(json.dumps({"global": timing, "rule_files": [str(RULES)], "scrape_configs": [scrape]}))
     flags = (
         f"--config.file={config}",
-        f"--storage.tsdb.path={tmp_path}/data",
+        f"--storage.tsdb.path={folder}/data",
         f"--web.listen-address={address}",
     )
     server = await asyncio.create_subprocess_exec("prometheus", *flags, stderr=subprocess.DEVNULL)
     stage.stack.push_async_callback(server.wait)
     stage.stack.callback(server.kill)
+    http = await stage.stack.enter_async_context(httpx.AsyncClient(trust_env=False))
 
-    async def ask(query):
-        await router.post(CHAT, json=request_and_answer(list(WORD_IDS[:200]), 5, stream=True)[0])
+    async def series(query):
         with suppress(httpx.TransportError, json.JSONDecodeError):
-            reply = (await router.get(f"http://{address}/api/v1/query", params={"query": query})).json()
+            reply = (await http.get(f"http://{address}/api/v1/query", params={"query": query})).json()
             assert reply["status"] == "success", reply
             return [each for each in reply["data"]["result"] if math.isfinite(float(each["value"][1]))]
         return await asyncio.sleep(0.1, [])
 
+    return series
+
+
+def target(router):
+    return router.operator_url.removeprefix("http://")
+
+
+async def test_every_query_has_data_and_faults_raise_their_alerts(
+    stage, serve, fleet, split, redis, tmp_path
+):
+    router = await serve([], *split)
+    scrape = {"job_name": "r", "static_configs": [{"targets": [target(router)]}]}
+    series = await start_prometheus(stage, tmp_path, scrape)
+
+    async def ask(query):
+        await router.post(CHAT, json=request_and_answer(list(WORD_IDS[:200]), 5, stream=True)[0])
+        return await series(query)
+
     panels = json.loads((ROOT / "config/monitoring/grafana.json").read_text())["panels"]
     queries = [
-        target["expr"].replace("$__rate_interval", "1m") for panel in panels for target in panel["targets"]
+        each["expr"].replace("$__rate_interval", "1m") for panel in panels for each in panel["targets"]
     ]
     queries += re.findall(
         r"^\| \w+ \| `(\w+\(.*\))` \|", (ROOT / "docs/deploying.md").read_text(), re.MULTILINE
@@ -67,6 +82,41 @@ async def test_every_query_has_data_and_faults_raise_their_alerts(
 
     async def all_raised():
         raised = {each["metric"]["alertname"][8:] for each in await ask("ALERTS")}
-        return raised == {"MissesItsSlo", "FailsRequests", "WorkerDown", "RedisDown"}
+        return raised == {"MissesItsSlo", "FailsRequests", "NoWorkers", "WorkerDown", "RedisDown"}
 
     await until(all_raised, 40)
+
+
+async def test_the_documented_job_scrapes_with_the_key_and_a_router_with_no_workers_alerts(stage, tmp_path):
+    worker = await stage.worker()
+    served = await stage.router(worker, admin_key="sesame-0123456789")
+    emptied = await stage.router(worker, admin_key="sesame-0123456789")
+    (example,) = re.findall(r"```yml\n(.*?)```", (ROOT / "docs/deploying.md").read_text(), re.DOTALL)
+    (scrape,) = yaml.safe_load(example)["scrape_configs"]
+    key_file = tmp_path / "admin-key"
+    scrape["authorization"]["credentials_file"] = str(key_file)
+    # These labels stand in for Kubernetes' discovery.
+    pod = {"namespace": "default", "pod_container_name": "kvrouter", "pod_container_port_name": "operator"}
+    labels = {f"__meta_kubernetes_{name}": value for name, value in pod.items()}
+    del scrape["kubernetes_sd_configs"]
+    scrape["static_configs"] = [{"targets": [target(served), target(emptied)], "labels": labels}]
+    series = await start_prometheus(stage, tmp_path, scrape)
+
+    async def alerts_become(*expected):
+        async def reached():
+            await asyncio.sleep(0.1)
+            raised = [each["metric"] for each in await series("ALERTS")]
+            return [(each["alertname"], each.get("instance")) for each in raised] == list(expected)
+
+        await until(reached, 40)
+
+    await alerts_become(("KvrouterNotScraped", None))
+    key_file.write_text("sesame-0123456789")
+    await alerts_become()
+    emptied.inner.discovery.roster.list_from("config", [])
+
+    async def has_no_series():
+        return not await series(f'kvrouter_worker_up{{instance="{target(emptied)}"}}')
+
+    await until(has_no_series)
+    await alerts_become(("KvrouterNoWorkers", target(emptied)))
