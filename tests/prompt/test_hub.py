@@ -5,6 +5,7 @@ import threading
 from pathlib import Path
 
 import pytest
+from huggingface_hub import file_download, hf_api
 
 from kvrouter.prompt import reader as reader_module
 from kvrouter.prompt.encoder import CHAT, load_encoder
@@ -44,7 +45,9 @@ def hub(files, tmp_path, monkeypatch):
         monkeypatch.setattr(f"huggingface_hub.constants.{name.replace('HF_ENDPOINT', 'ENDPOINT')}", value)
     template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
     monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", hub.url)
+    # Older versions of the library keep a copy.
+    monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+    monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
         monkeypatch.delenv(name, raising=False)
@@ -164,6 +167,7 @@ def test_a_wrong_revision_is_named_and_main_does_not_stand_in(hub, caplog):
     [
         ("gated", "", "is gated"),
         ("gated", "hf_wrong_secret", "is gated"),
+        ("scoped", "hf_wrong_secret", "status 403"),
         ("private", "", "is private"),
         ("private", "hf_wrong_secret", "is private"),
         ("private", "hf_right_secret\u200b", "cannot stand in a header"),

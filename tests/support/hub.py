@@ -17,7 +17,7 @@ class Hub(ThreadingHTTPServer):
         self.cut_short = set()  # the files of which only half arrives
         self.downloads = []
         self.away = False
-        self.access = "open"  # or "gated" or "private"
+        self.access = "open"  # or "gated", "private", or "scoped": gated, for a token with too few rights
         self.token = "hf_right_secret"
         Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -40,6 +40,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._refuse(401, "RepoNotFound")
         if hub.access == "gated" and is_file and not allowed:
             return self._refuse(401, "GatedRepo")
+        if hub.access == "scoped" and is_file and not allowed:
+            return self._refuse(403, "")
         # What follows the model is /resolve/REVISION/FILE, /revision/REVISION, or nothing.
         _, _, revision, *name = (path.partition(MODEL)[2] or "/revision/main").split("/")
         commit = hub.revisions.get(revision)
@@ -55,11 +57,12 @@ class _Handler(BaseHTTPRequestHandler):
     def _file(self, commit, name):
         content = self.server.commits[commit][name]
         headers = {"x-repo-commit": commit, "etag": hashlib.sha1(content).hexdigest()}
+        start = int(self.headers.get("range", "0").removeprefix("bytes=").removesuffix("-"))
         if self.command == "GET":
             self.server.downloads.append(name)
             if name in self.server.cut_short:
                 content = content[: len(content) // 2]
-        self._reply(200, content, headers)
+        self._reply(206 if start else 200, content[start:], headers)
 
     def _refuse(self, status, code):
         # As a careless proxy might, it quotes the caller's credentials.

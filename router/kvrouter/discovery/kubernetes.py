@@ -92,7 +92,7 @@ class Pods:
                 await asyncio.sleep(RETRY_SECONDS)
 
     def _report(self, error: Exception) -> None:
-        detail = "check the kubeconfig and its credentials"
+        detail = "its text could quote a credential; if this lasts, check the kubeconfig"
         if isinstance(error, _QUOTABLE_ERRORS):
             detail = str(error) or "the API server does not answer"
         problem = f"{type(error).__name__}: {detail}"

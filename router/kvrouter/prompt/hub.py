@@ -70,7 +70,10 @@ def cached(model: str, revision: str | None, needed: Sequence[str]) -> Path | No
     return None
 
 
-def _explain(error: Exception, model: str, revision: str | None) -> str:
+def _explain(error: BaseException, model: str, revision: str | None) -> str:
+    # It says only that the cache has no stand-in for a file that could not be fetched.
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
     if isinstance(error, errors.GatedRepoError):
         return f"{model} is gated; set HF_TOKEN to the token of an account that has been given access"
     if isinstance(error, errors.RevisionNotFoundError):
@@ -80,7 +83,7 @@ def _explain(error: Exception, model: str, revision: str | None) -> str:
             f"{model} is private, or not on the hub; "
             "set HF_TOKEN to a token that can read it, or name a folder or hub id with --tokenizer"
         )
-    if isinstance(error, errors.HfHubHTTPError):
+    if isinstance(error, errors.HfHubHTTPError) and error.response is not None:
         status = error.response.status_code
         if status in (401, 403):
             return (

@@ -92,7 +92,8 @@ class _Loader:
             log.info("Loaded the tokenizer from %s.", self.source.location)
 
     def _retry_later(self, cause: str) -> None:
-        if cause != self.failure:
+        # What follows a colon is a library's detail, which may differ at each attempt.
+        if cause.partition(":")[0] != self.failure.partition(":")[0]:
             outcome = "Its prompts are matched as text until one loads"
             if self.encoder is not None:
                 outcome = "The cached one is used meanwhile"
