@@ -177,7 +177,7 @@ async def stream_request(
         reader.end(OUT_OF_SOCKETS if exhausted else type(error).__name__)
 
     usage = reader.usage
-    cached = (usage.prompt_tokens_details or _PromptDetails()).cached_tokens or 0
+    cached = (usage.prompt_tokens_details or _PromptDetails()).cached_tokens
     output = usage.completion_tokens or len(reader.times)
     outcome = Outcome(arrival, tuple(reader.times), usage.prompt_tokens, cached, output, reader.error)
     return outcome, "".join(reader.pieces) or reader.explanation.decode(errors="replace")

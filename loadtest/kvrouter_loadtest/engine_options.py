@@ -1,7 +1,6 @@
 """The flags that describe an emulated or simulated worker."""
 
 import argparse
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -66,8 +65,6 @@ def _measured(args: argparse.Namespace) -> EngineConfig:
     if args.model or args.gpu or args.tensor_parallel_size:
         raise InputError("--profile takes the place of --model, --gpu and --tensor-parallel-size")
     profile = read_profile(args.profile)
-    if profile.kv_bytes_per_token is None:
-        print(f"{args.profile} has no kv_bytes_per_token, so KV transfers will seem free.", file=sys.stderr)
     return replace(profile.engine(), gpu=replace(H100, name="calibrated device"))
 
 

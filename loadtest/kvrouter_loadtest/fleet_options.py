@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from kvrouter_loadtest.engine_options import add_engine_options, engine_from
-from kvrouter_loadtest.options import count, positive
+from kvrouter_loadtest.options import count, gbps
 
 if TYPE_CHECKING:
     from kvrouter_loadtest.simulator import Fleet
@@ -22,7 +22,7 @@ def add_fleet_options(parser: argparse.ArgumentParser) -> "argparse._ArgumentGro
     group.add_argument("--gpus-per-node", type=count, default=8, metavar="N", help="(default: 8)")
     for flag, default, text in (("--gbps", 400, "between nodes"), ("--node-gbps", 3600, "within a node")):
         text = f"link speed {text} (default: {default})"
-        group.add_argument(flag, type=positive, default=default, metavar="GBPS", help=text)
+        group.add_argument(flag, type=gbps, default=default, metavar="GBPS", help=text)
     return group
 
 

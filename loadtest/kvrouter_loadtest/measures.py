@@ -17,7 +17,8 @@ class Outcome:
     # When each piece of the answer came. A piece may hold several tokens.
     token_times: Sequence[float] = ()
     prompt_tokens: int = 0
-    cached_tokens: int = 0
+    # None if the endpoint did not say.
+    cached_tokens: int | None = 0
     output_tokens: int = 0
     # Why it failed or was refused.
     error: str | None = None
@@ -93,12 +94,20 @@ class Summary:
     goodput: float
     requests_per_second: float
     output_tokens_per_second: float
-    # The share of prompt tokens that came from a cache.
+    # The share of prompt tokens that came from a cache. NaN if the endpoint never said.
     hit_rate: float
     ttft: Spread
     itl: Spread
     tpot: Spread
     latency: Spread
+
+
+def _hit_rate(served: Sequence[Outcome]) -> float:
+    # Some endpoints leave the figure out only when it is 0.
+    if served and all(outcome.cached_tokens is None for outcome in served):
+        return math.nan
+    cached_tokens = sum(outcome.cached_tokens or 0 for outcome in served)
+    return cached_tokens / max(sum(outcome.prompt_tokens for outcome in served), 1)
 
 
 def summarize(outcomes: Collection[Outcome], slo: Slo, duration: float | None = None) -> Summary:
@@ -108,7 +117,6 @@ def summarize(outcomes: Collection[Outcome], slo: Slo, duration: float | None = 
         end = max((outcome.token_times[-1] for outcome in served), default=math.inf)
         duration = end - min((outcome.arrival for outcome in outcomes), default=0)
     good = len(list(filter(slo.met_by, served)))
-    prompt_tokens = sum(outcome.prompt_tokens for outcome in served)
     return Summary(
         offered=len(outcomes),
         failed=len(outcomes) - len(served),
@@ -116,7 +124,7 @@ def summarize(outcomes: Collection[Outcome], slo: Slo, duration: float | None = 
         goodput=good / duration,
         requests_per_second=len(served) / duration,
         output_tokens_per_second=sum(outcome.output_tokens for outcome in served) / duration,
-        hit_rate=sum(outcome.cached_tokens for outcome in served) / max(prompt_tokens, 1),
+        hit_rate=_hit_rate(served),
         ttft=Spread.of([outcome.ttft for outcome in served]),
         itl=Spread.of(np.concatenate([[], *(outcome.itls for outcome in served)])),
         tpot=Spread.of([outcome.tpot for outcome in served if outcome.output_tokens > 1]),

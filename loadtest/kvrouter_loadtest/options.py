@@ -2,20 +2,47 @@
 
 import argparse
 import math
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from kvrouter.errors import InputError
+from kvrouter_loadtest.output_file import Kind, OutputFile
 
 if TYPE_CHECKING:
     from kvrouter_loadtest.measures import Slo
 
+# How every report opens. Users keep reports, so a new opening must be accepted beside this one.
+_REPORT_OPENING = re.compile(
+    rb'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" [^>]*>'
+    rb"<title>[^<]*</title><style>\s*body \{ font: 15px/1\.5 system-ui, sans-serif; color: #1f2933;"
+)
+REPORT = Kind("a kvrouter report", lambda head: bool(_REPORT_OPENING.match(head)))
 
-def positive(text: str) -> float:
-    try:
-        if 0 < (number := float(text)) < math.inf:
-            return number
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+
+def between(least: float, most: float) -> Callable[[str], float]:
+    """A flag's type. Its limits are far beyond real use, and keep a slip from hanging a command."""
+
+    def number(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not value > 0:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+        if not least <= value <= most:
+            raise argparse.ArgumentTypeError(f"{text!r} is outside the limits of {least:g} to {most:,.0f}")
+        return value
+
+    return number
+
+
+positive = between(1e-9, 1e12)
+rate = between(0.001, 1e6)
+seconds = between(0.001, 1e9)
+gbps = between(0.01, 1e6)
+MAX_RATES = 100
 
 
 def count(text: str) -> int:
@@ -34,7 +61,10 @@ def share(text: str) -> float:
 
 
 def rates(text: str) -> list[float]:
-    return [positive(word) for word in text.split(",")]
+    words = text.split(",")
+    if len(words) > MAX_RATES:
+        raise argparse.ArgumentTypeError(f"a sweep has at most {MAX_RATES} rates")
+    return [rate(word) for word in words]
 
 
 def add_slo_options(parser: argparse.ArgumentParser) -> None:
@@ -78,14 +108,19 @@ def add_output_options(parser: argparse.ArgumentParser, *, report: bool = True) 
     group.add_argument("--json", action="store_true", help="print JSON instead of tables")
     if report:
         group.add_argument(
-            "--report", type=new_file, metavar="FILE.html", help="also write a page with plots"
+            "--report", type=output_file(REPORT), metavar="FILE.html", help="also write a page with plots"
         )
 
 
-def new_file(text: str) -> Path:
-    """Checked before the work, whose result would otherwise be lost."""
-    path = Path(text)
-    if path.is_dir() or not path.parent.is_dir():
-        cause = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
-        raise argparse.ArgumentTypeError(f"cannot write {path}: {cause}")
-    return path
+def output_file(kind: Kind) -> Callable[[str], OutputFile]:
+    """A flag's type, so that the file is checked before any work starts."""
+
+    def checked(text: str) -> OutputFile:
+        file = OutputFile(Path(text), kind)
+        try:
+            file.check()
+        except InputError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+        return file
+
+    return checked

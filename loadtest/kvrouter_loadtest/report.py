@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Sequence
 from html import escape
 from itertools import groupby
-from pathlib import Path
 
 from matplotlib import style
 from matplotlib.axes import Axes
@@ -15,7 +14,6 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
-from kvrouter.errors import InputError
 from kvrouter_loadtest.output import Part, Plot
 
 _STYLE = """
@@ -56,7 +54,7 @@ _PLOT_STYLE = {
 }
 
 
-def write_report(path: Path, title: str, parts: Sequence[Part]) -> None:
+def render_report(title: str, parts: Sequence[Part]) -> bytes:
     body = []
     for kind, alike in groupby(parts, type):
         html = "\n".join(map(_html, alike))
@@ -66,10 +64,7 @@ def write_report(path: Path, title: str, parts: Sequence[Part]) -> None:
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>{escape(title)}</title><style>{_STYLE}</style><h1>{escape(title)}</h1>{''.join(body)}</html>"
     )
-    try:
-        path.write_text(page, encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    return page.encode(errors="replace")
 
 
 def _html(part: Part) -> str:

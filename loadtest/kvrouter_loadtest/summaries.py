@@ -1,5 +1,6 @@
 """How the lab's commands show the summaries of runs."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 from kvrouter_loadtest.measures import Summary
@@ -12,7 +13,7 @@ _ROWS: dict[str, Callable[[Summary], str]] = {
     "Goodput, req/s": lambda run: f"{run.goodput:.2f}",
     "Served, req/s": lambda run: f"{run.requests_per_second:.2f}",
     "Output tokens/s": lambda run: f"{run.output_tokens_per_second:,.0f}",
-    "Cache hit rate": lambda run: f"{run.hit_rate:.1%}",
+    "Cache hit rate": lambda run: "-" if math.isnan(run.hit_rate) else f"{run.hit_rate:.1%}",
     "TTFT, median": lambda run: milliseconds(run.ttft.p50),
     "TTFT, p90": lambda run: milliseconds(run.ttft.p90),
     "TTFT, p99": lambda run: milliseconds(run.ttft.p99),

@@ -83,6 +83,18 @@ def test_a_single_request_has_no_rate_and_no_reuse(tmp_path):
     assert (result.returncode, found["ideal_hit_rate"], found["hit_rate_by_cache_size"]) == (0, 0, [])
 
 
+@pytest.mark.parametrize("words", [["analyze"], ["simulate", "--trace"]])
+def test_a_gap_is_told_in_every_output(tmp_path, words):
+    line = '{"timestamp":0,"input_length":9,"output_length":1,"hash_ids":[1],"lost_requests":63}'
+    (path := tmp_path / "t").write_text(line)
+    page = tmp_path / "page.html"
+    command = [sys.executable, "-m", "kvrouter", *words, path, "--json", "--report", page]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "63 request(s) are missing" in result.stderr and "63 request(s) are missing" in page.read_text()
+    found = json.loads(result.stdout)
+    assert found.get("lost_requests") == 63 or "63 request(s)" in found["warnings"][0]
+
+
 def test_a_bad_line_ends_the_command(tmp_path):
     result = analyze(write(tmp_path / "t", (0, 1, 1, [1]), (0, "many", 1, [1])))
     assert (result.returncode, result.stdout) == (2, "") and "line 2" in result.stderr

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import math
 import resource
 import signal
 import socket
@@ -90,6 +91,7 @@ async def test_it_adapts_to_a_strict_endpoint_over_tls(tmp_path, monkeypatch, re
     assert (len(first.split()), len(second.split()), second.startswith(first)) == (64, 128, True)
     assert (result.endpoint.model, result.runs[0].summary.failed) == ("hosted", 0)
     assert all(words in " ".join(result.warnings) for words in ("go as chat", "ignore_eos", "only 12%"))
+    assert math.isnan(result.runs[0].summary.hit_rate) and "hit rate is unknown" in result.warnings[-1]
 
 
 async def test_refusals_are_misses_with_a_cause():

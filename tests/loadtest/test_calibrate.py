@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import json
 
+import httpx
 import pytest
 
 from kvrouter.errors import InputError
@@ -16,6 +17,7 @@ from kvrouter_loadtest.commands.calibrate import configure
 from kvrouter_loadtest.emulator import emulated_fleet
 from kvrouter_loadtest.engine import GPUS, MODELS, EngineConfig
 from kvrouter_loadtest.engine_options import add_engine_options, engine_from
+from tests.support.command import kvrouter
 
 PROFILE = {
     "version": 1,
@@ -99,10 +101,9 @@ async def test_calibrating_an_emulated_worker(tmp_path, capsys):
     result = json.loads(capsys.readouterr().out)
     assert result["profile"] == json.loads(path.read_text())
     assert {probe["name"].split()[0] for probe in result["probes"]} == {"Prefill", "Decode"}
-    assert "transfers will seem free" in result["warnings"][0]
+    assert "cannot be used for splits" in result["warnings"][0]
     config = engine_from(parse(add_engine_options, "--profile", path))
     assert (config.block_size, config.num_blocks, config.max_num_batched_tokens) == (16, 255, 8192)
-    assert "transfers will seem free" in capsys.readouterr().err
 
 
 async def test_the_check_sees_an_emulated_workers_hits():
@@ -135,6 +136,37 @@ def test_a_profile_sets_the_engines_times_and_flags_override_it(tmp_path):
     assert (config.model.hub_id, config.tensor_parallel_size, config.num_blocks) == ("org/model", 2, 500)
     (outcome,) = on_model(config, [call(0, 1000, 5)])
     assert (outcome.ttft, outcome.tpot) == pytest.approx((1.024, 0.013))
+
+
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [
+        ("simulate --prefill 1 --decode 1", 2),
+        ("simulate --any 2", 2),
+        ("simulate --any 1 --decode 1 --search", 2),
+        ("plan", 2),
+        ("simulate --workers 2", 0),
+    ],
+)
+async def test_a_split_needs_the_size_of_the_kv(tmp_path, words, status):
+    (path := tmp_path / "p.json").write_text(json.dumps(PROFILE | {"kv_bytes_per_token": None}))
+    flags = "--profile", path, "--workload", "random", "--duration", 1
+    async with kvrouter(*words.split(), *flags) as process:
+        _, errors = await process.communicate()
+    assert process.returncode == status
+    assert (b"splits cannot be judged" in errors) == bool(status)
+
+
+async def test_an_emulated_worker_with_no_kv_size_serves_all_but_splits(tmp_path):
+    (path := tmp_path / "p.json").write_text(json.dumps(PROFILE | {"kv_bytes_per_token": None}))
+    config = engine_from(parse(add_engine_options, "--profile", path))
+    body = {"model": "emulated", "prompt": [1000], "max_tokens": 1}
+    async with emulated_fleet(1, config, events=None) as fleet, httpx.AsyncClient(trust_env=False) as http:
+        url = f"{fleet.urls[0]}/v1/completions"
+        whole = await http.post(url, json=body)
+        split = await http.post(url, json=body | {"kv_transfer_params": {"do_remote_decode": True}})
+    assert (whole.status_code, split.status_code) == (200, 400)
+    assert "splits cannot be judged" in split.text
 
 
 @pytest.mark.parametrize(

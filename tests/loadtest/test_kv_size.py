@@ -100,7 +100,7 @@ def test_recurrent_layers_keep_no_kv(size):
     ("flags", "config", "cause"),
     [
         (("--layers", 32), None, "--kv-heads --head-dim"),
-        ((*LLAMA_FLAGS, "--tokens", "1e300"), None, "at most"),
+        ((*LLAMA_FLAGS, "--tokens", "1e10"), None, "at most"),
         ((), b"{", "not JSON"),
         ((), [], "JSON object"),
         ((), {}, "has no num_hidden_layers"),

@@ -52,6 +52,10 @@ def test_simulate_finds_the_highest_rate():
         ("simulate --vllm-pd-disaggregation", "needs --prefill and --decode"),
         ("simulate --strict", "--strict needs --search"),
         ("simulate --rate 1,fast", "'fast' is not a number"),
+        ("simulate --rate 1e-9", "outside the limits"),
+        ("simulate --gbps 1e-9", "outside the limits"),
+        ("simulate --workers 5000", "over 1024"),
+        ("simulate --workload random --input-length 16000000 --rate 1000", "over the limit"),
         ("simulate --report /no/such/page.html", "there is no folder"),
         ("plan --gpus 3 --tensor-parallel-size 2", "multiple of 2"),
         ("plan --workload random --input-length 200000", "longer than the model's context"),
@@ -105,7 +109,9 @@ def test_the_printed_commands_are_ones_that_the_shell_and_the_router_accept():
 
 def test_the_goodput_benchmark_runs_and_resumes(tmp_path):
     request = {"input_length": 40 * 512, "output_length": 20}
-    lines = [{"timestamp": n, "hash_ids": list(range(40 * n, 40 * n + 40)), **request} for n in range(60)]
+    lines = [
+        {"timestamp": 1000 * n, "hash_ids": list(range(40 * n, 40 * n + 40)), **request} for n in range(60)
+    ]
     for name in TRACES.values():
         (tmp_path / name).write_text("\n".join(map(json.dumps, lines)))
     flags = f"{tmp_path} --only 'conversation, A, 2 workers' --resume {tmp_path}/results.jsonl"

@@ -9,10 +9,13 @@ from kvrouter_loadtest.trace import read_trace
 from kvrouter_loadtest.workload import Session, Turn
 from kvrouter_loadtest.workload_options import add_workload_options, workload_from
 
+EPOCH = 1_760_000_000_000
+RECORDED = '{"timestamp":15,"input_length":600,"output_length":5,"hash_ids":[10,20],"status":429}'
+
 
 def line(timestamp=0, input_length=600, hash_ids=(1, 2), **fields):
     request = {"timestamp": timestamp, "input_length": input_length, "output_length": 5, "hash_ids": hash_ids}
-    return json.dumps(request | fields)
+    return json.dumps(request | fields, ensure_ascii=False)
 
 
 @pytest.fixture
@@ -50,7 +53,9 @@ def test_a_file_reads_the_same_however_it_was_saved(trace, encoding, ending):
 @pytest.mark.parametrize(
     ("bad", "cause"),
     [
-        (line()[:-5], "truncated"),
+        ('{"note": ' + "[" * 100_000, "nested too deeply"),
+        (line(session="\ufffd"), "not UTF-8"),
+        (line(input_length=2**24 + 1), "<= 16777216"),
         ("timestamp,input_length", "one JSON object on each line"),
         ("[1]", "Expected `object`"),
         ('{"timestamp": 0}', "input_length"),
@@ -61,10 +66,66 @@ def test_a_file_reads_the_same_however_it_was_saved(trace, encoding, ending):
         (line(hash_ids=[1, None]), r"hash_ids\[1\]"),
         (line(hash_ids=[1, 2, 3]), "600 tokens need 2 hash_ids in blocks of 512, not 3$"),
     ],
+    ids=lambda value: value[:30],
 )
 def test_a_bad_line_is_named_by_its_number(trace, bad, cause):
     with pytest.raises(InputError, match=f"line 3: .*{cause}"):
         read_trace(trace(line(input_length=1024), "", bad, line()))
+
+
+def test_a_line_has_a_limit(trace, monkeypatch):
+    monkeypatch.setattr("kvrouter_loadtest.trace.MAX_LINE_CHARACTERS", 200)
+    with pytest.raises(InputError, match="line 2: it is over the limit of 200 characters"):
+        read_trace(trace(line(), line(note="x" * 200)))
+
+
+@pytest.mark.parametrize("after", ["", "\n" + RECORDED, RECORDED], ids=["at the end", "inside", "glued"])
+def test_a_line_torn_at_any_byte_is_skipped_with_a_warning(trace, capsys, after):
+    for size in range(1, len(RECORDED)):
+        found = read_trace(trace(RECORDED, RECORDED[:size] + after))
+        assert (len(found.requests), found.lost_requests) == (2 if after else 1, 1), size
+        assert "torn line(s), cut short while being written: line 2." in capsys.readouterr().err
+
+
+def test_a_file_that_is_cut_throughout_is_refused(trace):
+    with pytest.raises(InputError, match="line 2: it is truncated; 11 such lines"):
+        read_trace(trace(line(), *[line()[:-5]] * 11))
+
+
+@pytest.mark.parametrize(
+    ("times", "stray"),
+    [
+        ([EPOCH, EPOCH + 1000, 0, EPOCH + 2000], 3),
+        ([0, EPOCH, 1000, 2000], 2),
+        ([EPOCH, EPOCH // 1000, EPOCH + 1000], 2),
+        ([0, 300_000, 600_000_000, 600_000], 3),
+    ],
+)
+def test_an_outlying_timestamp_is_named(trace, times, stray):
+    with pytest.raises(InputError, match=f"line {stray}: its timestamp, {times[stray - 1]} ms, is .* days"):
+        read_trace(trace(*map(line, times)))
+
+
+def test_nights_and_weekends_are_no_outliers(trace):
+    hours = [0, 72, 72.1, 72.2, 96, 300]
+    assert len(read_trace(trace(*(line(round(3_600_000 * hour)) for hour in hours))).requests) == 6
+
+
+@pytest.mark.parametrize(
+    ("unit", "first", "step"),
+    [("s", 0, 0.5), ("s", 0, 2), ("s", EPOCH // 1000, 60), ("us", 0, 500_000), ("ns", EPOCH * 10**6, 10**9)],
+)
+def test_an_unclear_time_unit_is_asked_for(trace, unit, first, step):
+    path = trace(*(line(first + n * step, 5120, list(range(10))) for n in range(101)))
+    with pytest.raises(InputError, match="unit of its timestamps is unclear"):
+        chosen("--trace", path)
+    seconds = 100 * step / {"s": 1, "us": 1e6, "ns": 1e9}[unit]
+    assert chosen("--trace", path, "--trace-time-unit", unit).sessions[-1].start == pytest.approx(seconds)
+
+
+def test_a_recording_is_in_milliseconds_however_busy(trace):
+    path = trace(*(line(n, 5120, [2**47 + n] * 10) for n in range(101)))
+    assert chosen("--trace", path).sessions[-1].start == 0.1
 
 
 def test_a_missing_or_empty_file_is_named(trace, tmp_path):

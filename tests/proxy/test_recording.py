@@ -3,19 +3,20 @@
 import asyncio
 import json
 import os
-import resource
 import subprocess
 import sys
 
 import pytest
 
 from kvrouter.errors import InputError
-from kvrouter.telemetry import trace_file
-from kvrouter.telemetry.recorder import Tally
+from kvrouter.telemetry import appender
+from kvrouter.telemetry.recorder import Recorder, Tally
+from kvrouter.telemetry.trace_file import open_trace
 from kvrouter_loadtest.trace import read_trace
 from tests.support.scripted import DONE, event, token
 from tests.support.stage import CHAT, COMPLETIONS, chat, ids, until
 
+LINE = b'{"timestamp":90000,"input_length":600,"output_length":5,"hash_ids":[10,20]}\n'
 ROLE = b'data: {"choices":[{"delta":{"role":"assistant","content":""}}]}\n\n'
 
 
@@ -146,7 +147,7 @@ async def test_a_running_recording_can_be_analyzed(stage, path):
 
 
 async def test_a_stuck_disk_holds_up_no_request(stage, path, caplog, monkeypatch):
-    monkeypatch.setattr(trace_file, "MAX_BUFFERED_BYTES", 1000)
+    monkeypatch.setattr(appender, "MAX_BUFFERED_BYTES", 1000)
     os.mkfifo(path)
     with open(os.open(path, os.O_RDWR | os.O_NONBLOCK), "r+b", buffering=0) as pipe:
         while pipe.write(b"\n" * 4096):
@@ -156,22 +157,91 @@ async def test_a_stuck_disk_holds_up_no_request(stage, path, caplog, monkeypatch
         assert caplog.text.count("the disk is too slow") == 1
         written = pipe.read(1 << 20)
         await router.stop()
-        assert 0 < len((written + (pipe.read(1 << 20) or b"")).strip()) <= 1000
+        kept = [json.loads(line) for line in (written + (pipe.read(1 << 20) or b"")).split()]
+        assert 0 < len(kept) < 30
 
 
-def test_a_full_disk_is_logged_once_and_leaves_whole_lines(path):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (300, 300))
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"A trace looks like this:\n" + LINE,
+        LINE + b"Notes with no line break",
+        b"[\n" + LINE + b"]\n",
+        b'{"timestamp":"12:30","message":"cut',
+        LINE.replace(b"600", b"32"),
+        LINE.decode().encode("utf-16"),
+    ],
+)
+def test_a_file_that_only_resembles_a_recording_is_left_alone(path, content):
+    path.write_bytes(content)
+    with pytest.raises(InputError, match="it holds"):
+        Recorder(str(path))
+    assert path.read_bytes() == content
 
-    script = f"""if True:
-        from kvrouter.telemetry.trace_file import Appender, open_trace
-        file = Appender(open_trace({str(path)!r})[0])
-        for _ in range(10):
-            file.add(b"x" * 69 + b"\\n")
+
+@pytest.mark.parametrize("before", [b"", LINE, LINE + LINE[:30] + b"\n" + LINE])
+def test_a_restart_trims_a_tail_torn_at_any_byte_and_marks_it(path, before):
+    for size in range(1, len(LINE) - 1):
+        path.write_bytes(before + LINE[:size])
+        file = appender.Appender(open_trace(str(path)))
+        file.add(LINE)
         file.close()
+        assert path.read_bytes() == before + LINE.replace(b"}", b',"lost_requests":1}')
+        assert file.lost == 1
+
+
+async def test_a_second_router_is_refused_until_the_first_has_stopped(stage, path):
+    worker = await stage.worker()
+    first = await stage.router(worker, record=str(path))
+    (link := path.with_name("link")).symlink_to(path)
+    with pytest.raises(InputError, match="another router is recording"):
+        await stage.router(worker, record=str(link))
+    await first.stop()
+    second = await stage.router(worker, record=str(path))
+    await second.complete(ids(5))
+    await second.stop()
+    assert len(lines(path)) == 1
+
+
+async def test_a_router_may_start_while_the_last_one_drains(path):
+    old_file = open_trace(str(path))
+    old = appender.Appender(old_file)
+    old_file.hand_over()
+    new = appender.Appender(open_trace(str(path)))
+    new.add(LINE.replace(b"90000", b"2"))
+    old.add(LINE.replace(b"90000", b"1"))
+    await until(path.read_bytes)
+    old.close()
+    await until(lambda: len(lines(path)) == 2)
+    with pytest.raises(InputError, match="another router"):
+        open_trace(str(path))
+    new.close()
+    assert [line["timestamp"] for line in lines(path)] == [1, 2]
+
+
+@pytest.mark.parametrize("spare", [0, 5, 40])
+@pytest.mark.parametrize("later", [0, 3], ids=["stays full", "is freed"])
+def test_a_full_disk_leaves_whole_lines_that_count_what_is_missing(path, spare, later):
+    script = f"""if True:
+        import os, resource, time
+        from kvrouter.telemetry import appender, trace_file
+        appender.FLUSH_SECONDS = 0.01
+        resource.setrlimit(resource.RLIMIT_FSIZE, ({4 * len(LINE) + spare}, -1))
+        file = appender.Appender(trace_file.open_trace({str(path)!r}))
+        for added in range(10, 111, 10):
+            for _ in range(10):
+                file.add({LINE!r})
+            while file.lost < added - 4:
+                time.sleep(0.001)
+        if {later}:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
+        for _ in range({later}):
+            file.add({LINE!r})
+        file.close()
+        print(file.lost)
     """
-    result = subprocess.run(
-        [sys.executable, "-Bc", script], preexec_fn=limit, capture_output=True, check=True
-    )
+    result = subprocess.run([sys.executable, "-Bc", script], capture_output=True, check=True, timeout=60)
     assert result.stderr.count(b"Requests are missing") == 1
-    assert path.read_bytes() == (b"x" * 69 + b"\n") * 4
+    found = read_trace(path)
+    assert found.lost_requests == int(result.stdout) == 110 + later - len(lines(path))
+    assert len(found.requests) == len(lines(path)) >= 3 + later

@@ -42,6 +42,7 @@ class CachePoint:
 @dataclass(frozen=True, slots=True)
 class Findings:
     requests: int
+    lost_requests: int
     sessions: int
     block_size: int
     duration_seconds: float
@@ -79,6 +80,7 @@ def findings_of(trace: Trace, columns: Columns, reuse: Reuse) -> Findings:
     duration, sizes = float(columns.times[-1]), _cache_sizes(reuse)
     return Findings(
         requests=len(sessions),
+        lost_requests=trace.lost_requests,
         sessions=sessions.count(None) + len(set(sessions) - {None}),
         block_size=trace.block_size,
         duration_seconds=duration,

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from kvrouter.errors import InputError
+from kvrouter_loadtest.api_key import HOW_TO_GIVE, without_key
 from kvrouter_loadtest.client import tls_context
 from kvrouter_loadtest.measures import Outcome
 from kvrouter_loadtest.replay import Dialect, PromptFormat, probe
@@ -67,6 +68,8 @@ async def examine(url: str, model: str | None, dialect: Dialect, usual: PromptFo
     # A gateway may serve names that it does not list.
     if not outcome.served and listed and model not in listed:
         raise InputError(f"{url} has no model {model!r}; it has {', '.join(map(repr, list(listed)[:20]))}")
+    if outcome.error == "HTTP 401" and not dialect.api_key:
+        raise InputError(f"{url} answered HTTP 401: {HOW_TO_GIVE}")
     if outcome.error in _BUSY:
         warnings.append(f"A trial request failed before any load was sent: {reason}")
     elif not outcome.served:
@@ -100,11 +103,15 @@ async def _list_models(url: str, api_key: str | None) -> list[_Model]:
         )
         raise InputError(f"cannot reach {url}: {str(cause) or type(error).__name__}") from None
     if reply.status_code == 401:
-        advice = "the API key was refused" if api_key else "give a key with --api-key or OPENAI_API_KEY"
+        advice = "the API key was refused" if api_key else HOW_TO_GIVE
         raise InputError(f"{url} answered HTTP 401: {advice}")
+    if reply.is_redirect:
+        raise InputError(
+            f"{url} answered HTTP {reply.status_code}, a redirect: give the URL that it leads to"
+        )
     try:
         return msgspec.json.decode(reply.content, type=_Models).data
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return []
 
 
@@ -123,6 +130,5 @@ async def _first_accepted(
 async def _probe(url: str, model: str, dialect: Dialect, words: int) -> tuple[Outcome, str]:
     """The outcome, and a printable reason if it failed."""
     outcome, text = await probe(url, model, replace(dialect, timeout=PROBE_SECONDS), words)
-    if dialect.api_key:
-        text = text.replace(dialect.api_key, "***")
+    text = without_key(text, dialect.api_key)
     return outcome, f"{outcome.error} {re.sub(r'[^!-~]+', ' ', text)[:400]}".strip()

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from kvrouter_loadtest.bench.sweep import Run, Sweep
 from kvrouter_loadtest.measures import Slo
-from kvrouter_loadtest.output import Part, Table, emit
+from kvrouter_loadtest.output import Part, Table, emit, notes
 from kvrouter_loadtest.summaries import summary_table, sweep_plots
 
 
@@ -29,8 +29,7 @@ def show(args: argparse.Namespace, result: Sweep, slo: Slo) -> None:
         rows = [[cause, *(f"{run.errors.get(cause, 0):,}" for run in runs.values())] for cause in causes]
         parts.append(Table(["Failed or refused", *runs], rows))
     parts.append(f"SLO: {slo}.")
-    # They have been on stderr, which a saved table or page would lack.
-    parts += [f"Note: {message}" for message in result.warnings]
+    parts += notes(result.warnings)
     parts += sweep_plots({endpoint.model: [(run.rate, run.summary) for run in result.runs]})
     emit(args, f"Benchmark of {endpoint.url}", data, parts)
 

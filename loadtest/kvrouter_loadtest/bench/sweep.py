@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import resource
 import secrets
 import signal
@@ -10,6 +11,7 @@ from array import array
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from kvrouter.errors import InputError
 from kvrouter_loadtest.bench.endpoint import Endpoint, examine
@@ -23,6 +25,8 @@ from kvrouter_loadtest.workload import MAX_ID, Workload
 MAX_SEND_LAG_SECONDS = 0.05
 # Of the tokens asked for.
 MIN_OUTPUT_SHARE = 0.9
+# A longer pause in a workload is announced, or the run would seem to hang.
+LONG_PAUSE_SECONDS = 60
 _REFRESH_SECONDS = 0.5
 _LOG_SECONDS = 10
 
@@ -96,8 +100,17 @@ def _check_lengths(result: Sweep, workload: Workload) -> None:
         result.warn(f"{over:,} of {len(lengths):,} requests are {text}. Those it refuses count as misses.")
 
 
+def _longest_pause(workload: Workload) -> float:
+    starts = sorted(session.start for session in workload.sessions)
+    between = [later - earlier for earlier, later in pairwise(starts)]
+    within = [turn.think_seconds for session in workload.sessions for turn in session.turns]
+    return max(between + within)
+
+
 async def _run(result: Sweep, workload: Workload, rate: float, slo: Slo, stop: asyncio.Event) -> None:
     endpoint, label = result.endpoint, f"{rate:.4g} req/s"
+    if (pause := _longest_pause(workload)) > LONG_PAUSE_SECONDS:
+        warn(f"At {label} this workload has a pause of {pause:,.0f} s. --duration or --rate shortens a run.")
     outcomes: list[Outcome] = []
     send_lags: list[float] = []
     watch = LagWatch()
@@ -135,6 +148,11 @@ async def _run(result: Sweep, workload: Workload, rate: float, slo: Slo, stop: a
         if (share := sum(outcome.output_tokens for outcome in outcomes) / asked) < MIN_OUTPUT_SHARE:
             result.warn(f"At {label} the answers had only {share:.0%} of the tokens that were asked for.")
     summary, unfinished = summarize(outcomes, slo), len(send_lags) - len(outcomes)
+    if summary.failed < summary.offered and math.isnan(summary.hit_rate):
+        result.warn(
+            f"At {label} the hit rate is unknown: no answer had cached_tokens. "
+            "vLLM reports them with --enable-prompt-tokens-details."
+        )
     result.runs.append(
         Run(rate, summary, dict(errors.most_common()), unfinished, send_lag, strain, limited or unsent > 0)
     )

@@ -1,5 +1,6 @@
 """The file that `kvrouter calibrate` writes and `--profile` reads."""
 
+import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +11,7 @@ from msgspec import Meta, Struct
 from kvrouter.errors import InputError
 from kvrouter_loadtest.engine import EngineConfig, MeasuredModel, StepCosts
 from kvrouter_loadtest.model_config import read_json_object
+from kvrouter_loadtest.output_file import Kind
 
 VERSION = 1
 Count = Annotated[int, Meta(ge=1, lt=2**40)]
@@ -59,8 +61,16 @@ def read_profile(path: Path) -> Profile:
     return profile
 
 
-def write_profile(path: Path, profile: Profile) -> None:
+def encode_profile(profile: Profile) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(profile)) + b"\n"
+
+
+def _is_profile(content: bytes) -> bool:
     try:
-        path.write_bytes(msgspec.json.format(msgspec.json.encode(profile)) + b"\n")
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+        fields = json.loads(content)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(fields, dict) and {"version", "model", "step_seconds"} <= fields.keys()
+
+
+PROFILE = Kind("a calibrated profile", _is_profile)

@@ -9,7 +9,7 @@ import msgspec
 from huggingface_hub import try_to_load_from_cache
 
 from kvrouter.errors import InputError
-from kvrouter_loadtest.calibration.file import Profile, write_profile
+from kvrouter_loadtest.calibration.file import Profile, encode_profile
 from kvrouter_loadtest.calibration.fit import Decode, Fit, Prefill, Probe, fit
 from kvrouter_loadtest.calibration.probes import Prober
 from kvrouter_loadtest.calibration.worker import LiveWorker
@@ -32,7 +32,7 @@ class Calibration:
 async def calibrate(
     url: str, api_key: str | None, args: argparse.Namespace, patience: float = 1.0
 ) -> Calibration:
-    """Writes the profile to `args.output`. Raises InputError."""
+    """Raises InputError."""
     worker, warnings = await LiveWorker.examine(url, api_key), []
     with progress() as bar:
         task = bar.add_task("", total=None)
@@ -53,7 +53,7 @@ async def calibrate(
         )
     if not (kv_bytes := args.kv_bytes_per_token or _kv_bytes_per_token(worker)):
         warnings.append(
-            f"The config.json of {worker.root!r} is not here, so KV transfers will seem free. "
+            f"The config.json of {worker.root!r} is not here, so this profile cannot be used for splits. "
             "Put the bytes a token from `kvrouter kv-size` in the file's kv_bytes_per_token."
         )
     best = fit(prober.probes, budget)
@@ -68,7 +68,6 @@ async def calibrate(
         tensor_parallel_size=args.tensor_parallel_size,
         step_seconds=best.costs,
     )
-    write_profile(args.output, profile)
     return Calibration(profile, prober.probes, best, warnings)
 
 
@@ -87,6 +86,7 @@ def _kv_bytes_per_token(worker: LiveWorker) -> int | None:
 
 
 def show(args: argparse.Namespace, calibration: Calibration) -> None:
+    """Also writes the profile to `args.output`. Raises InputError."""
     profile, probes, best = calibration.profile, calibration.probes, calibration.fit
     errors = [abs(best.error(probe)) for probe in probes]
     warnings = list(calibration.warnings)
@@ -123,9 +123,10 @@ def show(args: argparse.Namespace, calibration: Calibration) -> None:
         f"A request of 1,000 tokens also spends {milliseconds(outside)} outside the engine. "
         "Simulations leave that out.",
         f"The worker caches {profile.cache_tokens:,} tokens in blocks of {profile.block_size}. "
-        f"Its step budget is taken to be {profile.max_num_batched_tokens:,}.",
-        f"Wrote {args.output}. Try: kvrouter simulate --profile {args.output}",
+        f"Its step budget is taken to be {profile.max_num_batched_tokens:,}, and its GPUs to number "
+        f"{profile.tensor_parallel_size} (--tensor-parallel-size).",
+        f"Try: kvrouter simulate --profile {args.output.path}",
     ]
-    emit(args, "Calibration", data, parts)
     for text in warnings:
         warn(text)
+    emit(args, "Calibration", data, parts, {args.output: encode_profile(profile)})

@@ -8,7 +8,8 @@ import httpx
 
 from kvrouter.errors import InputError
 from kvrouter.fleet.reports import read_metrics, read_models
-from kvrouter_loadtest.client import stream_request
+from kvrouter_loadtest.api_key import HOW_TO_GIVE, without_key
+from kvrouter_loadtest.client import stream_request, tls_context
 from kvrouter_loadtest.measures import Outcome
 
 CONNECT_SECONDS = 10
@@ -31,7 +32,9 @@ class LiveWorker:
     async def examine(cls, url: str, api_key: str | None = None) -> "LiveWorker":
         """Raises InputError unless it is one idle engine."""
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        async with httpx.AsyncClient(trust_env=False, timeout=CONNECT_SECONDS, headers=headers) as http:
+        verify = url.startswith("https") and tls_context()
+        client = httpx.AsyncClient(trust_env=False, verify=verify, timeout=CONNECT_SECONDS, headers=headers)
+        async with client as http:
             listing, page = await _get(http, f"{url}/v1/models"), (await _get(http, f"{url}/metrics")).content
         try:
             model = read_models(listing.json())[0]
@@ -65,7 +68,7 @@ class LiveWorker:
             f"{self.url}/v1/completions", {**body, "temperature": 0}, time.monotonic(), api_key=self.api_key
         )
         if not outcome.served:
-            reason = re.sub(r"[^!-~]+", " ", text.replace(self.api_key, "***") if self.api_key else text)
+            reason = re.sub(r"[^!-~]+", " ", without_key(text, self.api_key))
             raise InputError(f"a prompt of {len(prompt):,} tokens failed: {outcome.error} {reason[:400]}")
         return outcome
 
@@ -76,6 +79,8 @@ async def _get(http: httpx.AsyncClient, url: str) -> httpx.Response:
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
         raise InputError(f"cannot reach {url}: {str(error) or type(error).__name__}") from None
     if reply.status_code != 200:
-        advice = "check --api-key" if reply.status_code in (401, 403) else "is it a vLLM worker?"
+        advice = "is it a vLLM worker?"
+        if reply.status_code in (401, 403):
+            advice = "the API key was refused" if "Authorization" in http.headers else HOW_TO_GIVE
         raise InputError(f"{url} answered HTTP {reply.status_code}: {advice}")
     return reply

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from kvrouter.errors import InputError
 from kvrouter.prompt.keys import pack
+from kvrouter_loadtest.bench.endpoint import base_url
 from kvrouter_loadtest.calibration.file import read_profile
 from kvrouter_loadtest.calibration.worker import LiveWorker
 from kvrouter_loadtest.engine import Engine, EngineConfig, Sequence, VirtualClock
@@ -73,8 +74,8 @@ def on_model(config: EngineConfig, calls: list[Call]) -> list[Outcome]:
 async def compare(args: argparse.Namespace) -> None:
     calls = questions(args.requests, args.rate, args.seed)
     modelled = on_model(read_profile(args.profile).engine(), calls)
-    live = await on_worker(await LiveWorker.examine(args.url.rstrip("/")), calls)
-    equal = sum(a.cached_tokens == b.cached_tokens for a, b in zip(live, modelled, strict=True))
+    live = await on_worker(await LiveWorker.examine(base_url(args.url)), calls)
+    equal = sum((a.cached_tokens or 0) == b.cached_tokens for a, b in zip(live, modelled, strict=True))
     real, model = summarize(live, Slo()), summarize(modelled, Slo())
     figures = {
         "TTFT, median": (real.ttft.p50, model.ttft.p50),

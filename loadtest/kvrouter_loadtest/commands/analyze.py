@@ -3,9 +3,10 @@
 import argparse
 from pathlib import Path
 
+from kvrouter.telemetry.trace_lines import BLOCK_SIZE
 from kvrouter_loadtest.options import add_output_options
-from kvrouter_loadtest.trace import BLOCK_SIZE, read_trace
-from kvrouter_loadtest.workload_options import token_count
+from kvrouter_loadtest.trace import read_trace
+from kvrouter_loadtest.workload_options import add_time_unit_option, token_count
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="tokens for each of its hash_ids (default: %(default)s)",
     )
+    add_time_unit_option(parser)
     add_output_options(parser)
 
 
@@ -25,11 +27,11 @@ def run(args: argparse.Namespace) -> int:
     from kvrouter_loadtest.analysis.display import headline, plots, tables
     from kvrouter_loadtest.analysis.findings import Columns, findings_of
     from kvrouter_loadtest.analysis.reuse import reuse_of
-    from kvrouter_loadtest.output import Part, emit, progress
+    from kvrouter_loadtest.output import Part, emit, notes, progress
 
     with progress() as bar:
         task = bar.add_task(f"Analyzing {args.trace.name}", total=None)
-        trace = read_trace(args.trace, args.trace_block_size)
+        trace = read_trace(args.trace, args.trace_block_size, args.trace_time_unit)
         reuse = reuse_of(trace, bar.track(trace.requests, task_id=task))
         columns = Columns.of(trace)
         found = findings_of(trace, columns, reuse)
@@ -37,6 +39,7 @@ def run(args: argparse.Namespace) -> int:
             headline(found),
             *(plots(found, columns, reuse) if args.report else ()),
             *tables(found),
+            *notes(trace.warnings),
         ]
     emit(args, f"Trace {args.trace.name}", found, parts)
     return 0

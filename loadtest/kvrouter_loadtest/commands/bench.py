@@ -1,18 +1,21 @@
 """Replay a workload against an OpenAI endpoint, open loop."""
 
 import argparse
-import os
-import re
 
-from kvrouter.errors import InputError
-from kvrouter_loadtest.options import add_output_options, add_slo_options, positive, rates, slo_from
-from kvrouter_loadtest.workload_options import DEFAULT_RATE, add_workload_options, workload_from
+from kvrouter_loadtest.api_key import add_api_key_options, api_key_from, key_kept_out_of_errors
+from kvrouter_loadtest.options import add_output_options, add_slo_options, rates, seconds, slo_from
+from kvrouter_loadtest.workload_options import (
+    DEFAULT_RATE,
+    add_workload_options,
+    trace_warnings,
+    workload_from,
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("url", metavar="URL", help="an OpenAI-compatible endpoint, with or without /v1")
     parser.add_argument("--model", metavar="NAME", help="default: the first that the endpoint lists")
-    parser.add_argument("--api-key", metavar="KEY", help="default: OPENAI_API_KEY")
+    add_api_key_options(parser)
     parser.add_argument(
         "--rate",
         type=rates,
@@ -27,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--timeout",
-        type=positive,
+        type=seconds,
         default=600,
         metavar="S",
         help="longest that a request may take (default: %(default)s)",
@@ -38,9 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    api_key = (args.api_key or os.environ.get("OPENAI_API_KEY", "")).strip()
-    if not re.fullmatch(r"[ -~]*", api_key):
-        raise InputError("the API key has characters that a header cannot carry")
+    api_key = api_key_from(args)
     # Imported here, so that --help stays quick.
     import uvloop
 
@@ -52,9 +53,11 @@ def run(args: argparse.Namespace) -> int:
 
     url, slo = base_url(args.url), slo_from(args)
     workloads = [(rate, workload_from(args, rate)) for rate in dict.fromkeys(args.rate or [None])]
-    dialect = Dialect(args.prompt_format, api_key=api_key or None, timeout=args.timeout)
+    dialect = Dialect(args.prompt_format, api_key=api_key, timeout=args.timeout)
     allow_many_connections()
-    result = uvloop.run(sweep(url, args.model, dialect, workloads, slo))
+    with key_kept_out_of_errors(api_key):
+        result = uvloop.run(sweep(url, args.model, dialect, workloads, slo))
+    result.warnings += trace_warnings(args)
     show(args, result, slo)
     if result.interrupted:
         return 130

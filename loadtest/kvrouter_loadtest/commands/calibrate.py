@@ -2,18 +2,20 @@
 
 import argparse
 import os
-import re
-from pathlib import Path
 
 from kvrouter.errors import InputError
-from kvrouter_loadtest.options import add_output_options, count, new_file
+from kvrouter_loadtest.api_key import add_api_key_options, api_key_from, key_kept_out_of_errors
+from kvrouter_loadtest.calibration.file import PROFILE
+from kvrouter_loadtest.options import add_output_options, count, output_file
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("url", metavar="URL", help="an idle vLLM worker; the probes flush its prefix cache")
     text = "where to write the profile (default: %(default)s)"
-    parser.add_argument("--output", type=new_file, default=Path("profile.json"), metavar="FILE", help=text)
-    parser.add_argument("--api-key", metavar="KEY", help="default: OPENAI_API_KEY")
+    parser.add_argument(
+        "--output", type=output_file(PROFILE), default="profile.json", metavar="FILE", help=text
+    )
+    add_api_key_options(parser)
     group = parser.add_argument_group("what a worker does not report")
     for flag, default, text in (
         ("--tensor-parallel-size", 1, "the GPUs that it takes (default: 1)"),
@@ -26,14 +28,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    api_key = (args.api_key or os.environ.get("OPENAI_API_KEY", "")).strip()
-    if not re.fullmatch(r"[ -~]*", api_key):
-        raise InputError("the API key has characters that a header cannot carry")
+    api_key = api_key_from(args)
+    if args.report and os.path.realpath(args.report.path) == os.path.realpath(args.output.path):
+        raise InputError("--output and --report name the same file")
     # Imported here, so that --help stays quick.
     import uvloop
 
     from kvrouter_loadtest.bench.endpoint import base_url
     from kvrouter_loadtest.calibration.procedure import calibrate, show
 
-    show(args, uvloop.run(calibrate(base_url(args.url), api_key or None, args)))
+    url = base_url(args.url)
+    with key_kept_out_of_errors(api_key):
+        calibration = uvloop.run(calibrate(url, api_key, args))
+    show(args, calibration)
     return 0

@@ -4,7 +4,7 @@ import argparse
 
 from kvrouter.errors import InputError
 from kvrouter_loadtest.engine_options import add_engine_options, engine_from
-from kvrouter_loadtest.options import add_output_options, count, positive
+from kvrouter_loadtest.options import add_output_options, count, gbps
 
 MAX_WORKERS = 256
 MAX_PORT = 65535
@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--gbps",
-        type=positive,
+        type=gbps,
         default=400,
         help="each worker's link for KV transfers (default: %(default)s)",
     )

@@ -3,12 +3,12 @@
 import argparse
 
 from kvrouter_loadtest.fleet_options import add_fleet_options, worker_count
-from kvrouter_loadtest.options import add_output_options, add_slo_options, positive, share
+from kvrouter_loadtest.options import add_output_options, add_slo_options, rate, share
 from kvrouter_loadtest.workload_options import add_workload_options
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--rate", type=positive, metavar="R", help="req/s to find the fewest GPUs for")
+    parser.add_argument("--rate", type=rate, metavar="R", help="req/s to find the fewest GPUs for")
     text = "the share of requests that must meet the SLO (default: 90%%)"
     parser.add_argument("--attainment", type=share, default=0.9, metavar="SHARE", help=text)
     add_workload_options(parser)

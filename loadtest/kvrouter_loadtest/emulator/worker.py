@@ -15,6 +15,7 @@ from kvrouter_loadtest.emulator.protocol import MODEL_NAME, ApiError, Params, Tr
 from kvrouter_loadtest.emulator.publisher import Publisher
 from kvrouter_loadtest.emulator.renderer import Renderer
 from kvrouter_loadtest.engine import Engine, EngineConfig, Link, Sequence
+from kvrouter_loadtest.engine.config import NO_KV_SIZE
 from kvrouter_loadtest.workload import WORD_IDS
 
 # An answer runs to its limit. With none, a completion gets vLLM's default, and a chat comes to a stop.
@@ -76,6 +77,9 @@ class Worker:
         """The caller must `end` what this returns."""
         params = parse(data)
         transfer = params.kv_transfer_params or TransferParams()
+        splits = transfer.do_remote_decode or transfer.do_remote_prefill
+        if splits and not self.engine.config.model.kv_bytes_per_token:
+            raise ApiError(400, NO_KV_SIZE, "kv_transfer_params")
         generation = Generation(params, chat)
         try:
             for prompt in self.renderer.tokenize(params, data, chat):

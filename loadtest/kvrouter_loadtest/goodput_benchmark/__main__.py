@@ -18,11 +18,32 @@ from kvrouter_loadtest.goodput_benchmark.contest import Score, scores
 from kvrouter_loadtest.goodput_benchmark.episodes import low_load_ttft, overload, two_nodes_ttft
 from kvrouter_loadtest.goodput_benchmark.tables import parts
 from kvrouter_loadtest.goodput_benchmark.workloads import TRACES, workload
-from kvrouter_loadtest.options import add_output_options, count
-from kvrouter_loadtest.output import emit, progress
+from kvrouter_loadtest.options import add_output_options, count, output_file
+from kvrouter_loadtest.output import emit, progress, warn
+from kvrouter_loadtest.output_file import Kind, OutputFile
 from kvrouter_loadtest.parallel import in_parallel
 
 _Task = tuple[str, Callable[[], object]]
+_decode_result = msgspec.json.Decoder(tuple[str, Any]).decode
+# A line is a case's name and side, then its figures.
+RESULTS = Kind("this benchmark's results", lambda head: bool(re.match(rb'\["[^"]+: [^"]+",', head)))
+
+
+def _read_results(file: OutputFile | None) -> dict[str, Any]:
+    if not (file and file.path.is_file()):
+        return {}
+    try:
+        return dict(map(_decode_result, filter(bytes.strip, file.path.read_bytes().splitlines())))
+    except msgspec.DecodeError as error:
+        raise InputError(f"cannot resume from {file.path}: {error}") from None
+
+
+def _keep_results(file: OutputFile, results: dict[str, Any]) -> None:
+    try:
+        file.write(msgspec.json.Encoder().encode_lines(results.items()))
+    except InputError as error:
+        # The results are still in memory, and are printed at the end.
+        warn(str(error))
 
 
 def _run(task: _Task) -> tuple[str, object]:
@@ -37,8 +58,7 @@ def _complete(
         for key, result in bars.track(in_parallel(_run, todo), len(todo), description="Simulating"):
             results[key] = result
             if args.resume:
-                with args.resume.open("ab") as file:
-                    file.write(msgspec.json.encode([key, result]) + b"\n")
+                _keep_results(args.resume, results)
 
 
 def main() -> None:
@@ -47,14 +67,13 @@ def main() -> None:
     parser.add_argument("--only", default="", metavar="REGEX", help="run only the cases whose names match")
     parser.add_argument("--seeds", type=count, default=3, metavar="N", help="(default: 3)")
     parser.add_argument(
-        "--resume", type=Path, metavar="FILE", help="keep results here, and skip those it has"
+        "--resume", type=output_file(RESULTS), metavar="FILE", help="keep results here, and skip those it has"
     )
     add_output_options(parser)
     args = parser.parse_args()
     for name in TRACES:
         workload(name, args.traces, 1, 0)  # a missing file must not wait for its turn
-    lines = args.resume.read_bytes().splitlines() if args.resume and args.resume.exists() else []
-    results = dict(map(msgspec.json.decode, filter(bytes.strip, lines)))
+    results = _read_results(args.resume)
     contests = {}
     for case in cases():
         for side in case.sides:

@@ -7,9 +7,10 @@ from functools import cache
 from itertools import count, islice
 from pathlib import Path
 
+from kvrouter.telemetry.trace_lines import BLOCK_SIZE
 from kvrouter_loadtest.chat_sessions import AgentShape, LogNormal
 from kvrouter_loadtest.generators import generate
-from kvrouter_loadtest.trace import BLOCK_SIZE, read_trace
+from kvrouter_loadtest.trace import read_trace
 from kvrouter_loadtest.workload import Session, Turn, Workload
 
 TRACES = {

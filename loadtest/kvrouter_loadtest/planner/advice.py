@@ -6,15 +6,16 @@ from dataclasses import replace
 from functools import partial
 
 from kvrouter.errors import InputError
+from kvrouter_loadtest.engine.config import NO_KV_SIZE
 from kvrouter_loadtest.fleet_options import fleet_from
 from kvrouter_loadtest.options import slo_from
-from kvrouter_loadtest.output import Part, Plot, Table, emit, milliseconds, progress
+from kvrouter_loadtest.output import Part, Plot, Table, emit, milliseconds, notes, progress
 from kvrouter_loadtest.planner.launch import launch_commands
 from kvrouter_loadtest.planner.shapes import BUDGETS, GRID, Problem, Rated, fewest_workers, rate_shapes
 from kvrouter_loadtest.simulator import Fleet
 from kvrouter_loadtest.simulator.search import Goal, padding, require_fit
 from kvrouter_loadtest.workload import Workload, first_requests
-from kvrouter_loadtest.workload_options import workload_from
+from kvrouter_loadtest.workload_options import trace_warnings, workload_from
 
 # Keeps a plan to a few minutes.
 TRACE_REQUESTS = 1200
@@ -50,6 +51,8 @@ def advise(args: argparse.Namespace) -> None:
             f"{args.rate:g} req/s needs {fleet.gpus} GPU{'s' * (fleet.gpus > 1)}: {_name(fleet)}.{how}"
         )
     parts += [f"\nOn {hosts}:\n  {command}" for hosts, command in commands.items()]
+    warnings = [*trace_warnings(args), *_sampling(args)]
+    parts += notes(warnings)
     data = {
         "simulated": True,
         "fleets": list(map(_data, rated)),
@@ -57,6 +60,7 @@ def advise(args: argparse.Namespace) -> None:
         "disaggregation_pays": pays,
         "target": target,
         "commands": commands,
+        "warnings": warnings,
     }
     emit(args, "kvrouter plan", data, parts)
 
@@ -69,9 +73,7 @@ def _base_fleet(args: argparse.Namespace) -> Fleet:
             f"--gpus must be a multiple of {size}, the GPUs in one worker of {engine.model.name}"
         )
     if not engine.model.kv_bytes_per_token:
-        raise InputError(
-            "without the size of the KV, splits cannot be judged: calibrate with --kv-bytes-per-token"
-        )
+        raise InputError(NO_KV_SIZE)
     return replace(fleet, workers=args.gpus // size)
 
 
@@ -82,6 +84,16 @@ def _workloads(args: argparse.Namespace) -> Callable[[float], Workload]:
     return (
         trace if args.duration else replace(trace, sessions=first_requests(trace.sessions, TRACE_REQUESTS))
     ).at_rate
+
+
+def _sampling(args: argparse.Namespace) -> list[str]:
+    if not args.trace or args.duration:
+        return []
+    whole = workload_from(args)
+    used = replace(whole, sessions=first_requests(whole.sessions, TRACE_REQUESTS)).requests
+    if used == whole.requests:
+        return []
+    return [f"This plan is for the first {used:,} of {whole.requests:,} requests. --duration sets how many."]
 
 
 def _generated(args: argparse.Namespace, rate: float) -> Workload:

@@ -15,12 +15,12 @@ from kvrouter_loadtest.baselines import options_of, policy_named
 from kvrouter_loadtest.fleet_options import fleet_from
 from kvrouter_loadtest.measures import Slo, Summary, summarize
 from kvrouter_loadtest.options import slo_from
-from kvrouter_loadtest.output import Part, Plot, Table, emit, progress, warn
+from kvrouter_loadtest.output import Part, Plot, Table, emit, notes, progress, warn
 from kvrouter_loadtest.simulator.fleet import Fleet
 from kvrouter_loadtest.simulator.search import Goal, highest_rate, require_fit, rough_rate, trial
 from kvrouter_loadtest.simulator.simulation import TOO_LONG, Result, Simulation
 from kvrouter_loadtest.summaries import summary_table, sweep_plots
-from kvrouter_loadtest.workload_options import workload_from
+from kvrouter_loadtest.workload_options import trace_warnings, workload_from
 
 DEFAULT_WORKERS = 8
 
@@ -54,10 +54,10 @@ def compare(args: argparse.Namespace) -> None:
             ]
     if too_long := Counter(outcome.error for outcome in runs[0].result.outcomes)[TOO_LONG]:
         warn(f"{too_long} requests failed: they are {TOO_LONG}, {fleet.engine.max_model_len:,} tokens.")
-    data = {"simulated": True, "runs": [_data(run) for run in runs]}
-    emit(
-        args, "kvrouter simulate", data, [f"Simulated: {fleet.describe()}. SLO: {slo}.", *_parts(args, runs)]
-    )
+    warnings = trace_warnings(args)
+    data = {"simulated": True, "runs": [_data(run) for run in runs], "warnings": warnings}
+    heading = f"Simulated: {fleet.describe()}. SLO: {slo}."
+    emit(args, "kvrouter simulate", data, [heading, *_parts(args, runs), *notes(warnings)])
 
 
 def _fleet(args: argparse.Namespace) -> Fleet:

@@ -3,9 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
+from kvrouter.errors import InputError
 from kvrouter.fleet.entry import Role
 from kvrouter.fleet.topology import LINK_EFFICIENCY
 from kvrouter_loadtest.engine import EngineConfig, Link, VirtualClock
+from kvrouter_loadtest.engine.config import NO_KV_SIZE
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +25,11 @@ class Fleet:
     gbps: float = 400.0
     spread: bool = False  # workers are dealt out over the nodes, rather than fill them in order
     labelled: bool = True  # the router is told the nodes
+
+    def __post_init__(self) -> None:
+        may_split = self.prefill or (self.any and self.any + self.decode > 1)
+        if may_split and not self.engine.model.kv_bytes_per_token:
+            raise InputError(NO_KV_SIZE)
 
     def node_of(self, number: int) -> int:
         per_node = max(1, self.gpus_per_node // self.engine.tensor_parallel_size)

@@ -10,7 +10,9 @@ from xxhash import xxh3_64_intdigest
 
 from kvrouter.prompt.keys import TOKEN_BYTES, chain, root_key
 from kvrouter.scheduling.queue import Ticket
-from kvrouter.telemetry.trace_file import Appender, open_trace
+from kvrouter.telemetry.appender import Appender
+from kvrouter.telemetry.trace_file import open_trace
+from kvrouter.telemetry.trace_lines import BLOCK_SIZE
 
 GENERATION_ROUTES = frozenset(
     {
@@ -22,8 +24,6 @@ GENERATION_ROUTES = frozenset(
         "/inference/v1/generate",
     }
 )
-# The default of every tool that reads the format.
-BLOCK_SIZE = 512
 MAX_TOKENS = 1 << 24
 # Stands in for the length of a missing answer, until one has been seen.
 FIRST_GUESS_TOKENS = 256
@@ -62,13 +62,18 @@ class Tally:
 class Recorder:
     def __init__(self, path: str) -> None:
         """Raises InputError."""
-        file, last_timestamp = open_trace(path)
-        self._file = Appender(file)
+        self._file = open_trace(path)
+        self._appender = Appender(self._file)
         # After a restart the trace goes on where it stopped, without the downtime.
-        self._origin = time.monotonic() - last_timestamp / 1000
+        self._origin = time.monotonic() - self._file.last_timestamp / 1000
         # Never stored: without it, nobody can work out the ids of a guessed prompt.
         self._salt = secrets.token_bytes(32)
         self._last_answer = FIRST_GUESS_TOKENS
+
+    @property
+    def lost_requests(self) -> int:
+        """How many requests this router could not keep in the file."""
+        return self._appender.lost
 
     def record(self, route: str, ticket: Ticket, status: int, tokens: int) -> None:
         """Call when a request has ended, with the tokens that its client was sent."""
@@ -88,10 +93,14 @@ class Recorder:
         }
         if status != 200:
             line["status"] = status
-        self._file.add(msgspec.json.encode(line) + b"\n")
+        self._appender.add(msgspec.json.encode(line) + b"\n")
+
+    def hand_over(self) -> None:
+        """Call when the router starts to drain. The next may then start, and writes once this has closed."""
+        self._file.hand_over()
 
     def close(self) -> None:
-        self._file.close()
+        self._appender.close()
 
     def _block_ids(self, ticket: Ticket) -> list[int]:
         prompt = ticket.prompt

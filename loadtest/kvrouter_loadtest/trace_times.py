@@ -1,0 +1,81 @@
+"""Refuses a trace whose timestamps cannot mean what they seem to. Times are sorted milliseconds."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from kvrouter.errors import InputError
+
+UNIT_MILLISECONDS = {"s": 1000.0, "ms": 1.0, "us": 1e-3, "ns": 1e-6}
+
+_DAY = 86_400_000
+# No pause is this long. A trace that seems to have one mixes two origins or two units.
+MAX_PAUSE = 365 * _DAY
+# A long weekend. A longer pause is an outlier if it dwarfs the rest of the trace.
+LONG_PAUSE = 4 * _DAY
+OUTLIER_RATIO = 100
+
+# Unix time from 2001 to 2096, in seconds. No time in milliseconds reaches the same in microseconds.
+_UNIX_SECONDS = (1e9, 4e9)
+_UNIX_MICROSECONDS = 1e15
+# Traffic in seconds, read as milliseconds, seems a thousand times busier. In microseconds it seems idle.
+_BUSY_RATE = 100
+_BUSY_TOKENS_PER_SECOND = 2_000_000
+_IDLE_RATE = 1 / 60
+# Fewer have no rate to go by.
+_ENOUGH_REQUESTS = 100
+
+
+def check_unit(path: Path, times: Sequence[float], prompt_tokens: int) -> None:
+    """Raises InputError if the times may well be in another unit than the format's milliseconds."""
+    if doubt := _doubt(times, prompt_tokens):
+        raise InputError(
+            f"{path}: the unit of its timestamps is unclear: {doubt}. "
+            f"Give --trace-time-unit, as one of {', '.join(UNIT_MILLISECONDS)}"
+        )
+
+
+def _doubt(times: Sequence[float], prompt_tokens: int) -> str | None:
+    middle = times[len(times) // 2]
+    if middle >= _UNIX_MICROSECONDS:
+        return "they look like Unix time in microseconds or nanoseconds"
+    if _UNIX_SECONDS[0] <= times[0] and middle < _UNIX_SECONDS[1]:
+        return "they look like Unix time in seconds"
+    # The middle half sets the pace, so that an outlier does not.
+    quarter = len(times) // 4
+    seconds = (times[-1 - quarter] - times[quarter]) / 1000
+    if not seconds:
+        return None
+    rate = (len(times) - 2 * quarter - 1) / seconds
+    enough = len(times) >= _ENOUGH_REQUESTS
+    heavy = enough and rate * prompt_tokens / len(times) > _BUSY_TOKENS_PER_SECOND
+    fractions = not all(time.is_integer() for time in times)
+    if rate > _BUSY_RATE and (heavy or fractions):
+        return f"as milliseconds they give {rate:,.0f} req/s, so they may be seconds"
+    if enough and rate < _IDLE_RATE:
+        return f"as milliseconds they give a request every {1 / rate:,.0f} s, so they may be microseconds"
+    return None
+
+
+def refuse_outliers(path: Path, times: Sequence[float], line_numbers: Sequence[int]) -> None:
+    """One stray timestamp would make every rate wrong, and a replay would wait for it."""
+    if len(times) < 2:
+        return
+    after = max(range(1, len(times)), key=lambda index: times[index] - times[index - 1])
+    pause = times[after] - times[after - 1]
+    rest = times[-1] - times[0] - pause
+    if pause <= MAX_PAUSE and pause <= max(LONG_PAUSE, OUTLIER_RATIO * rest):
+        return
+    # The smaller side of the pause is the one to blame.
+    if after <= len(times) // 2:
+        stray = after - 1
+        side = "before the next"
+        others = after - 1
+    else:
+        stray = after
+        side = "after the one before it"
+        others = len(times) - after - 1
+    more = f", and the {others:,} beyond it" if others else ""
+    raise InputError(
+        f"{path}, line {line_numbers[stray]}: its timestamp, {times[stray]:.0f} ms, is {pause / _DAY:,.0f} "
+        f"days {side}. Correct or remove that line{more}"
+    )
