@@ -86,6 +86,7 @@ class ScriptedWorker:
         self.health, self.started, self.running, self.waiting, self.kv_usage = 200, 1000.0, 0, 0, 0.0
         self.publisher = None
         self.series = {}  # more lines for /metrics
+        self.pages = {}  # by path, scripts that answer in place of the usual pages
         self.tls = None
         self.sources_status = 200
         self.host, self.port = host, port
@@ -127,6 +128,8 @@ class ScriptedWorker:
         (self.probes if own else self.requests).append(exchange)
         if self.key and exchange.headers.get("authorization") != f"Bearer {self.key}":
             exchange.reply({"error": "Unauthorized"}, 401)
+        elif exchange.target in self.pages:
+            self.pages[exchange.target](exchange)
         elif exchange.target == "/health":
             exchange.reply(b"", self.health)
         elif exchange.target == "/v1/models":
@@ -164,6 +167,9 @@ class Publisher:
             "replay_endpoint": replay_endpoint if replay else None,
         }
         self._task = asyncio.create_task(self._serve_replays([b""] if replay_topic else []))
+
+    def listen_also(self, endpoint):
+        self._live.bind(endpoint)
 
     async def subscribed(self):
         while await asyncio.wait_for(self._live.recv(), 10) != b"\x01":

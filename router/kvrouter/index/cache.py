@@ -243,7 +243,10 @@ class WorkerCache:
             return "orphaned"
         tier = self.tiers[_GPU]
         # Full-report mode repeats a known chain from its root, and no removal will match the repeat.
-        new = event.parent is not None or hashes[-1] not in tier.labels
+        chain_end = event.chain_end
+        if chain_end is None and event.parent is None:
+            chain_end = hashes[-1]
+        new = chain_end not in tier.labels
         tier.store(hashes, keys, copies=new)
         tier.trim(self.capacity)
         if tier.held is not self.credited[0]:
@@ -251,8 +254,7 @@ class WorkerCache:
         state.exact = True
         if new:
             state.allocated += len(keys)
-            if len(keys) * size > self.largest_store:
-                self.largest_store = len(keys) * size
+            self.largest_store = max(self.largest_store, (event.whole_blocks or len(keys)) * size)
         self.withdraw(keys)
         return "stored"
 

@@ -36,6 +36,9 @@ class Stored(msgspec.Struct, gc=False):
     opaque_from: int | None = None
     group: int | None = None
     full_attention: bool = True
+    # If this is a piece of a larger event: that one's length, and its last hash if it began at the root.
+    whole_blocks: int = 0
+    chain_end: int | None = None
 
 
 class Removed(msgspec.Struct, gc=False):
@@ -61,7 +64,7 @@ class Batch(msgspec.Struct):
     events: Sequence[Event]
 
 
-_ARRAY_FIELDS = {
+ARRAY_FIELDS = {
     "BlockStored": (
         "type",
         "block_hashes",
@@ -80,23 +83,23 @@ _ARRAY_FIELDS = {
 _MEDIA = dict(Medium.__members__)
 # Python keeps an int of 60 bits in 32 bytes, and a longer one in 48.
 _LABEL_MASK = (1 << 60) - 1
-_MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
+MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
 _unpack = msgspec.msgpack.Decoder().decode
 
 
-def decode_batch(seq: int, payload: bytes) -> Batch:
+def decode_batch(seq: int, payload: bytes | memoryview) -> Batch:
     """Never raises: what cannot be read becomes `Unreadable`, and the rest of the batch still counts."""
     try:
         timestamp, events, *_ = _unpack(payload)
-        return Batch(seq, float(timestamp), [_decode_event(event) for event in events])
-    except (msgspec.DecodeError, RecursionError, *_MALFORMED):
+        return Batch(seq, float(timestamp), [decode_event(event) for event in events])
+    except (msgspec.DecodeError, RecursionError, *MALFORMED):
         return Batch(seq, 0.0, [Unreadable()])
 
 
-def _decode_event(event: Any) -> Event:
+def decode_event(event: Any) -> Event:
     try:
         if isinstance(event, list):
-            event = dict(zip(_ARRAY_FIELDS.get(event[0], ("type",)), event, strict=False))
+            event = dict(zip(ARRAY_FIELDS.get(event[0], ("type",)), event, strict=False))
         match event["type"]:
             case "BlockStored":
                 return _stored(event)
@@ -104,7 +107,7 @@ def _decode_event(event: Any) -> Event:
                 return Removed(labels(event["block_hashes"]), _medium(event), _group(event))
             case "AllBlocksCleared":
                 return Cleared()
-    except _MALFORMED:
+    except MALFORMED:
         pass
     return Unreadable()
 

@@ -10,26 +10,37 @@ from kvrouter.index.cache import WorkerCache
 from kvrouter.index.events import EventSource
 from kvrouter.index.redis_link import RETRY_SECONDS, RedisLink
 from kvrouter.index.store import StoredCache
-from kvrouter.index.subscriber import Subscriber
+from kvrouter.index.subscriber import OVERSIZED, Subscriber
 from kvrouter.tasks import cancel_all
+from kvrouter.turns import Turns
 
 log = logging.getLogger("kvrouter.index")
 
 
 class Feed:
-    def __init__(self, worker_url: str, cache: WorkerCache, redis: RedisLink | None) -> None:
+    def __init__(
+        self, worker_url: str, cache: WorkerCache, redis: RedisLink | None, turns: Turns | None = None
+    ) -> None:
+        """Feeds that share `turns` apply one piece of a large batch at a time between them."""
         self.warm = asyncio.Event()  # all that could be loaded or replayed has been
         self.in_touch = False  # the worker answers this replica
         self._name, self._cache = worker_url, cache
         self._stored = StoredCache(redis, worker_url, cache) if redis else None
         self._restored = asyncio.Event()
+        self._turns = turns or Turns()
+        self._subscriber: Subscriber | None = None
         self._keeping = False
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._no_events = "the worker has not answered yet"
 
     @property
     def status(self) -> str:
-        return "events" if self._cache.state.exact else f"modelled: {self._no_events}"
+        notes = ["events" if self._cache.state.exact else f"modelled: {self._no_events}"]
+        if self._subscriber and self._subscriber.problem:
+            notes.append(self._subscriber.problem)
+        if self._cache.counts["oversized"]:
+            notes.append(OVERSIZED)
+        return "; ".join(notes)
 
     @property
     def writing(self) -> bool:
@@ -70,6 +81,7 @@ class Feed:
             await self._stored.keep(lambda: self.in_touch)
 
     async def _follow(self, source: EventSource | None) -> None:
+        self._subscriber = None
         if source is None:
             reason = "no KV event source (start vLLM with --kv-events-config; before 0.32, set kv_events too)"
         else:
@@ -86,7 +98,7 @@ class Feed:
         self.warm.set()
 
     async def _subscribe(self, source: EventSource) -> None:
-        subscriber = Subscriber(self._name, source, self._cache)
+        subscriber = self._subscriber = Subscriber(self._name, source, self._cache, self._turns)
         self._no_events = f"no block has been reported yet on {source.endpoint}"
         try:
             await self._restored.wait()

@@ -2,44 +2,103 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
-from typing import Any, TypeVar
 
 import zmq
 import zmq.asyncio
+from msgspec import Struct
 
 from kvrouter.index.cache import WorkerCache
-from kvrouter.index.events import Batch, EventSource, decode_batch
+from kvrouter.index.endpoint import Endpoint, connect, context
+from kvrouter.index.events import Event, EventSource, decode_batch
+from kvrouter.index.pieces import batch_pieces, batch_timestamp
+from kvrouter.turns import Turns, fair_timeout
 
 log = logging.getLogger("kvrouter.index")
 
-REPLAY_TIMEOUT_MS = 2000
+REPLAY_TIMEOUT_SECONDS = 2.0
 REPLAY_ROUNDS = 20
-MAX_QUEUED_BATCHES = 100_000
-_END_OF_REPLAY = b"\xff" * 8
-_Socket = TypeVar("_Socket", bound=zmq.Socket[Any])
+# A larger batch is applied in pieces, each in its turn.
+SMALL_BATCH_BYTES = 64 << 10
+MAX_BATCH_BYTES = 64 << 20
+# ZeroMQ bounds a queue only by count, so it is short. A backlog waits in TCP and at the publisher.
+MAX_QUEUED_BATCHES = 4
+# As many as vLLM keeps for replays. It drops those that are not taken at once.
+MAX_REPLAYED_BATCHES = 10_000
+# A name is looked up again this often while no batch comes, or sooner while it has no address.
+LOOKUP_SECONDS = 10.0
+LOOKUP_RETRY_SECONDS = 1.0
+OVERSIZED = f"a batch of events over {MAX_BATCH_BYTES >> 20} MiB was refused, and its blocks are learned anew"
+_END_OF_REPLAY = 2**64 - 1
+
+
+class _Batch(Struct):
+    seq: int
+    timestamp: float
+    events: Sequence[Event] = ()
+    large: memoryview | None = None  # in place of the events, still encoded
 
 
 class Subscriber:
     """Connects at once, so that batches queue up while the stored index is still loading."""
 
-    def __init__(self, name: str, source: EventSource, cache: WorkerCache) -> None:
-        self._name, self._source, self._cache = name, source, cache
-        # A plain socket, which receives at a third of the cost.
-        self._live: zmq.Socket[bytes] = _connect(zmq.Context.instance().socket(zmq.SUB), source.endpoint)
-        self._live.subscribe(b"")
+    def __init__(self, name: str, source: EventSource, cache: WorkerCache, turns: Turns) -> None:
+        self.problem: str | None = None
+        self._name, self._cache, self._turns = name, cache, turns
+        self._replays = Endpoint(source.replay_endpoint) if source.replay_endpoint else None
         self._loop, self._listening = asyncio.get_running_loop(), False
         self._waiter: asyncio.Future[None] | None = None
+        self._lookups: asyncio.Task[None] | None = None
+        # A plain socket, which receives at a third of the cost.
+        self._live: zmq.Socket[bytes] = context().socket(zmq.SUB)
+        self._live.subscribe(b"")
+        endpoint = Endpoint(source.endpoint)
+        if endpoint.has_name:
+            self._lookups = asyncio.create_task(self._follow_name(endpoint))
+            return
+        try:
+            connect(self._live, endpoint.text, MAX_QUEUED_BATCHES)
+        except zmq.ZMQError:
+            self.close()
+            raise
 
     def close(self) -> None:
+        if self._lookups:
+            self._lookups.cancel()
         self._stop_listening()
         self._live.close()
+
+    async def _follow_name(self, endpoint: Endpoint) -> None:
+        """A worker that has moved falls silent. While its name does not resolve, the last address stays."""
+        connected: str | None = None
+        while True:
+            try:
+                addresses = await endpoint.resolve()
+                if connected not in addresses:
+                    if connected:
+                        self._live.disconnect(connected)
+                        connected = None
+                    connect(self._live, addresses[0], MAX_QUEUED_BATCHES)
+                    connected = addresses[0]
+                    self._wake()  # using the socket may have swallowed its signal
+                self.problem = None
+            except (OSError, zmq.ZMQError) as error:
+                if not self.problem:
+                    log.warning("%s: cannot find its event source: %s", self._name, error)
+                self.problem = f"cannot find its event source: {error}"
+            await (self._silence() if connected else asyncio.sleep(LOOKUP_RETRY_SECONDS))
+
+    async def _silence(self) -> None:
+        seq = None
+        while seq != self._cache.state.seq:
+            seq = self._cache.state.seq
+            await asyncio.sleep(LOOKUP_SECONDS)
 
     async def catch_up(self) -> None:
         """Replay what was published while nobody listened."""
         state, first = self._cache.state, None
-        if self._source.replay_endpoint and state.seq >= 0:
+        if self._replays and state.seq >= 0:
             # The same process still has our last batch, or later ones.
             with suppress(TimeoutError):
                 async with aclosing(self._replayed(state.seq)) as batches:
@@ -62,14 +121,15 @@ class Subscriber:
                 self._restart()
             if batch.seq > self._cache.state.seq + 1:
                 await self._replay()
-            self._apply(batch)
+            await self._apply(batch)
 
-    async def _receive(self) -> list[bytes]:
+    async def _receive(self) -> list[zmq.Frame]:
         """It always suspends: streams must not wait for a backlog of events."""
         live = self._live
         if _has_input(live):
             await asyncio.sleep(0)
-            return live.recv_multipart()
+            with suppress(zmq.Again):
+                return live.recv_multipart(zmq.NOBLOCK, copy=False)
         while True:
             if not self._listening:
                 self._listening = True
@@ -77,7 +137,7 @@ class Subscriber:
             self._waiter = self._loop.create_future()
             await self._waiter
             with suppress(zmq.Again):
-                return live.recv_multipart(zmq.NOBLOCK)
+                return live.recv_multipart(zmq.NOBLOCK, copy=False)
 
     def _wake(self) -> None:
         if self._waiter is None or self._waiter.done():
@@ -91,7 +151,7 @@ class Subscriber:
             self._listening = False
             self._loop.remove_reader(self._live.fileno())
 
-    def _shows_restart(self, batch: Batch) -> bool:
+    def _shows_restart(self, batch: _Batch) -> bool:
         """A duplicate repeats an old number with its old time; a new process counts again, later."""
         state = self._cache.state
         return batch.seq <= state.seq and batch.timestamp > state.last_timestamp
@@ -100,7 +160,7 @@ class Subscriber:
         log.info("%s restarted: its blocks are dropped from the index", self._name)
         self._cache.restart()
 
-    def _apply(self, batch: Batch) -> None:
+    async def _apply(self, batch: _Batch) -> None:
         cache, state = self._cache, self._cache.state
         if batch.seq <= state.seq:
             cache.counts["duplicate"] += 1
@@ -111,13 +171,41 @@ class Subscriber:
             cache.counts["gap"] += 1
         for event in batch.events:
             cache.apply(event)
+        if batch.large is not None:
+            await self._apply_large(batch.large)
         state.seq, state.last_timestamp = batch.seq, max(batch.timestamp, state.last_timestamp)
         if state.first_timestamp is None:
             state.first_timestamp = batch.timestamp
 
+    async def _apply_large(self, payload: memoryview) -> None:
+        """Whatever is not applied may have removed blocks, so none is then credited."""
+        cache = self._cache
+        if len(payload) > MAX_BATCH_BYTES:
+            if not cache.counts["oversized"]:
+                log.warning("%s: %s", self._name, OVERSIZED)
+            cache.counts["oversized"] += 1
+            cache.clear()
+            return
+        state = cache.state
+        begun = False
+        try:
+            await self._turns.wait()
+            for number, events in enumerate(batch_pieces(payload)):
+                if number:
+                    await self._turns.wait()
+                if cache.state is not state:
+                    return  # the worker has restarted meanwhile
+                for event in events:
+                    cache.apply(event)
+                    begun = True
+        except asyncio.CancelledError:
+            if begun:
+                cache.clear()
+            raise
+
     async def _replay(self) -> None:
         """Before 0.35 vLLM drops frames from a long replay: ask again from wherever it broke off."""
-        for _ in range(REPLAY_ROUNDS if self._source.replay_endpoint else 0):
+        for _ in range(REPLAY_ROUNDS if self._replays else 0):
             applied = 0
             try:
                 async with aclosing(self._replayed(self._cache.state.seq + 1)) as batches:
@@ -125,7 +213,7 @@ class Subscriber:
                         # The first may come late for good: older batches have aged out.
                         if applied and batch.seq > self._cache.state.seq + 1:
                             break
-                        self._apply(batch)
+                        await self._apply(batch)
                         applied += 1
                     else:
                         return
@@ -133,40 +221,36 @@ class Subscriber:
                 if not applied:
                     return
 
-    async def _replayed(self, start: int) -> AsyncGenerator[Batch]:
-        assert self._source.replay_endpoint
+    async def _replayed(self, start: int) -> AsyncGenerator[_Batch]:
+        """Raises TimeoutError if the worker cannot be found, or falls silent."""
+        assert self._replays
+        try:
+            async with fair_timeout(REPLAY_TIMEOUT_SECONDS):
+                addresses = await self._replays.resolve()
+        except OSError:
+            raise TimeoutError from None
         # A socket for each request, so that a late answer is never taken for the next one's.
-        with _connect(
-            zmq.asyncio.Context.instance().socket(zmq.DEALER), self._source.replay_endpoint
-        ) as socket:
+        with context().socket(zmq.DEALER, socket_class=zmq.asyncio.Socket) as socket:
+            connect(socket, addresses[0], MAX_REPLAYED_BATCHES)
             await socket.send_multipart([b"", start.to_bytes(8, "big")])
-            while await socket.poll(REPLAY_TIMEOUT_MS):
-                frames = await socket.recv_multipart()
-                if len(frames) < 3 or frames[-2] == _END_OF_REPLAY:
+            while await socket.poll(REPLAY_TIMEOUT_SECONDS * 1000) or _has_input(socket):
+                frames = await socket.recv_multipart(copy=False)
+                if len(frames) < 3 or (batch := _batch(frames)).seq == _END_OF_REPLAY:
                     return
-                yield _batch(frames)
+                yield batch
                 await asyncio.sleep(0)
         raise TimeoutError
 
 
-def _batch(frames: list[bytes]) -> Batch:
+def _batch(frames: list[zmq.Frame]) -> _Batch:
     # Counted from the end: replies carry a topic frame only in newer versions.
-    return decode_batch(int.from_bytes(frames[-2][-8:], "big"), frames[-1])
+    seq = int.from_bytes(frames[-2].buffer[-8:], "big")
+    payload = frames[-1].buffer
+    if len(payload) > SMALL_BATCH_BYTES:
+        return _Batch(seq, batch_timestamp(payload), large=payload)
+    decoded = decode_batch(seq, payload)
+    return _Batch(seq, decoded.timestamp, decoded.events)
 
 
 def _has_input(socket: zmq.Socket[bytes]) -> bool:
-    return socket.get(zmq.EVENTS) != 0
-
-
-def _connect(socket: _Socket, endpoint: str) -> _Socket:
-    socket.linger = 0
-    socket.rcvhwm = MAX_QUEUED_BATCHES
-    socket.ipv6 = "[" in endpoint
-    # The stream has no heartbeat: without keepalives a vanished host is never reconnected.
-    socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 10, 2
-    try:
-        socket.connect(endpoint)
-    except zmq.ZMQError:
-        socket.close()
-        raise
-    return socket
+    return bool(int(socket.get(zmq.EVENTS)) & zmq.POLLIN)
