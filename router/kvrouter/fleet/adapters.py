@@ -33,8 +33,10 @@ class Adapters:
 
     def has_room(self, name: str) -> bool:
         """If not, a request would wait until all those of another adapter have ended."""
+        if self.limit is None:
+            return True
         in_use = {*self._own, *self._reported}
-        return self.limit is None or name in in_use or len(in_use) < self.limit
+        return name in in_use or len(in_use) < self.limit
 
     def _touch(self, name: str) -> None:
         self._recent.pop(name, None)

@@ -6,41 +6,37 @@ import ssl
 import time
 from collections.abc import Callable, MutableMapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 import httpx
 import msgspec
 
 from kvrouter.fleet.entry import Entry
+from kvrouter.fleet.listing import Listing
 from kvrouter.fleet.numbering import REFUSAL, Numbering
+from kvrouter.fleet.pages import TIMEOUT_SECONDS, ErrorStatus, Pages, TooLarge
 from kvrouter.fleet.rank import Rank
 from kvrouter.fleet.registry import Registry, base_entry
-from kvrouter.fleet.reports import (
-    SCRAPE_SECONDS,
-    Report,
-    event_source,
-    read_event_sources,
-    read_models,
-    read_ranks,
-)
-from kvrouter.fleet.upstream import (
-    IDLE_SECONDS,
-    OutOfSockets,
-    Pool,
-    StaleConnection,
-    UpstreamError,
-)
+from kvrouter.fleet.reports import SCRAPE_SECONDS, Report, event_source, read_event_sources
+from kvrouter.fleet.scraper import Scraper
+from kvrouter.fleet.upstream import IDLE_SECONDS, OutOfSockets, Pool, UpstreamError
 from kvrouter.fleet.worker import Worker
+from kvrouter.index.events import EventSource
 from kvrouter.index.feed import Feed
 from kvrouter.index.redis_link import RedisLink
+from kvrouter.turns import Turns
 
 log = logging.getLogger("kvrouter.fleet")
 
-TIMEOUT_SECONDS = 5.0
 SCRAPES_PER_PROBE = 8
 # Of all workers together. In a larger fleet each is scraped, and probed, less often.
 MAX_SCRAPES_PER_SECOND = 256
-MAX_PAGE_BYTES = 16 << 20
+MAX_LISTING_BYTES = 8 << 20
+# A longer list of models waits for its turn.
+FEW_MODELS = 50
+FEW_MODELS_BYTES = 32 << 10
 RETRY_SECONDS = 0.5
 # A busy worker can be slow to answer; a refusal or an error status counts at once.
 MAX_TIMEOUTS = 3
@@ -48,14 +44,6 @@ MAX_TIMEOUTS = 3
 WARM_UP_SECONDS = 0.5
 # Before each generating probe, which only an ejected worker gets.
 EJECTED_SECONDS = 2.0
-
-
-class _ErrorStatus(UpstreamError):
-    def __init__(self, path: str, status: int) -> None:
-        hint = " (give the workers' key with --api-key)" if status in (401, 403) else ""
-        super().__init__(f"{path} answered {status}{hint}")
-        self.status = status
-
 
 _UNANSWERED = (UpstreamError, TimeoutError, OutOfSockets)
 
@@ -71,27 +59,40 @@ class Surroundings:
     tls: Callable[[str], ssl.SSLContext]  # for a URL
     on_models: Callable[[Worker], None]
     on_wrong_tokens: Callable[[str], None]
+    turns: Turns = field(default_factory=Turns)
+    large_pages: set[Scraper] = field(default_factory=set)
 
 
 class Monitor:
     def __init__(self, entry: Entry, surroundings: Surroundings) -> None:
         self.entry, self._around, self._registry = entry, surroundings, surroundings.registry
-        self.problem: str | None = None
+        httpx.URL(entry.url)  # raises InvalidURL
         self.probed = asyncio.Event()
-        key, tls = surroundings.api_key, surroundings.tls(entry.url)
-        self._credentials = f"authorization: Bearer {key}\r\n".encode() if key else b""
-        self.client = httpx.AsyncClient(
-            base_url=entry.url,
-            headers={"authorization": f"Bearer {key}"} if key else None,
-            timeout=TIMEOUT_SECONDS,
-            limits=httpx.Limits(keepalive_expiry=IDLE_SECONDS),
-            verify=tls,
-            trust_env=False,  # requests go straight to the worker, so probes must too
-        )
-        self._scrapes = Pool(entry.url, tls)
+        self._pages = Pages(entry.url, surroundings.tls(entry.url), surroundings.api_key, surroundings.turns)
+        self._scraper = Scraper(self._pages, surroundings.large_pages)
+        self._listing = Listing(self._registry.models)
+        self._why_down: str | None = None
         self._timeouts = 0
         self._sources_known = False
         self.ranks = [self._rank(0, None)]
+
+    @property
+    def problem(self) -> str | None:
+        """Why the server is down, or else which of its pages are of no use."""
+        return self._why_down or "; ".join(self._pages.faults.values()) or None
+
+    @cached_property
+    def client(self) -> httpx.AsyncClient:
+        """For commands that examine the server. It takes too long to make one for every worker."""
+        key = self._around.api_key
+        return httpx.AsyncClient(
+            base_url=self.entry.url,
+            headers={"authorization": f"Bearer {key}"} if key else None,
+            timeout=TIMEOUT_SECONDS,
+            limits=httpx.Limits(keepalive_expiry=IDLE_SECONDS),
+            verify=self._around.tls(self.entry.url),
+            trust_env=False,  # requests go straight to the worker, so these must too
+        )
 
     def describe(self, entry: Entry) -> None:
         self._sources_known &= entry.kv_events == self.entry.kv_events
@@ -100,6 +101,7 @@ class Monitor:
             self._registry.describe(rank.worker, entry)
 
     async def run(self) -> None:
+        await self._around.turns.wait()  # a whole fleet may join at once
         while True:
             try:
                 await self._probe()
@@ -112,17 +114,23 @@ class Monitor:
 
     async def close(self) -> None:
         await self._drop_ranks()
-        await self.client.aclose()
-        self._scrapes.close()
+        if "client" in vars(self):
+            await self.client.aclose()
+        self._scraper.close()
+        self._pages.close()
 
     def _rank(self, number: int, numbering: Numbering | None) -> Rank:
         around, url = self._around, self.entry.url
         worker = Worker(self.entry, time.monotonic, number, numbering)
         around.pools[worker] = pool = Pool(url, around.tls(url))
         self._registry.add(worker)
-        return Rank(worker, pool, Feed(worker.name, worker.cache, around.redis), around.on_wrong_tokens)
+        feed = Feed(worker.name, worker.cache, around.redis, around.turns)
+        return Rank(worker, pool, feed, around.on_wrong_tokens)
 
     async def _drop_ranks(self) -> None:
+        for rank in self.ranks:
+            self._registry.set_healthy(rank.worker, False)
+        await self._set_models([])
         dropped, self.ranks = self.ranks, []
         for rank in dropped:
             self._registry.remove(rank.worker)
@@ -141,11 +149,15 @@ class Monitor:
                 await asyncio.sleep(max(SCRAPE_SECONDS, len(self._registry.workers) / MAX_SCRAPES_PER_SECOND))
                 if not self._is_up() or self._is_asleep():
                     return
-                await self._scrape()
+                if self._scraper.due:
+                    await self._scrape()
+                if self._scraper.failures:
+                    return
 
     async def _probe(self) -> None:
         try:
-            await self._get("/health")
+            with suppress(TooLarge):  # only its status counts
+                await self._pages.get("/health")
             if self._is_up() and not self._is_asleep():
                 # Adapters come and go. Only /health can take a worker out.
                 with suppress(*_UNANSWERED, ValueError):
@@ -156,7 +168,8 @@ class Monitor:
                     await self._admit()
             else:
                 await self._list_models()
-                await self._scrape()
+                if self._scraper.due or not self._is_asleep():
+                    await self._scrape()
                 if self._is_asleep():
                     raise ValueError("it is asleep")
                 await self._admit()
@@ -170,11 +183,11 @@ class Monitor:
             self._timeouts = 0
 
     def _take_out(self, error: Exception) -> None:
-        if (problem := "it does not answer in time" if self._timeouts else str(error)) != self.problem:
+        if (problem := "it does not answer in time" if self._timeouts else str(error)) != self._why_down:
             log.warning("%s is down: %s", self.entry.url, problem)
-        self.problem = problem
+        self._why_down = problem
         # One that only refuses new connections may be finishing its requests.
-        failing = isinstance(error, _ErrorStatus) and error.status >= 500
+        failing = isinstance(error, ErrorStatus) and error.status >= 500
         for rank in self.ranks:
             self._registry.set_healthy(rank.worker, False)
             rank.feed.in_touch = False
@@ -200,7 +213,7 @@ class Monitor:
             async with asyncio.timeout(WARM_UP_SECONDS):
                 for rank in joining:
                     await rank.feed.warm.wait()
-        self.problem = None
+        self._why_down = None
         for rank in joining:
             self._registry.set_healthy(rank.worker, True)
             log.info("%s is up, serving %r", rank.worker.name, rank.worker.cache.state.model)
@@ -208,20 +221,45 @@ class Monitor:
     async def _generates(self, worker: Worker) -> bool:
         """A worker that serves no completions refuses this at once, which also shows that it answers."""
         probe = {"model": base_entry(worker.models)["id"], "prompt": [0], "max_tokens": 1}
-        numbering, now = worker.numbering, time.monotonic()
-        rank = {"x-data-parallel-rank": str(numbering.number(worker.rank))} if numbering else None
+        now = time.monotonic()
+        answer = bytearray()
         try:
-            response = await self.client.post("/v1/completions", json=probe, headers=rank)
-        except httpx.HTTPError:
+            await self._pages.post(
+                "/v1/completions", worker.rank_header, msgspec.json.encode(probe), answer.extend
+            )
+        except ErrorStatus as error:
+            if error.status >= 500:
+                return False
+        except (*_UNANSWERED, TooLarge):
             return False
-        misnamed = numbering and REFUSAL.search(response.content) and numbering.refused(now, now)
-        return not (misnamed or response.is_server_error or b'"abort"' in response.content)
+        numbering = worker.numbering
+        misnamed = numbering and REFUSAL.search(answer) and numbering.refused(now, now)
+        return not (misnamed or b'"abort"' in answer)
 
     async def _list_models(self) -> None:
-        models = read_models(msgspec.json.decode(await self._get("/v1/models")))
-        for rank in self.ranks:
-            self._registry.set_models(rank.worker, models)
+        path = "/v1/models"
+        try:
+            page = await self._pages.get(path, MAX_LISTING_BYTES)
+            if len(page) > FEW_MODELS_BYTES:
+                await self._around.turns.wait()
+            self._listing.read(page)
+        except (ErrorStatus, ValueError) as error:
+            if self._is_up():
+                self._pages.note_fault(path, f"{path} is refused, and its last list stays: {error}")
+            if isinstance(error, ErrorStatus):
+                raise
+            raise ValueError(f"{path} is refused: {error}") from None
+        self._pages.note_sound(path)
+        await self._set_models(self._listing.entries)
         self._around.on_models(self.ranks[0].worker)
+
+    async def _set_models(self, entries: list[dict[str, Any]]) -> None:
+        for rank in self.ranks:
+            worker = rank.worker
+            if worker.models != entries:
+                if max(len(worker.models), len(entries)) > FEW_MODELS:
+                    await self._around.turns.wait()
+                self._registry.set_models(worker, entries)
 
     async def _find_event_sources(self) -> bool:
         """False if the worker could not say; the last sources then stay, and it is asked again."""
@@ -230,30 +268,33 @@ class Monitor:
             numbers = [rank.worker.rank * several for rank in self.ranks]
             sources = {n: event_source(given.endpoint, given.replay_endpoint, url, n) for n in numbers}
         else:
-            sources = {}
             try:
-                sources = read_event_sources(msgspec.json.decode(await self._get("/kv_event_sources")), url)
-            except _ErrorStatus as error:
+                sources = await self._ask_for_sources()
+            except ErrorStatus as error:
                 if error.status >= 500:
                     self._sources_known = False
                     return False
-            except ValueError:
-                pass
+                sources = {}
         only = next(iter(sources.values())) if len(sources) == 1 and not several else None
         for rank in self.ranks:
             rank.source = sources.get(rank.worker.rank) if several else only
         self._sources_known = True
         return True
 
+    async def _ask_for_sources(self) -> dict[int, EventSource]:
+        path = "/kv_event_sources"
+        self._pages.note_sound(path)
+        try:
+            return read_event_sources(msgspec.json.decode(await self._pages.get(path)), self.entry.url)
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            self._pages.note_fault(path, f"{path} is refused: {error}")
+            return {}
+
     async def _scrape(self) -> None:
         # Every request of ours that was open at any moment of the scrape may be in it.
         ended_before = {rank: rank.worker.ledger.ended_count for rank in self.ranks}
-        try:
-            page = await self._get("/metrics")
-        except _ErrorStatus:
-            page = b""
-        reports = read_ranks(page)
-        if page and list(reports) != [rank.worker.rank for rank in self.ranks]:
+        reports = await self._scraper.scrape()
+        if reports and list(reports) != [rank.worker.rank for rank in self.ranks]:
             await self._follow_ranks(list(reports))
         for rank in self.ranks:
             rank.take_report(reports.get(rank.worker.rank, Report()), ended_before.get(rank, 0))
@@ -262,27 +303,7 @@ class Monitor:
         if len(numbers) == len(self.ranks) == 1:
             self.ranks[0].worker.rank = numbers[0]
             return
-        models, numbering = self.ranks[0].worker.models, Numbering(numbers) if len(numbers) > 1 else None
+        numbering = Numbering(numbers) if len(numbers) > 1 else None
         await self._drop_ranks()
         self.ranks = [self._rank(number, numbering) for number in numbers]
-        for rank in self.ranks:
-            self._registry.set_models(rank.worker, models)
-
-    async def _get(self, path: str) -> bytes:
-        """Raises one of _UNANSWERED. Through httpx, these calls would be most of an idle router's work."""
-        async with asyncio.timeout(TIMEOUT_SECONDS):
-            try:
-                return await self._get_once(path)
-            except StaleConnection:
-                return await self._get_once(path)
-
-    async def _get_once(self, path: str) -> bytes:
-        reply = await self._scrapes.acquire()
-        try:
-            reply.send(b"GET", path.encode(), self._credentials, b"")
-            page = await reply.read_all(MAX_PAGE_BYTES)
-        finally:
-            reply.release()
-        if not 200 <= reply.status < 300:
-            raise _ErrorStatus(path, reply.status)
-        return page
+        await self._set_models(self._listing.entries)

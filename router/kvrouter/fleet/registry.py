@@ -2,29 +2,20 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 from urllib.parse import urlsplit
 
 from kvrouter.fleet.entry import Entry, Role
 from kvrouter.fleet.latency import ModelLatency
+from kvrouter.fleet.models import Model, Models, base_entry
 from kvrouter.fleet.standing import Standing
 from kvrouter.fleet.topology import Bandwidths, Place
 from kvrouter.fleet.worker import Worker
 
+__all__ = ["Model", "Registry", "base_entry"]
+
 log = logging.getLogger("kvrouter.fleet")
-
-
-@dataclass(slots=True)
-class Model:
-    """A name that clients may ask for."""
-
-    name: str
-    entry: dict[str, Any]
-    base: str  # the first name of the model underneath, which aliases and adapters share
-    adapter: str
-    workers: list[Worker] = field(default_factory=list)  # those that take requests
 
 
 class Registry:
@@ -32,29 +23,45 @@ class Registry:
         self.workers: list[Worker] = []
         self.named: dict[str, Worker] = {}
         self._bandwidths = bandwidths
-        self.models: dict[str, Model] = {}
+        self.models = Models()
         # For requests that name no model.
-        self.any_model = Model("", {}, "", "")
+        self.any_model = Model("", {}, "", "", self.workers)
         self.spared: set[Worker] = set()
         self.cut_off: set[Worker] = set()  # prefillers from which every decoder is barred
         self.version = 0
         self.limited: set[Worker] = set()
         self._latencies: dict[str, ModelLatency] = {}
+        self._nodes: dict[str, set[Worker]] = {}
         for worker in workers:
             self.add(worker)
+
+    def names_of(self, base: str) -> list[str]:
+        """The names under which a base model is served, without its adapters."""
+        return self.models.names_of(base)
 
     def add(self, worker: Worker) -> None:
         self.workers.append(worker)
         self.named[worker.name] = worker
+        self.models.add_worker(worker)
         self.describe(worker, worker.entry)
 
     def describe(self, worker: Worker, entry: Entry) -> None:
         worker.entry, worker.role = entry, entry.role
         place = Place(entry.node or urlsplit(entry.url).hostname or "", entry.zone)
-        worker.uplink = next((other.uplink for other in self.workers if other.node == place.node), {})
+        if worker not in self._nodes.get(place.node, ()):
+            self._leave_node(worker)
+            neighbours = self._nodes.setdefault(place.node, set())
+            worker.uplink = next((other.uplink for other in neighbours), {})
+            neighbours.add(worker)
         worker.place = place
         if worker.models:
-            self._rebuild()
+            self.version += 1
+
+    def _leave_node(self, worker: Worker) -> None:
+        neighbours = self._nodes.get(worker.node, set())
+        neighbours.discard(worker)
+        if not neighbours:
+            self._nodes.pop(worker.node, None)
 
     def remove(self, worker: Worker) -> None:
         self.workers.remove(worker)
@@ -63,7 +70,9 @@ class Registry:
         for other in self.workers:
             other.sources.lift(worker)
             del other.transfers[worker.name]
-        self._rebuild()
+        self._leave_node(worker)
+        self.models.remove_worker(worker)
+        self._follow_models()
 
     def bar(self, prefiller: Worker, decoder: Worker, now: float) -> None:
         if not decoder.is_barred(prefiller):
@@ -74,12 +83,14 @@ class Registry:
         self.limited.add(prefiller)
 
     def set_models(self, worker: Worker, entries: list[dict[str, Any]]) -> None:
-        changed = [entry["id"] for entry in entries] != [entry["id"] for entry in worker.models]
+        if entries == worker.models:
+            return
         worker.models = entries
-        if changed:
+        self.models.set_entries(worker, entries)
+        if entries:
             base = base_entry(entries)["id"]
             worker.ledger.latency.model = self._latencies.setdefault(base, ModelLatency(self._bandwidths))
-            self._rebuild()
+        self._follow_models()
 
     def set_healthy(self, worker: Worker, healthy: bool) -> None:
         if worker.healthy != healthy:
@@ -89,7 +100,7 @@ class Registry:
                     worker.standing.start_slowly()
                     self.limited.add(worker)
             worker.healthy = healthy
-            self._rebuild()
+            self.version += 1
 
     def eject(self, worker: Worker, cause: str) -> bool:
         """Take out a worker whose /health says nothing of its fault, unless it is its model's last."""
@@ -115,28 +126,14 @@ class Registry:
 
     def _is_cut_off(self, prefiller: Worker) -> bool:
         model = self.models.get(prefiller.cache.state.model, self.any_model)
-        decoders = (
-            each for each in model.workers if each.role in (Role.DECODE, Role.ANY) and each is not prefiller
-        )
+        others = (each for each in model.listed_by if each.takes_requests and each is not prefiller)
+        decoders = (each for each in others if each.role in (Role.DECODE, Role.ANY))
         first = next(decoders, None)
         return first is not None and all(each.is_barred(prefiller) for each in chain([first], decoders))
 
-    def _rebuild(self) -> None:
-        """A model whose workers are all down stays known: that is a 503, not a 404."""
+    def _follow_models(self) -> None:
         self.version += 1
-        self.models = {}
-        for worker in self.workers:
-            for entry in worker.models:
-                name, base = entry["id"], base_entry(worker.models)
-                alias = not entry.get("parent") and entry.get("root", name) == base.get("root", base["id"])
-                model = self.models.setdefault(name, Model(name, entry, base["id"], "" if alias else name))
-                if worker.healthy and not worker.entry.draining:
-                    model.workers.append(worker)
-        bases = {model.base for model in self.models.values()}
-        self._latencies = {base: latency for base, latency in self._latencies.items() if base in bases}
-        healthy = [worker for worker in self.workers if worker.healthy and not worker.entry.draining]
-        self.any_model = Model("", {}, bases.pop() if len(bases) == 1 else "", "", healthy)
-
-
-def base_entry(entries: list[dict[str, Any]]) -> dict[str, Any]:
-    return next((entry for entry in entries if not entry.get("parent")), entries[0])
+        bases = self.models.bases
+        for base in self._latencies.keys() - bases.keys():
+            del self._latencies[base]
+        self.any_model.base = next(iter(bases)) if len(bases) == 1 else ""

@@ -18,6 +18,15 @@ _SERIES = re.compile(
 _ADAPTERS = re.compile(rb'(?:running|waiting)_lora_adapters="([^"]*)"')
 _Series = tuple[bytes, bytes, bytes]  # a name, labels and a value
 MAX_RANKS = 256
+# A server may name the ranks of its whole group.
+MAX_SOURCES = 4096
+# Of the series above. A rank has about a dozen.
+MAX_SERIES = 8192
+MAX_LINE_BYTES = 1 << 20
+MAX_BLOCK_SIZE = 1 << 20
+MAX_CAPACITY_TOKENS = 1 << 32
+MAX_REQUESTS = 1_000_000
+MAX_ADAPTERS = 10_000
 _UNROUTABLE_HOSTS = {"*", "0.0.0.0", "[::]", "::"}
 
 
@@ -45,25 +54,76 @@ def read_metrics(page: bytes) -> Report:
     return _report(_SERIES.findall(b"\n" + page), 1)
 
 
-def read_ranks(page: bytes) -> dict[int, Report]:
-    """A report for each rank. Series of the whole server count for all."""
-    by_rank: dict[int | None, list[_Series]] = {}
-    for series in (found := _SERIES.findall(b"\n" + page)):
-        by_rank.setdefault(_number(series[1], b"engine"), []).append(series)
-    ranks = sorted(rank for rank in by_rank if rank is not None)[:MAX_RANKS]
-    if len(ranks) < 2:
-        return {ranks[0] if ranks else 0: _report(found, 1)}
-    return {rank: _report(by_rank[rank] + by_rank.get(None, []), len(ranks)) for rank in ranks}
+class MetricsPage:
+    """Reads a page piece by piece, and keeps little of it. Its methods raise ValueError past a limit."""
+
+    def __init__(self) -> None:
+        self._rest = b"\n"  # the line that has not ended yet
+        self._by_rank: dict[int | None, list[_Series]] = {}
+        self._count = 0
+        # vLLM adds a series for each set of adapters that it has ever run. Only the newest counts.
+        self._adapters: dict[int | None, tuple[float, _Series]] = {}
+
+    def feed(self, piece: bytes) -> None:
+        text = self._rest + piece
+        end = text.rfind(b"\n")
+        self._rest = text[end:]
+        if len(self._rest) > MAX_LINE_BYTES:
+            raise ValueError(f"a line is over {MAX_LINE_BYTES >> 20} MiB")
+        for series in _SERIES.findall(text, 0, end):
+            self._keep(series)
+        if self._count + len(self._adapters) > MAX_SERIES:
+            raise ValueError(f"it has over {MAX_SERIES:,} series of load and cache")
+
+    def _keep(self, series: _Series) -> None:
+        name, labels, text = series
+        rank = _number(labels, b"engine") if b"engine=" in labels else None
+        if name != b"lora_requests_info":
+            self._by_rank.setdefault(rank, []).append(series)
+            self._count += 1
+        elif (time := _value(text)) is not None:
+            newest = self._adapters.get(rank)
+            if newest is None or time > newest[0]:
+                self._adapters[rank] = (time, series)
+
+    def reports(self) -> dict[int, Report]:
+        """One for each rank, from the lines that have ended. Series of the whole server count for all."""
+        by_rank = {rank: list(found) for rank, found in self._by_rank.items()}
+        for rank, (_, series) in self._adapters.items():
+            by_rank.setdefault(rank, []).append(series)
+        shared = by_rank.pop(None, [])
+        ranks = sorted(rank for rank in by_rank if rank is not None) or [0]
+        if len(ranks) > MAX_RANKS:
+            raise ValueError(f"it shows over {MAX_RANKS} ranks")
+        if len(ranks) * len(shared) > MAX_SERIES:
+            raise ValueError(f"it has over {MAX_SERIES:,} series of load and cache")
+        return {rank: _checked(_report(by_rank.get(rank, []) + shared, len(ranks))) for rank in ranks}
+
+
+def _checked(report: Report) -> Report:
+    for what, value, limit in (
+        ("block size", report.block_size, MAX_BLOCK_SIZE),
+        ("cache size in tokens", report.capacity_tokens, MAX_CAPACITY_TOKENS),
+        ("number of requests", report.running + report.waiting, MAX_REQUESTS),
+        ("number of adapters", max(len(report.adapters), report.max_adapters or 0), MAX_ADAPTERS),
+    ):
+        if value is not None and value > limit:
+            raise ValueError(f"its {what} is over {limit:,}")
+    return report
+
+
+def _value(text: bytes) -> float | None:
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    return value if 0 <= value < 1e18 else None  # nor NaN
 
 
 def _report(found: list[_Series], sharing: int) -> Report:
     report, usage, newest = Report(), [], -1.0
     for name, labels, text in found:
-        try:
-            value = float(text)
-        except ValueError:
-            continue
-        if not 0 <= value < 1e18:  # NaN too
+        if (value := _value(text)) is None:
             continue
         if name == b"num_requests_running":
             report.running += int(value)
@@ -101,7 +161,7 @@ def _report(found: list[_Series], sharing: int) -> Report:
 
 
 def _number(labels: bytes, name: bytes) -> int | None:
-    match = re.search(rb'[{,] ?%s="(\d+)"' % name, labels)
+    match = re.search(rb'[{,] ?%s="(\d{1,99})"' % name, labels)
     return int(match[1]) if match else None
 
 
@@ -115,7 +175,9 @@ def read_models(listing: Any) -> list[dict[str, Any]]:
 
 
 def read_event_sources(ranks: Any, worker_url: str) -> dict[int, EventSource]:
-    """By data-parallel rank, for those that publish."""
+    """By data-parallel rank, for those that publish. Raises ValueError."""
+    if isinstance(ranks, dict) and len(ranks) > MAX_SOURCES:
+        raise ValueError(f"it names over {MAX_SOURCES:,} ranks")
     return {
         int(rank): event_source(config["endpoint"], config.get("replay_endpoint"), worker_url)
         for rank, config in (ranks.items() if isinstance(ranks, dict) else ())

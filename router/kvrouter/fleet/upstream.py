@@ -6,9 +6,13 @@ import ssl
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 import httptools
+
+from kvrouter.hosts import Host
+from kvrouter.turns import fair_timeout
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -19,6 +23,8 @@ SWEEP_SECONDS = 0.5
 MAX_IDLE_CONNECTIONS = 1024
 # With this much unread, the worker is made to wait for the client.
 HIGH_WATER_BYTES = 1 << 16
+MAX_HEADERS = 256
+MAX_HEAD_BYTES = 256 << 10
 
 
 class UpstreamError(Exception):
@@ -52,6 +58,8 @@ class Connection(asyncio.Protocol):
         self.on_body = self._chunks.append  # which the parser calls far quicker than a method
         self._parser = httptools.HttpResponseParser(self)
         self._unread = 0
+        self._head_bytes = 0
+        self._fault = "the connection was closed"
         self._answered = self._body_begun = self._reusable = self._expecting = False
         self._waiter: asyncio.Future[None] | None = None
         self._sink: Callable[[bytes], bool] | None = None
@@ -61,6 +69,7 @@ class Connection(asyncio.Protocol):
         self.status, self.headers = 0, []
         self.done = self._answered = self._body_begun = self._reusable = False
         self._expecting = True
+        self._head_bytes = 0
         pool = self._pool
         head = b"%b %b%b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n"
         if not self._transport.is_closing():
@@ -89,7 +98,7 @@ class Connection(asyncio.Protocol):
                 if self.idle_since is not None and not self._answered:
                     self._pool.close()  # the other idle connections are likely to be no better
                     raise StaleConnection("the connection was closed")
-                raise UpstreamError("the connection was closed")
+                raise UpstreamError(self._fault)
             self._waiter, self._sink = self._loop.create_future(), sink
             try:
                 await self._waiter
@@ -128,6 +137,10 @@ class Connection(asyncio.Protocol):
             self.close()
 
     @property
+    def unread_bytes(self) -> int:
+        return self._unread
+
+    @property
     def awaited(self) -> bool:
         """The router waits for the worker here, rather than for a slow client."""
         return self._waiter is not None and not self._waiter.done()
@@ -147,6 +160,11 @@ class Connection(asyncio.Protocol):
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.close()
+        if self.status < 200:
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES:
+                self._fault = f"the reply's headers are over {MAX_HEAD_BYTES >> 10} KiB"
+                self.close()
         if (sink := self._sink) and not (self.done or self.closed) and sink(b"".join(chunks)):
             chunks.clear()
             return
@@ -180,6 +198,9 @@ class Connection(asyncio.Protocol):
             raise UpstreamError("a reply to no request")
 
     def on_header(self, name: bytes, value: bytes) -> None:
+        if len(self.headers) == MAX_HEADERS:
+            self._fault = f"the reply has over {MAX_HEADERS} headers"
+            raise UpstreamError(self._fault)
         self.headers.append((name.lower(), value))
 
     def on_headers_complete(self) -> None:
@@ -200,7 +221,8 @@ class Pool:
         parts = urlsplit(url)
         self.host, self.base = parts.netloc.encode(), parts.path.encode()
         self._tls = tls if parts.scheme == "https" else None
-        self._address = (parts.hostname or "", parts.port or (443 if self._tls else 80))
+        self._server = Host(parts.hostname or "")
+        self._port = parts.port or (443 if self._tls else 80)
         self.connections: set[Connection] = set()
         # To decoders that were handed its KV, and whether each has yet to read it.
         self.readers: dict[Connection, Callable[[], bool]] = {}
@@ -217,14 +239,22 @@ class Pool:
 
     async def connect(self, protocol: asyncio.Protocol) -> None:
         try:
-            async with asyncio.timeout(CONNECT_SECONDS):
-                await asyncio.get_running_loop().create_connection(
-                    lambda: protocol, *self._address, ssl=self._tls
-                )
+            async with fair_timeout(CONNECT_SECONDS):
+                *others, last = await self._server.addresses()
+                for address in others:
+                    with suppress(OSError):
+                        return await self._connect_to(address, protocol)
+                await self._connect_to(last, protocol)
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS):
                 raise OutOfSockets from None
-            raise ConnectError(f"cannot connect: {error or 'timed out'}") from None
+            raise ConnectError(f"cannot connect: {str(error) or 'timed out'}") from None
+
+    async def _connect_to(self, address: str, protocol: asyncio.Protocol) -> None:
+        name = self._server.name if self._tls else None
+        await asyncio.get_running_loop().create_connection(
+            lambda: protocol, address, self._port, ssl=self._tls, server_hostname=name
+        )
 
     def keep(self, connection: Connection) -> None:
         connection.idle_since = time.monotonic()

@@ -60,6 +60,10 @@ class Worker:
         return f"<Worker {self.name}>"
 
     @property
+    def takes_requests(self) -> bool:
+        return self.healthy and not self.entry.draining
+
+    @property
     def own_requests(self) -> int:
         """This replica's."""
         return len(self.ledger.flights) - self.ledger.mirrored_count

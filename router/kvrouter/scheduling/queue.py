@@ -195,9 +195,18 @@ class Scheduler:
             self._registry.review(self._clock())
         if self._fleet_version != self._registry.version:
             self._fleet_version, self._candidates = self._registry.version, {}
-            for ticket in list(self.waiting):
-                if not self.find_candidates(ticket):
-                    self.waiting.pop(ticket)(Unavailable())
+            self._renew_candidates()
+
+    def _renew_candidates(self) -> None:
+        """Waiting requests that are alike share one search of the fleet."""
+        searched: dict[object, _Candidates] = {}
+        for ticket in list(self.waiting):
+            kind = (ticket.model, ticket.prompt.adapter, ticket.plain, ticket.unsplit, ticket.excluded)
+            if kind not in searched:
+                searched[kind] = self._candidates_of(ticket)
+            ticket.workers, ticket.prefillers, ticket.decoders = searched[kind]
+            if not any(searched[kind]):
+                self.waiting.pop(ticket)(Unavailable())
 
     def find_candidates(self, ticket: Ticket) -> bool:
         """Set the ticket's workers, prefillers and decoders. False if there are none."""

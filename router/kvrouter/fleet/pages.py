@@ -1,0 +1,108 @@
+"""The router's own calls to one server. Through httpx, they would be most of an idle router's work."""
+
+import logging
+import ssl
+from collections.abc import Callable
+
+from kvrouter.fleet.upstream import Pool, StaleConnection, UpstreamError
+from kvrouter.turns import Turns, fair_timeout
+
+log = logging.getLogger("kvrouter.fleet")
+
+TIMEOUT_SECONDS = 5.0
+# Past this size, each piece of a page waits for its turn.
+LARGE_PAGE_BYTES = 256 << 10
+MAX_SMALL_PAGE_BYTES = 1 << 20
+
+
+class ErrorStatus(UpstreamError):
+    def __init__(self, path: str, status: int) -> None:
+        hint = " (give the workers' key with --api-key)" if status in (401, 403) else ""
+        super().__init__(f"{path} answered {status}{hint}")
+        self.status = status
+
+
+class TooLarge(ValueError):
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"it is over {limit >> 20} MiB")
+
+
+class Pages:
+    """The workers' key goes to this server's URL alone: no redirect is followed."""
+
+    def __init__(self, url: str, tls: ssl.SSLContext, api_key: str | None, turns: Turns) -> None:
+        self.faults: dict[str, str] = {}  # by path, why a page is of no use
+        self._url = url
+        self._pool = Pool(url, tls)
+        self._credentials = f"authorization: Bearer {api_key}\r\n".encode() if api_key else b""
+        self._turns = turns
+        self._waits_for_turn = False
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def note_fault(self, path: str, fault: str) -> None:
+        if path not in self.faults:
+            log.warning("%s: %s", self._url, fault)
+        self.faults[path] = fault
+
+    def note_sound(self, path: str) -> None:
+        self.faults.pop(path, None)
+
+    async def get(self, path: str, limit: int = MAX_SMALL_PAGE_BYTES) -> bytes:
+        pieces: list[bytes] = []
+        await self.read(path, limit, pieces.append)
+        return b"".join(pieces)
+
+    async def read(self, path: str, limit: int, take: Callable[[bytes], None]) -> None:
+        """Hands over the page as it arrives, up to `limit` bytes.
+
+        Raises UpstreamError, TimeoutError, OutOfSockets, TooLarge, and whatever `take` does.
+        """
+        await self._call(b"GET", path, b"", b"", limit, take)
+
+    async def post(self, path: str, headers: bytes, body: bytes, take: Callable[[bytes], None]) -> None:
+        """As `read`, but `take` gets an error's body too."""
+        headers += b"content-type: application/json\r\n"
+        await self._call(b"POST", path, headers, body, MAX_SMALL_PAGE_BYTES, take)
+
+    async def _call(
+        self, method: bytes, path: str, headers: bytes, body: bytes, limit: int, take: Callable[[bytes], None]
+    ) -> None:
+        async with fair_timeout(TIMEOUT_SECONDS, excused=lambda: self._waits_for_turn):
+            try:
+                await self._call_once(method, path, headers, body, limit, take)
+            except StaleConnection:
+                await self._call_once(method, path, headers, body, limit, take)
+
+    async def _call_once(
+        self, method: bytes, path: str, headers: bytes, body: bytes, limit: int, take: Callable[[bytes], None]
+    ) -> None:
+        reply = await self._pool.acquire()
+        try:
+            reply.send(method, path.encode(), self._credentials + headers, body)
+            size = 0
+            while True:
+                await reply.readable()
+                failed = not 200 <= reply.status < 300
+                if size + reply.unread_bytes > LARGE_PAGE_BYTES:
+                    await self._wait_for_turn()
+                piece = reply.take()
+                if method == b"POST" or not failed:
+                    take(piece[: limit - size])
+                size += len(piece)
+                if reply.done or size > limit:
+                    break
+        finally:
+            reply.release()
+        if failed:
+            raise ErrorStatus(path, reply.status)
+        if size > limit:
+            raise TooLarge(limit)
+
+    async def _wait_for_turn(self) -> None:
+        self._waits_for_turn = True
+        try:
+            await self._turns.wait()
+        finally:
+            self._waits_for_turn = False
