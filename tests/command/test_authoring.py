@@ -36,7 +36,6 @@ def test_the_tutorial_runs_as_it_is_written(tmp_path):
     site = tmp_path / "site"
     own = {
         "PIP_PREFIX": str(site),
-        "PIP_NO_DEPS": "1",
         "PYTHONPATH": sysconfig.get_path("purelib", vars={"base": str(site)}),
         "KVROUTER_PROMETHEUS_PORT": "0",
         "no_proxy": "*",

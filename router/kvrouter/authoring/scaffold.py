@@ -16,7 +16,7 @@ build-backend = "setuptools.build_meta"
 [project]
 name = "{name}"
 version = "0.1.0"
-dependencies = ["kvrouter"]
+# kvrouter is not on PyPI, so it is not listed as a dependency. Install this where it is installed.
 
 [project.entry-points."kvrouter.policies"]
 {name} = "{module}:{title}"
