@@ -1,4 +1,4 @@
-"""Policies and connectors that were written for the release."""
+"""Policies, connectors and scripts that were written for the release."""
 
 import math
 import runpy
@@ -164,3 +164,8 @@ async def test_a_connector_is_served_by_its_name(stage, tmp_path):
         {"from": prefiller.url, "shelf": 3},
         {"parcel": second, "shelf": 3, "depot": "/depot"},
     ]
+
+
+def test_the_workload_script_of_the_docs_runs():
+    workload = runpy.run_path(FROZEN / "workload.py")["workload"]
+    assert workload.requests == pytest.approx(20 * 300, rel=0.2)
