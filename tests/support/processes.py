@@ -23,13 +23,13 @@ class _Process:
     def log(self):
         return self._log.read_text()
 
-    async def start(self):
+    async def start(self, command=(sys.executable, "-m", "kvrouter")):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("KVROUTER_")}
         environment["TMPDIR"] = str(self._folder)  # a killed process cannot clean up
         folders = [*self._python_path, environment.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(str(folder) for folder in folders if folder)
         with self._log.open("ab") as log:
-            words = sys.executable, "-m", "kvrouter", *map(str, self._words)
+            words = *command, *map(str, self._words)
             self.process = await asyncio.create_subprocess_exec(
                 *words, stdout=log, stderr=log, env=environment
             )
