@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from kvrouter.errors import InputError
 from kvrouter_loadtest.engine import MODELS, ModelProfile
 
@@ -78,9 +80,21 @@ class ModelConfig:
         value = self.fields.get(key, default)
         if value is None:
             raise InputError(f"{self.source} has no {key}")
-        if type(value) is not int or not 0 < value < 2**31:
+        try:
+            # Not strict, since other tools write whole numbers as 12.0 or as text.
+            number = msgspec.convert(value, int, strict=False)
+        except msgspec.ValidationError:
+            number = 0
+        if not 0 < number < 2**31:
             raise InputError(f"{self.source}: {key} is {value!r:.40}, not a whole number above 0")
-        return value
+        return number
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.fields.get(key, default)
+        try:
+            return msgspec.convert(value, bool, strict=False)
+        except msgspec.ValidationError:
+            raise InputError(f"{self.source}: {key} is {value!r:.40}, not true or false") from None
 
     @property
     def dtype(self) -> str:
@@ -95,9 +109,9 @@ class ModelConfig:
 
     @property
     def kv_heads(self) -> int:
-        if self.fields.get("new_decoder_architecture"):
+        if self.flag("new_decoder_architecture"):
             return self.number("num_kv_heads")
-        if self.fields.get("multi_query"):
+        if self.flag("multi_query"):
             return 1
         return self.number(
             "num_key_value_heads" if "num_key_value_heads" in self.fields else "num_attention_heads"
@@ -142,7 +156,7 @@ class ModelConfig:
             return [_FULL if letter == "*" else _STATE for letter in pattern[:layers]]
         if "full_attention_interval" in fields:
             other, period = _STATE, self.number("full_attention_interval")
-        elif fields.get("sliding_window") and fields.get("use_sliding_window", True):
+        elif fields.get("sliding_window") and self.flag("use_sliding_window", True):
             usual = _FULL_ATTENTION_PERIODS.get(str(fields.get("model_type")), layers + 1)
             other, period = _SLIDING, self.number("sliding_window_pattern", usual)
         else:
@@ -169,7 +183,7 @@ class ModelConfig:
             head_dim=self.head_dim,
             vocab_size=self.number("vocab_size"),
             max_model_len=self.number("max_position_embeddings"),
-            tied_embeddings=bool(self.fields.get("tie_word_embeddings")),
+            tied_embeddings=self.flag("tie_word_embeddings"),
         )
 
     def _untimed_trait(self) -> str | None:
@@ -213,7 +227,9 @@ def read_json_object(path: Path) -> dict[str, Any]:
         value = json.loads(data)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise InputError(f"{path}: its JSON is nested too deeply") from None
+    except ValueError as error:
         raise InputError(f"{path} is not JSON: {error}") from None
     if not isinstance(value, dict):
         raise InputError(f"{path} does not hold a JSON object")

@@ -144,7 +144,8 @@ def _request(line: bytes) -> Request:
     try:
         request = _decode(line)
     except msgspec.ValidationError as error:
-        raise InputError(str(error)) from None
+        hint = "" if line.startswith(b"{") else f"; {_HINT}"
+        raise InputError(f"{error}{hint}") from None
     except msgspec.DecodeError as error:
         raise InputError(f"{error}; {_HINT}") from None
     except RecursionError:

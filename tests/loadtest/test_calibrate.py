@@ -138,6 +138,14 @@ def test_a_profile_sets_the_engines_times_and_flags_override_it(tmp_path):
     assert (outcome.ttft, outcome.tpot) == pytest.approx((1.024, 0.013))
 
 
+@pytest.mark.parametrize("spell", [float, str])
+def test_a_profiles_numbers_may_be_spelled_otherwise(tmp_path, spell):
+    numbers = {key: spell(value) for key, value in PROFILE.items() if isinstance(value, int)}
+    (path := tmp_path / "p.json").write_text(json.dumps(PROFILE | numbers))
+    config = engine_from(parse(add_engine_options, "--profile", path))
+    assert (config.block_size, config.num_blocks, config.model.kv_bytes_per_token) == (16, 500, 1000)
+
+
 @pytest.mark.parametrize(
     ("words", "status"),
     [

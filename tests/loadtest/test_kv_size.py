@@ -96,12 +96,20 @@ def test_recurrent_layers_keep_no_kv(size):
     assert "24 layers keep no KV" in result["notes"][0]
 
 
+@pytest.mark.parametrize("spell", [float, str])
+def test_numbers_and_flags_may_be_spelled_otherwise(size, spell):
+    config = {key: spell(value) for key, value in GQA.items()} | {"multi_query": "false"}
+    assert size(config=config)["bytes_per_token"] == 131_072
+
+
 @pytest.mark.parametrize(
     ("flags", "config", "cause"),
     [
         (("--layers", 32), None, "--kv-heads --head-dim"),
         ((*LLAMA_FLAGS, "--tokens", "1e10"), None, "at most"),
         ((), b"{", "not JSON"),
+        pytest.param((), b"[" * 100_000, "nested too deeply", id="nested"),
+        ((), GQA | {"num_hidden_layers": 32.5}, "not a whole number"),
         ((), [], "JSON object"),
         ((), {}, "has no num_hidden_layers"),
         ((), GQA | {"num_key_value_heads": 0}, "num_key_value_heads is 0"),

@@ -57,7 +57,7 @@ def test_a_file_reads_the_same_however_it_was_saved(trace, encoding, ending):
         (line(session="\ufffd"), "not UTF-8"),
         (line(input_length=2**24 + 1), "<= 16777216"),
         ("timestamp,input_length", "one JSON object on each line"),
-        ("[1]", "Expected `object`"),
+        ("[1]", "Expected `object`.*one JSON object on each line"),
         ('{"timestamp": 0}', "input_length"),
         (line(input_length=0), "input_length"),
         (line(input_length=600.5), "input_length"),

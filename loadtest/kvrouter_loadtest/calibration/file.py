@@ -47,10 +47,11 @@ def read_profile(path: Path) -> Profile:
     fields = read_json_object(path)
     if "version" not in fields:
         raise InputError(f"{path} has no version: it is not a file from `kvrouter calibrate`")
-    if fields["version"] != VERSION:
+    if fields["version"] not in (VERSION, str(VERSION)):
         raise InputError(f"{path} has version {fields['version']!r:.20}, and this kvrouter reads {VERSION}")
     try:
-        profile = msgspec.convert(fields, Profile)
+        # Not strict, since other tools write whole numbers as 12.0 or as text.
+        profile = msgspec.convert(fields, Profile, strict=False)
     except msgspec.ValidationError as error:
         raise InputError(f"{path}: {error}") from None
     for name, seconds in asdict(profile.step_seconds).items():
