@@ -13,6 +13,7 @@ from kvrouter.telemetry import appender
 from kvrouter.telemetry.recorder import Recorder, Tally
 from kvrouter.telemetry.trace_file import open_trace
 from kvrouter_loadtest.trace import read_trace
+from tests.support.processes import RouterProcess
 from tests.support.scripted import DONE, event, token
 from tests.support.stage import CHAT, COMPLETIONS, chat, ids, until
 
@@ -201,6 +202,21 @@ async def test_a_second_router_is_refused_until_the_first_has_stopped(stage, pat
     await second.complete(ids(5))
     await second.stop()
     assert len(lines(path)) == 1
+
+
+async def test_a_killed_router_leaves_no_lock_behind(stage, path, tmp_path):
+    worker = await stage.worker()
+    killed = await RouterProcess(stage.stack, tmp_path, [worker], "--record", path).start()
+    await killed.complete(ids(5))
+    await until(path.read_bytes)
+    with pytest.raises(InputError, match="another router"):
+        Recorder(str(path))
+    await killed.kill()
+    with path.open("ab") as file:
+        file.write(LINE[:30])
+    recorder = Recorder(str(path))
+    recorder.close()
+    assert (recorder.lost_requests, len(lines(path))) == (1, 1)
 
 
 async def test_a_router_may_start_while_the_last_one_drains(path):
