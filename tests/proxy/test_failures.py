@@ -77,15 +77,16 @@ async def test_probes_take_a_worker_out_and_bring_it_back(stage):
     assert len(sick.requests) == 1
 
 
-async def test_with_every_worker_down_the_router_is_alive_but_not_ready(stage):
+async def test_with_every_worker_down_the_router_stays_ready_and_answers_503(stage):
     worker = await stage.worker()
     router = await stage.router(worker)
     await worker.stop()
     assert (await router.post(CHAT, json=chat())).status_code in (502, 503)
     statuses = [(await router.get(path)).status_code for path in ("/health", "/ready")]
-    assert [*statuses, (await router.post(CHAT, json=chat())).status_code] == [200, 503, 503]
+    assert [*statuses, (await router.post(CHAT, json=chat())).status_code] == [200, 200, 503]
+    assert (await router.status())["problem"] == "No worker is up."
     await worker.start()
-    await until(router.ready)
+    await until(lambda: router.workers[0].healthy)
     assert (await router.post(CHAT, json=chat())).status_code == 200
 
 

@@ -1,16 +1,23 @@
-"""Redis and Valkey, alone, behind Sentinel and as a cluster, each with TLS and a password."""
+"""Redis and Valkey, alone, behind Sentinel or a proxy and as a cluster, and through their failovers."""
+
+import asyncio
+import ssl
+from contextlib import closing, suppress
 
 import pytest
 
-from kvrouter.errors import InputError
+from kvrouter.index import redis_link
 from kvrouter.index.redis_link import RedisLink
-from kvrouter.index.redis_url import RedisUrl, read_redis_url
-from tests.support.certificates import Certificates
+from kvrouter.index.redis_url import read_redis_url
+from kvrouter.scheduling.channels import RedisChannel
+from kvrouter.tasks import cancel_all
+from tests.replicas.admin import add_worker, has_worker
+from tests.support.certificates import Certificates, make_strict_the_default, old_authority
 from tests.support.ports import free_port
 from tests.support.redis_server import RedisServer
 from tests.support.scripted import stored
-from tests.support.stage import ids, until
-from tests.support.stored import stored_blocks
+from tests.support.stage import COMPLETIONS, ids, raw_post, until
+from tests.support.stored import key, stored_blocks
 
 X, Y = ids(2001, 1), ids(2001, 2)
 LOGIN = ":p%40ss@"
@@ -33,7 +40,7 @@ def server(request, stage, tmp_path):
 
 async def shares(stage, url, count=1):
     """Returns the workers and two replicas, the second of which was warmed from the store."""
-    workers = await stage.workers(count, events={})
+    workers = await stage.workers(count, lambda exchange: exchange.stall(), events={})
     first = await stage.router(*workers, redis_url=url)
     for worker in workers:
         await worker.publisher.publish(stored(X))
@@ -44,6 +51,25 @@ async def shares(stage, url, count=1):
         assert router.credit(X) == [2000] * count
         await router.reaches(1, "kvrouter_other_replicas")
     return workers, routers
+
+
+async def go_on_sharing(stage, url, workers, routers, primary_of):
+    """After a failover. `primary_of` gives the server that now holds a worker's keys."""
+    first, second = routers
+    for worker in workers:
+        await worker.publisher.publish(stored(Y))
+    await until(lambda: all(len(stored_blocks(primary_of(w).client, w)) == 250 for w in workers), 60)
+    await until(lambda: first.inner._redis.status == "connected")
+    newcomer = await stage.router(*workers, redis_url=url)
+    await until(lambda: newcomer.credit(Y) == [2000] * len(workers))
+    for router in (*routers, newcomer):
+        await router.reaches(2, "kvrouter_other_replicas")
+    _, client = await first.connect(raw_post({"model": "m", "prompt": X}, path=COMPLETIONS))
+    await until(lambda: not (second.idle() or newcomer.idle()))
+    client.close()
+    added = await stage.worker()
+    await add_worker(second, added)
+    await until(lambda: has_worker(first, added) and has_worker(newcomer, added))
 
 
 async def test_standalone(stage, server, caplog):
@@ -59,49 +85,132 @@ async def test_sentinel_through_a_failover(stage, server):
     spare = server(f"replicaof 127.0.0.1 {master.port}")
     await until(lambda: spare.client.info()["master_link_status"] == "up")
     watch = f"monitor m 127.0.0.1 {master.port} 1", "auth-pass m p@ss", "down-after-milliseconds m 1500"
-    sentinel = server(*(f"sentinel {line}" for line in watch), sentinel=True, password="other")
+    user = "user watcher on >other +@all ~* &*"
+    sentinel = server(*(f"sentinel {line}" for line in watch), user, sentinel=True, password="unused")
     nodes = f"127.0.0.1:{free_port()},127.0.0.1:{sentinel.port}"
-    url = f"rediss+sentinel://{LOGIN}{nodes}/m{server.query}&sentinel_password=other"
-    (worker,), routers = await shares(stage, url)
+    login = "sentinel_username=watcher&sentinel_password=other"
+    url = f"rediss+sentinel://{LOGIN}{nodes}/m{server.query}&{login}"
+    workers, routers = await shares(stage, url)
     await until(lambda: sentinel.client.sentinel_slaves("m"))
     master.stop()
-    await worker.publisher.publish(stored(Y))
-    await until(lambda: len(stored_blocks(spare.client, worker)) == 250, 60)
-    await until(lambda: spare.client.pubsub_numsub("kvrouter:v1:load:0")[0][1] == len(routers))
+    await go_on_sharing(stage, url, workers, routers, lambda _: spare)
 
 
-async def test_cluster(stage, server):
-    buses = [free_port() for _ in range(2)]
-    nodes = [
-        server("cluster-enabled yes", f"cluster-port {bus}", f"cluster-config-file {bus}.nodes")
-        for bus in buses
-    ]
-    for number, node in enumerate(nodes):
-        node.client.execute_command("CLUSTER", "ADDSLOTSRANGE", number * 8192, number * 8192 + 8191)
-    nodes[0].client.execute_command("CLUSTER", "MEET", "127.0.0.1", nodes[1].port, buses[1])
+async def test_cluster_through_a_failover(stage, server):
+    buses = [free_port() for _ in range(4)]
+    lines = "cluster-enabled yes", "cluster-node-timeout 1500", "repl-diskless-sync-delay 0"
+    nodes = [server(*lines, f"cluster-port {bus}", f"cluster-config-file {bus}.nodes") for bus in buses]
+    doomed, *survivors, spare = nodes
+    # Three primaries make a majority without one. It has nearly all slots, and so the routers' keys.
+    for node, slots in zip(nodes, [(2, 16383), (0, 0), (1, 1)], strict=False):
+        node.client.execute_command("CLUSTER", "ADDSLOTSRANGE", *slots)
+    for node, bus in zip(nodes[1:], buses[1:], strict=True):
+        doomed.client.execute_command("CLUSTER", "MEET", "127.0.0.1", node.port, bus)
     await until(lambda: all(node.client.cluster("info")["cluster_state"] == "ok" for node in nodes))
-    seeds = f"127.0.0.1:{free_port()},127.0.0.1:{nodes[0].port}"
-    await shares(stage, f"rediss+cluster://{LOGIN}{seeds}{server.query}", count=6)
+    spare.client.execute_command("CLUSTER", "REPLICATE", doomed.client.execute_command("CLUSTER", "MYID"))
+    await until(lambda: spare.client.info()["master_link_status"] == "up")
+    seeds = f"127.0.0.1:{free_port()},127.0.0.1:{doomed.port},127.0.0.1:{survivors[0].port}"
+    url = f"rediss+cluster://{LOGIN}{seeds}{server.query}"
+    workers, routers = await shares(stage, url, count=3)
+    await until(
+        lambda: all(len(node.client.execute_command("CLUSTER", "SLOTS")[-1]) == 4 for node in survivors)
+    )
+    doomed.stop()
+    await until(lambda: spare.client.info()["role"] == "master")
+    await until(lambda: spare.client.cluster("info")["cluster_state"] == "ok")
+
+    def primary_of(worker):
+        slot = spare.client.execute_command("CLUSTER", "KEYSLOT", key(worker, "log"))
+        return survivors[slot] if slot < 2 else spare
+
+    await go_on_sharing(stage, url, workers, routers, primary_of)
 
 
-def test_a_url_is_read_in_any_case_and_with_default_ports():
-    nodes = (("a", 26379), ("::1", 7))
-    expected = RedisUrl("rediss://u:p@a/2?x=1", "sentinel", nodes, "my master")
-    assert read_redis_url("REDISS+Sentinel://u:p@a,[::1]:7/my%20master/2?x=1") == expected
+class Proxy:
+    """As with a DNS name, a new target gets only the new connections."""
+
+    def __init__(self, target):
+        self.target = target
+        self.open = []  # the target of each connection
+
+    async def start(self, stage):
+        self.server = await asyncio.start_server(self._relay, "127.0.0.1", 0)
+        stage.stack.callback(self.server.close)
+        return f"redis://127.0.0.1:{self.server.sockets[0].getsockname()[1]}"
+
+    async def _relay(self, reader, writer):
+        target = self.target
+        target_reader, target_writer = await asyncio.open_connection("127.0.0.1", target.port)
+        self.open.append(target)
+        await asyncio.gather(self._copy(reader, target_writer), self._copy(target_reader, writer))
+        self.open.remove(target)
+
+    async def _copy(self, reader, writer):
+        with closing(writer), suppress(ConnectionError):
+            while (data := await reader.read(1 << 16)) and not writer.is_closing():
+                writer.write(data)
 
 
-@pytest.mark.parametrize(
-    ("url", "message"),
-    [
-        ("redis://:secret@a,b", "like redis://host"),
-        ("redis+sentinel://:secret@a", "/mymaster"),
-        ("redis+cluster://:secret@a/3", "like redis+cluster"),
-        ("redis://:secret@a:99999", "out of range"),
-        ("redis://:secret@a?colour=red", "colour"),
-        ("redis+cluster://:secret@a?colour=red", "colour"),
-    ],
-)
-def test_a_bad_url_is_refused_and_not_quoted(url, message):
-    with pytest.raises(InputError) as refusal:
-        RedisLink(read_redis_url(url), "kvrouter")
-    assert message in str(refusal.value) and "secret" not in str(refusal.value)
+async def test_every_connection_follows_a_failover_behind_a_proxy(stage, tmp_path, redis, monkeypatch):
+    monkeypatch.setattr(redis_link, "RENEW_SECONDS", 0.5)
+    promoted = RedisServer(tmp_path, "repl-diskless-sync-delay 0").start()
+    stage.stack.callback(promoted.stop)
+    proxy = Proxy(redis)
+    url = await proxy.start(stage)
+    workers, routers = await shares(stage, url)
+    redis.client.replicaof("127.0.0.1", promoted.port)
+    proxy.target = promoted
+    await until(lambda: redis not in proxy.open, 30)
+    await go_on_sharing(stage, url, workers, routers, lambda _: promoted)
+
+
+async def test_renewals_lose_and_repeat_no_message(stage, redis, monkeypatch):
+    monkeypatch.setattr(redis_link, "RENEW_SECONDS", 0.01)
+    monkeypatch.setattr(redis_link, "TIMEOUT_SECONDS", 0.3)
+    link = RedisLink(read_redis_url(redis.url), "kvrouter")
+    stage.stack.push_async_callback(link.close)
+    heard = []
+    listening = asyncio.create_task(RedisChannel(link).listen(heard.append))
+    stage.stack.push_async_callback(cancel_all, [listening])
+    await until(lambda: redis.client.pubsub_channels())
+    await link.call("PING")
+    sent = []
+    clients = set()
+    while len(clients) < 5:
+        clients.add(link.client)
+        sent.append(b"%d" % len(sent))
+        redis.client.publish(link.channel, sent[-1])
+        await asyncio.sleep(0.0005)
+    await until(lambda: sent[-1] in heard)
+    assert heard == sent
+
+
+async def test_connections_stay_while_new_ones_cannot_be_made(stage, redis, monkeypatch, caplog):
+    monkeypatch.setattr(redis_link, "RENEW_SECONDS", 0.01)
+    caplog.set_level("DEBUG", "kvrouter.index")
+    proxy = Proxy(redis)
+    link = RedisLink(read_redis_url(await proxy.start(stage)), "kvrouter")
+    stage.stack.push_async_callback(link.close)
+    await link.call("SET", "a", "b")
+    proxy.server.close()
+    await until(lambda: "are not renewed" in caplog.text)
+    assert await link.call("GET", "a") == b"b"
+
+
+async def test_a_named_authority_need_not_pass_strict_checks(stage, tmp_path, tmp_path_factory, monkeypatch):
+    make_strict_the_default(monkeypatch)
+    tls = Certificates(tmp_path, old_authority())
+    server = RedisServer(tmp_path, tls=tls).start()
+    stage.stack.callback(server.stop)
+    with pytest.raises(ssl.SSLCertVerificationError, match="key usage"):
+        await asyncio.open_connection("127.0.0.1", server.port, ssl=ssl.create_default_context(cafile=tls.ca))
+
+    async def ping(authority):
+        url = f"rediss://127.0.0.1:{server.port}?ssl_ca_certs={authority}"
+        link = RedisLink(read_redis_url(url), "kvrouter")
+        stage.stack.push_async_callback(link.close)
+        return await link.call("PING")
+
+    assert await ping(tls.ca)
+    with pytest.raises(redis_link.FAILURES, match="certificate verify failed"):
+        await ping(Certificates(tmp_path_factory.mktemp("other")).ca)

@@ -16,6 +16,7 @@ from kvrouter_loadtest.simulator.worker import MODEL, SimulatedWorker
 
 # Until a report is written, and again until it is read. An estimate.
 HOP_SECONDS = 0.002
+SOURCES = frozenset(["the simulated fleet"])
 
 
 class Replica:
@@ -33,7 +34,7 @@ class Replica:
             registry.set_models(worker, [{"id": MODEL}])
             registry.set_healthy(worker, True)
         self.scheduler = Scheduler(policy, registry, lambda: clock.now, always_split=fleet.always_split)
-        self._peers = Peers(str(len(others)), registry, self.scheduler, lambda: clock.now)
+        self._peers = Peers(str(len(others)), registry, self.scheduler, lambda: clock.now, lambda: SOURCES)
         self._clock, self._others = clock, others
         if fleet.replicas > 1:
             self.scheduler.on_load_change = self._note_change

@@ -7,6 +7,7 @@ from typing import Protocol
 from kvrouter.config.load import DNS_SCHEME
 from kvrouter.config.settings import Settings
 from kvrouter.discovery.dns import Dns
+from kvrouter.discovery.fleet_sources import selector_sources, url_sources
 from kvrouter.discovery.roster import Roster
 from kvrouter.discovery.shared_changes import SharedChanges
 from kvrouter.fleet.entry import Entry, Role
@@ -25,6 +26,8 @@ class Discovery:
     ) -> None:
         self.roster = Roster(want)
         self.shared = SharedChanges(self.roster, redis) if redis else None
+        self._redis = redis
+        self._selectors = selector_sources(settings, redis.locality) if redis else frozenset()
         self._dns = Dns(self.roster)
         self.sources: list[Source] = [self._dns, *filter(None, [self.shared])]
         if settings.service_discovery:
@@ -40,4 +43,7 @@ class Discovery:
 
     def configure(self, settings: Settings) -> None:
         self._dns.names = [entry for entry in settings.workers if entry.url.startswith(DNS_SCHEME)]
-        self.roster.list_from("config", (entry for entry in settings.workers if entry not in self._dns.names))
+        static = [entry for entry in settings.workers if not entry.url.startswith(DNS_SCHEME)]
+        self.roster.list_from("config", static)
+        if self._redis:
+            self._redis.sources = self._selectors | url_sources(settings, self._redis.locality)

@@ -15,9 +15,12 @@ from kvrouter.index.redis_url import read_redis_url
 from kvrouter.plugins import load_connector, load_policy
 from kvrouter.prompt.reader import PromptReader
 from kvrouter.router import Router
+from kvrouter.scheduling.channels import RedisChannel
 
 # For workers to answer, and for tokenizers to download.
 START_SECONDS = 60
+
+_REDIS_WORKS = Finding("ok", "Redis", "it takes writes, scripts and messages")
 
 
 async def examine(settings: Settings) -> AsyncIterator[Finding]:
@@ -56,12 +59,25 @@ async def _check_redis(settings: Settings) -> Finding:
     if not settings.redis_url:
         return Finding("warn", "Redis", "none is set, so a restarted router starts cold", "Give --redis-url.")
     link = RedisLink(read_redis_url(settings.redis_url), settings.redis_namespace)
-    script = "redis.call('SET', KEYS[1], '', 'PX', 1); redis.call('PUBLISH', ARGV[1], '')"
     try:
-        await link.call("EVAL", script, 1, f"{link.prefix}:doctor", link.channel)
-    except FAILURES as error:
-        remedy = "Check --redis-url. Its user must be able to write, run scripts and publish."
-        return Finding("FAIL", "Redis", str(error) or "it does not answer", remedy)
+        return await _check_writes(link) or await _check_channel(link) or _REDIS_WORKS
     finally:
         await link.close()
-    return Finding("ok", "Redis", "it takes writes, scripts and messages")
+
+
+async def _check_writes(link: RedisLink) -> Finding | None:
+    try:
+        await link.call("EVAL", "redis.call('SET', KEYS[1], '', 'PX', 1)", 1, f"{link.prefix}:doctor")
+    except FAILURES as error:
+        remedy = "Check --redis-url. Its user must be able to write and to run scripts."
+        return Finding("FAIL", "Redis", link.explain(error), remedy)
+    return None
+
+
+async def _check_channel(link: RedisLink) -> Finding | None:
+    try:
+        await RedisChannel(link).check()
+    except FAILURES as error:
+        remedy = "Replicas share no load without it. Let the user of --redis-url publish and subscribe there."
+        return Finding("FAIL", "Redis", RedisChannel(link).explain(error), remedy)
+    return None

@@ -1,30 +1,28 @@
-"""The connection to Redis or Valkey: one server, a set watched by Sentinel, or a cluster."""
+"""The router's link to Redis: makes its calls, follows a failover, and knows whether Redis answers."""
 
 import asyncio
 import logging
-import random
 import secrets
+from contextlib import suppress
 from typing import Any
 
-from redis.asyncio import Redis, RedisCluster, Sentinel
-from redis.asyncio.cluster import ClusterNode
-from redis.asyncio.connection import parse_url
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
 from redis.exceptions import RedisClusterException, RedisError, ResponseError
 
 from kvrouter.errors import InputError
-from kvrouter.index.redis_url import RedisUrl
+from kvrouter.index.locality import Locality
+from kvrouter.index.redis_client import TIMEOUT_SECONDS, RedisClient
+from kvrouter.index.redis_url import ENCODING_HINT, RedisUrl
+from kvrouter.tasks import cancel_all
 
 log = logging.getLogger("kvrouter.index")
 
 FORMAT_VERSION = 1
-TIMEOUT_SECONDS = 2.0
 RETRY_SECONDS = 1.0
 MAX_CALLS = 8  # at once
+# After a failover behind a name or a proxy, open connections stay on the old primary, and nothing says so.
+RENEW_SECONDS = 15.0
 
 FAILURES = (RedisError, RedisClusterException, OSError)
-_QUICK = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
 
 
 class RedisLink:
@@ -32,38 +30,47 @@ class RedisLink:
         """Raises InputError."""
         self.prefix = f"{namespace}:v{FORMAT_VERSION}"
         self.replica = secrets.token_hex(8)
+        self.locality = Locality.here()
+        self.sources: frozenset[str] = frozenset()  # digests that name the fleet; discovery sets them
+        self.unreadable_changes = 0  # operators' changes in Redis that are left out
         self.status = "connecting"
+        self._url = url
         self._refuses_writes = False
         self._calls = asyncio.Semaphore(MAX_CALLS)
-        self._sentinels: list[Redis] = []
+        self._renewing: list[asyncio.Task[None]] = []
         try:
-            self._client = self._connect(url)
-            # Channels span a server's databases.
-            self.channel = f"{self.prefix}:load:{parse_url(url.single).get('db', 0)}"
-        except (TypeError, ValueError, *FAILURES) as error:
-            raise InputError(f"--redis-url has an option that cannot be used: {error}") from None
+            self.client = RedisClient(url)
+        except (TypeError, ValueError, AttributeError, *FAILURES) as error:
+            problem = "--redis-url has an option that cannot be used"
+            if url.options_may_be_secret:
+                raise InputError(f"{problem}. {ENCODING_HINT}") from None
+            raise InputError(f"{problem}: {self.explain(error)}") from None
+        # Channels span a server's databases.
+        self.channel = f"{self.prefix}:load:{self.client.database}"
 
     async def call(self, *words: str | bytes | int) -> Any:
         """Raises one of FAILURES."""
+        if not self._renewing:
+            self._renewing.append(asyncio.create_task(self._keep_renewing()))
         async with asyncio.timeout(TIMEOUT_SECONDS), self._calls:
-            return await self._client.execute_command(*words)
+            return await self.client.commands.execute_command(*words)
 
-    async def any_node(self) -> Redis:
-        """A client for channels, which span a cluster. The caller closes it."""
-        if isinstance(self._client, RedisCluster):
-            await self._client.initialize()
-            node = random.choice(self._client.get_nodes())
-            return Redis(host=node.host, port=int(node.port), **self._options)
-        return Redis(connection_pool=self._client.connection_pool)
+    def explain(self, error: Exception) -> str:
+        """The cause of a failure, with no password in it."""
+        return self._url.redact(str(error)) or "it does not answer"
 
     def report(self, error: Exception | None) -> None:
-        cause = str(error) or "it does not answer"
-        if error is not None and not self.status.startswith("unavailable"):
-            log.warning("Redis is unavailable (%s): the index runs from memory alone", cause)
-        elif error is None and self.status.startswith("unavailable"):
-            log.info("Redis is back: storing the index again")
-        self.status = "connected" if error is None else f"unavailable: {cause}"
+        was_unavailable = self.status.startswith("unavailable")
         self._refuses_writes = isinstance(error, ResponseError)
+        if error is None:
+            if was_unavailable:
+                log.info("Redis is back: storing the index again")
+            self.status = "connected"
+            return
+        cause = self.explain(error)
+        if not was_unavailable:
+            log.warning("Redis is unavailable (%s): the index runs from memory alone", cause)
+        self.status = f"unavailable: {cause}"
 
     def report_reach(self, error: Exception | None) -> None:
         """From a reader. That it gets an answer does not show that a full Redis has room again."""
@@ -72,29 +79,25 @@ class RedisLink:
             self.report(None if answered else error)
 
     async def close(self) -> None:
-        for client in (self._client, *self._sentinels):
-            await client.aclose()
+        await cancel_all(self._renewing)
+        await self.client.close()
 
-    def _connect(self, url: RedisUrl) -> Any:
-        never: dict[str, Any] = {**_QUICK, "retry": Retry(NoBackoff(), 0)}
-        if not url.topology:
-            client = Redis.from_url(url.single, **never)
-            client.connection_pool.make_connection()  # type: ignore[no-untyped-call]  # checks the options
-            return client
-        given: dict[str, Any] = dict(parse_url(url.single))
-        sentinel_password = given.pop("sentinel_password", None)
-        options = {name: given[name] for name in given.keys() - {"host", "port", "connection_class"}}
-        self._options = options = {**never, **options, "ssl": url.single.startswith("rediss:")}
-        if url.topology == "cluster":
-            nodes = [ClusterNode(host, port) for host, port in url.nodes]
-            # One retry follows a slot that has moved. The seeds are kept, since all addresses may change.
-            options = {**options, "retry": Retry(NoBackoff(), 1)}
-            return RedisCluster(
-                startup_nodes=nodes, require_full_coverage=False, dynamic_startup_nodes=False, **options
-            )
-        watching = {**options, "username": None, "password": sentinel_password, "db": 0}
-        # A frozen sentinel must leave time to ask the next.
-        watching |= dict.fromkeys(_QUICK, TIMEOUT_SECONDS / 4)
-        sentinel = Sentinel(url.nodes, sentinel_kwargs=watching, **options)
-        self._sentinels = sentinel.sentinels
-        return sentinel.master_for(url.service)
+    async def _keep_renewing(self) -> None:
+        while True:
+            await asyncio.sleep(RENEW_SECONDS)
+            try:
+                await self._renew()
+            except FAILURES as error:
+                log.debug("The connections to Redis are not renewed: %s", self.explain(error))
+
+    async def _renew(self) -> None:
+        """The old connections stay unless new ones work, so a resolver's outage breaks nothing."""
+        spare = RedisClient(self._url)
+        try:
+            with suppress(ResponseError):  # a refusal is an answer too
+                async with asyncio.timeout(2 * TIMEOUT_SECONDS):
+                    await spare.commands.exists(f"{self.prefix}:roster")
+            self.client, spare = spare, self.client
+            await asyncio.sleep(TIMEOUT_SECONDS)  # for calls to end, and for the channel to move
+        finally:
+            await spare.close()

@@ -6,6 +6,7 @@ The layout is described in docs/replicas.md. Changing it needs a new FORMAT_VERS
 
 import asyncio
 import logging
+import re
 import secrets
 import time
 from collections.abc import Callable, Mapping
@@ -53,6 +54,7 @@ _RESIGN = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[
 
 class Entry(msgspec.Struct, omit_defaults=True):
     snapshot: str = ""  # a random name, in the first entry
+    scope: str = ""  # in the first entry: where the worker's URL has its meaning, if not everywhere
     changes: dict[str, list[Changes]] = {}
     state: CacheState | None = None  # as of the end of this entry
 
@@ -71,8 +73,9 @@ class StoredCache:
     def __init__(self, link: RedisLink, worker_url: str, cache: WorkerCache) -> None:
         self._link, self._cache = link, cache
         # The braces keep one worker's keys in one Redis Cluster slot.
-        prefix = f"{link.prefix}:{{{worker_url}}}"
-        self._lease, self._log, self._draft = (f"{prefix}:{name}" for name in ("writer", "log", "draft"))
+        self._prefix = f"{link.prefix}:{{{worker_url}}}"
+        self._scope = link.locality.scope(re.sub(r"@\d+$", "", worker_url))
+        self._use_keys(self._prefix)
         self._epoch: int | None = None  # the cache epoch that the log holds, but for the journals
         self._length = self._room = 0
         self._state, self._written_at = b"", 0.0
@@ -84,9 +87,32 @@ class StoredCache:
     def _sets(self) -> Mapping[str, Tier | Guesses]:
         return dict(zip(_SETS, (*self._cache.tiers, self._cache.modelled), strict=True))
 
+    def _use_keys(self, prefix: str) -> None:
+        self._lease = f"{prefix}:writer"
+        self._log = f"{prefix}:log"
+        self._draft = f"{prefix}:draft"
+
+    async def _choose_keys(self) -> None:
+        """A URL such as http://127.0.0.1:8000 names many workers. Only the first gets its plain keys."""
+        if not self._scope:
+            return
+        scoped = f"{self._prefix}:{self._scope}"
+        if await self._link.call("EXISTS", f"{scoped}:log") or await self._plain_keys_are_taken():
+            self._use_keys(scoped)
+        else:
+            self._use_keys(self._prefix)
+
+    async def _plain_keys_are_taken(self) -> bool:
+        try:
+            first = await self._link.call("LINDEX", f"{self._prefix}:log", 0)
+            return bool(first) and _decode(first).scope not in ("", self._scope)
+        except (msgspec.DecodeError, ResponseError):
+            return False  # a damaged log is nobody's
+
     async def restore(self) -> bool:
         """Load the stored blocks, unless they are an earlier process's. False if Redis did not answer."""
         try:
+            await self._choose_keys()
             for _ in range(MAX_READS):
                 if await self._load():
                     break
@@ -164,7 +190,8 @@ class StoredCache:
     async def _write_snapshot(self) -> None:
         """It replaces the log only once it is whole, so there is always a copy to load."""
         self._length = 0
-        await self._append(self._draft, _encode(Entry(snapshot=secrets.token_hex(8))))
+        await self._choose_keys()
+        await self._append(self._draft, _encode(Entry(snapshot=secrets.token_hex(8), scope=self._scope)))
         epoch, sets = self._cache.epoch, self._sets()
         self._state, self._room = b"", MIN_COMPACTED
         for blocks in sets.values():

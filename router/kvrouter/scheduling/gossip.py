@@ -13,7 +13,7 @@ from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Worker
 from kvrouter.index.redis_link import FAILURES, RETRY_SECONDS
 from kvrouter.scheduling.channels import Channel
-from kvrouter.scheduling.peers import HEARTBEAT_SECONDS, PROGRESS_SECONDS, LoadReport, Peers
+from kvrouter.scheduling.peers import HEARTBEAT_SECONDS, PROGRESS_SECONDS, LoadReport, Peers, TooManyPeers
 from kvrouter.scheduling.queue import Scheduler
 
 log = logging.getLogger("kvrouter.scheduling")
@@ -27,7 +27,10 @@ _decode = msgspec.msgpack.Decoder(LoadReport).decode
 
 class Gossip:
     def __init__(self, channel: Channel, registry: Registry, scheduler: Scheduler) -> None:
-        self.peers = Peers(secrets.token_hex(8), registry, scheduler, time.monotonic)
+        self.peers = Peers(secrets.token_hex(8), registry, scheduler, time.monotonic, channel.sources)
+        self.status = "on"
+        self.dropped_reports = {"unreadable": 0, "too_many_replicas": 0}
+        self._logged: set[type[Exception]] = set()  # the kinds of failure since the channel last worked
         self._channel = channel
         self._due = asyncio.Event()
         self._scheduler = scheduler
@@ -44,19 +47,49 @@ class Gossip:
             try:
                 await work()
             except FAILURES as failure:
-                log.debug("Load is not shared: %r", failure)
+                self._note_failure(failure)
             except Exception:
                 log.exception("Sharing load failed")
             self.peers.forget_silent()
             await asyncio.sleep(RETRY_SECONDS)
+
+    def _note_failure(self, failure: Exception) -> None:
+        if self._logged and isinstance(failure, TimeoutError):
+            return  # silence follows from any other failure, and says less
+        cause = self._channel.explain(failure)
+        self.status = f"off: {cause}"
+        if type(failure) not in self._logged:
+            self._logged.add(type(failure))
+            log.warning("Load is not shared with other replicas: %s", cause)
+
+    def _note_success(self) -> None:
+        if self._logged:
+            log.info("Load is shared with other replicas again")
+            self._logged.clear()
+            self.status = "on"
+
+    def _drop(self, reason: str, error: Exception) -> None:
+        if not self.dropped_reports[reason]:
+            log.warning("A replica's load report is dropped, and /status counts any more: %s", error)
+        self.dropped_reports[reason] += 1
 
     def _note_change(self, worker: Worker) -> None:
         self.peers.changed.add(worker)
         self._due.set()
 
     def _take(self, message: bytes) -> None:
-        with suppress(msgspec.DecodeError):
-            self.peers.take(_decode(message))
+        if not message:
+            return  # the doctor's check of the channel
+        try:
+            report = _decode(message)
+            self.peers.take(report)
+        except (msgspec.DecodeError, ValueError) as error:
+            self._drop("unreadable", error)
+        except TooManyPeers as error:
+            self._drop("too_many_replicas", error)
+        else:
+            if report.replica == self.peers.replica:
+                self._note_success()
         # A router that is alone pays nothing. Its own heartbeat brings it here after the last peer.
         self._scheduler.on_load_change = self._note_change if self.peers else None
         if self.peers.changed:

@@ -1,9 +1,11 @@
 """Puts other replicas' requests into this one's ledgers, so that every policy sees the whole load. No I/O.
 
 A report holds all of a replica's flights on the workers that it names, so a lost one does no lasting harm.
-Times travel as ages, since replicas share no clock.
+Times travel as ages, since replicas share no clock. Releases meet in a rolling upgrade: a new field goes last
+and has a default, and a reader skips those that it does not know.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -12,6 +14,7 @@ from msgspec import Struct
 from kvrouter.fleet.ledger import Clock, Flight, Leg
 from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Worker
+from kvrouter.index.identity import same_fleet
 from kvrouter.prompt.keys import Prompt
 from kvrouter.scheduling.contract import SLO, Claim
 from kvrouter.scheduling.queue import Scheduler, Ticket
@@ -48,19 +51,32 @@ class FlightReport(Struct, array_like=True, gc=False):
     prefiller: str
 
 
+class ClaimReport(Struct, array_like=True, gc=False):
+    request: RequestReport
+    seconds: float
+    late: bool
+
+
 class WorkerReport(Struct, omit_defaults=True):
     flights: list[FlightReport] = []
-    claims: list[tuple[RequestReport, float, bool]] = []
+    claims: list[ClaimReport] = []
     # Since the last report: the keys of each prompt that no event will confirm, and for the audit,
     # the prompt tokens sent and those taken to be cached.
     modelled: list[list[int]] = []
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    started: float | None = None  # the worker's process, which tells apart two that have one URL
 
 
 class LoadReport(Struct):
     replica: str
     workers: dict[str, WorkerReport]
+    # The digests that name its fleet. Empty between heartbeats, and None from a release that has no fleets.
+    sources: frozenset[str] | None = None
+
+
+class TooManyPeers(Exception):
+    pass
 
 
 @dataclass
@@ -71,9 +87,19 @@ class _Peer:
 
 
 class Peers:
-    def __init__(self, replica: str, registry: Registry, scheduler: Scheduler, clock: Clock) -> None:
+    def __init__(
+        self,
+        replica: str,
+        registry: Registry,
+        scheduler: Scheduler,
+        clock: Clock,
+        sources: Callable[[], frozenset[str]],
+    ) -> None:
+        self.replica = replica
         self.changed: set[Worker] = set()  # since the last report
-        self._replica, self._scheduler, self._clock = replica, scheduler, clock
+        self._scheduler = scheduler
+        self._clock = clock
+        self._sources = sources
         self._workers = registry.named
         self._peers: dict[str, _Peer] = {}
         self._reported: WeakKeyDictionary[Worker, tuple[int, int]] = WeakKeyDictionary()
@@ -93,26 +119,33 @@ class Peers:
             self._progress_at = now + PROGRESS_SECONDS
             changed.update(each for each in self._workers.values() if beat or self._is_busy(each))
         reports = {name: self._report(worker) for name, worker in self._workers.items() if worker in changed}
-        return LoadReport(self._replica, reports) if reports or beat else None
+        if beat:
+            return LoadReport(self.replica, reports, self._sources())
+        return LoadReport(self.replica, reports, frozenset()) if reports else None
 
     def take(self, report: LoadReport) -> None:
-        if report.replica == self._replica:
+        """Raises TooManyPeers."""
+        if report.replica == self.replica:
+            return
+        if not self._is_of_this_fleet(report):
+            self._forget(report.replica)
             return
         if report.replica not in self._peers:
             if len(self._peers) >= MAX_PEERS:
-                return
+                raise TooManyPeers(f"the fleet has more than {MAX_PEERS} other replicas")
             self._peers[report.replica] = _Peer(0.0)
             self.changed.update(self._workers.values())
+            self._heartbeat_at = 0.0  # only a heartbeat shows the newcomer that this replica is of its fleet
         peer = self._peers[report.replica]
         peer.heard_at = self._clock()
         for name, load in report.workers.items():
             if worker := self._workers.get(name):
+                started = worker.cache.state.started
+                if started and load.started and started != load.started:
+                    load = WorkerReport()  # it speaks of another process
                 self._mirror(worker, peer.flights.setdefault(worker, {}), load.flights)
-                self._claim(
-                    worker,
-                    peer,
-                    [Claim(self._ticket(each), seconds, late) for each, seconds, late in load.claims],
-                )
+                claims = [Claim(self._ticket(each.request), each.seconds, each.late) for each in load.claims]
+                self._claim(worker, peer, claims)
                 for keys in load.modelled:
                     worker.cache.credit_modelled(keys)
                 worker.audit.count(load.prompt_tokens, load.cached_tokens, own=False)
@@ -127,15 +160,28 @@ class Peers:
             for worker in peer.claims if silence > CLAIM_SECONDS else ():
                 self._claim(worker, peer, [])
             if silence > FORGET_SECONDS:
-                del self._peers[name]
-                for worker, flights in peer.flights.items():
-                    self._mirror(worker, flights, [])
+                self._forget(name)
+
+    def _is_of_this_fleet(self, report: LoadReport) -> bool:
+        if report.sources:
+            return same_fleet(self._sources(), report.sources)
+        if report.replica in self._peers:
+            return True
+        return report.sources is None and any(name in self._workers for name in report.workers)
+
+    def _forget(self, replica: str) -> None:
+        if peer := self._peers.pop(replica, None):
+            for worker in peer.claims:
+                self._claim(worker, peer, [])
+            for worker, flights in peer.flights.items():
+                self._mirror(worker, flights, [])
 
     def _is_busy(self, worker: Worker) -> bool:
         return bool(worker.own_requests or worker in self._claimed or self._scheduler.claims(worker))
 
     def _report(self, worker: Worker) -> WorkerReport:
-        now, report = self._clock(), WorkerReport()
+        now = self._clock()
+        report = WorkerReport(started=worker.cache.state.started)
         for flight in worker.flights:
             if flight.mirrored:
                 continue
@@ -158,7 +204,8 @@ class Peers:
                 report.modelled.append(keys)
             flight.shared = True
         report.claims = [
-            (_describe(each, now), seconds, late) for each, seconds, late in self._scheduler.claims(worker)
+            ClaimReport(_describe(each, now), seconds, late)
+            for each, seconds, late in self._scheduler.claims(worker)
         ]
         (self._claimed.add if report.claims else self._claimed.discard)(worker)
         totals = worker.audit.totals

@@ -14,6 +14,7 @@ from kvrouter.scheduling.queue import Scheduler
 
 # Readiness waits this long at most for what only improves placement.
 WARM_UP_SECONDS, INDEX_SECONDS = 10.0, 120.0
+NO_WORKER = "No worker is up."
 
 
 class Status:
@@ -52,32 +53,45 @@ class Status:
     def _own_reason(self) -> str | None:
         if self.draining:
             return "The router is shutting down."
-        up = [
-            rank
-            for monitor, rank in self._servers.ranks()
-            if rank.worker.healthy and not monitor.entry.draining
-        ]
-        if not up:
-            return "No worker is up."
-        if self._started is not None:
-            age = time.monotonic() - self._started
-            probed = all(monitor.probed.is_set() for monitor in self._servers.monitors.values())
-            if age < WARM_UP_SECONDS and not (probed and self._discovered.is_set()):
-                return "Not every worker has been probed yet."
-            if age < INDEX_SECONDS and not all(rank.feed.warm.is_set() for rank in up):
-                return "The index is loading."
-            if age < WARM_UP_SECONDS and self._prompts.loading:
-                return "A tokenizer is loading."
+        if self._started is None:
+            # A load balancer that dropped every replica would leave clients with no answer at all.
+            return None
+        reason = self._warm_up_reason(time.monotonic() - self._started)
+        if reason is None:
             self._started = None
+        return reason
+
+    def _warm_up_reason(self, age: float) -> str | None:
+        up = self._ranks_up()
+        monitors = self._servers.monitors.values()
+        probed = self._discovered.is_set() and all(monitor.probed.is_set() for monitor in monitors)
+        if age < WARM_UP_SECONDS and not up:
+            return NO_WORKER
+        # With no worker to serve from meanwhile, a slow first probe is worth a longer wait.
+        probe_seconds = WARM_UP_SECONDS if up else INDEX_SECONDS
+        if age < probe_seconds and not probed:
+            return "Not every worker has been probed yet."
+        if age < INDEX_SECONDS and not all(rank.feed.warm.is_set() for rank in up):
+            return "The index is loading."
+        if age < WARM_UP_SECONDS and self._prompts.loading:
+            return "A tokenizer is loading."
         return None
+
+    def _ranks_up(self) -> list[Rank]:
+        ranks = self._servers.ranks()
+        return [rank for monitor, rank in ranks if rank.worker.healthy and not monitor.entry.draining]
 
     def report(self) -> dict[str, object]:
         return {
             "ready": self.not_ready() is None,
+            "problem": None if self._ranks_up() else NO_WORKER,
             "policy": self._policy,
             "waiting_requests": len(self._scheduler.waiting),
             "redis": self._redis.status if self._redis else "not configured",
             "other_replicas": len(self._gossip.peers) if self._gossip else 0,
+            "load_sharing": self._gossip.status if self._gossip else "not configured",
+            "dropped_load_reports": self._gossip.dropped_reports if self._gossip else {},
+            "unreadable_admin_changes": self._redis.unreadable_changes if self._redis else 0,
             "tokenizers": self._prompts.status(),
             "workers": [_worker(*each) for each in self._servers.ranks()],
         }
