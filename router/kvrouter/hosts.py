@@ -8,6 +8,7 @@ import ipaddress
 import socket
 import threading
 from concurrent.futures import Future
+from functools import cached_property
 
 
 class Host:
@@ -15,8 +16,15 @@ class Host:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.is_address = _is_address(name)
         self._lookup: Future[list[str]] | None = None
+
+    @cached_property
+    def is_address(self) -> bool:
+        try:
+            ipaddress.ip_address(self.name)
+        except ValueError:
+            return False
+        return True
 
     async def addresses(self) -> list[str]:
         """In the system's order of preference. Raises OSError."""
@@ -39,11 +47,3 @@ class Host:
             lookup.set_exception(failure)
         else:
             lookup.set_result([str(address[0]) for *_, address in found])
-
-
-def _is_address(name: str) -> bool:
-    try:
-        ipaddress.ip_address(name)
-    except ValueError:
-        return False
-    return True

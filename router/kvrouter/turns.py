@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 TICKS = 20
+LIGHT_PIECES = 8
 
 
 class Turns:
@@ -12,10 +13,16 @@ class Turns:
 
     def __init__(self) -> None:
         self._queue = asyncio.Lock()
+        self._light_queue = asyncio.Semaphore(LIGHT_PIECES)
 
     async def wait(self) -> None:
         """The caller may then work for a few milliseconds."""
         async with self._queue:
+            await asyncio.sleep(0)
+
+    async def wait_light(self) -> None:
+        """For work of under a millisecond, of which several pieces fit in a turn."""
+        async with self._light_queue:
             await asyncio.sleep(0)
 
 
@@ -25,21 +32,32 @@ async def fair_timeout(seconds: float, excused: Callable[[], bool] = lambda: Fal
 
     It counts ticks, so a stall of any length costs one. A tick at which `excused` is true costs none.
     """
-    loop = asyncio.get_running_loop()
-    timer: asyncio.TimerHandle
-
-    def tick(left: int) -> None:
-        nonlocal timer
-        if not excused():
-            left -= 1
-        if left:
-            timer = loop.call_later(seconds / TICKS, tick, left)
-        else:
-            timeout.reschedule(loop.time())
-
     async with asyncio.timeout(None) as timeout:
-        timer = loop.call_later(seconds / TICKS, tick, TICKS)
+        countdown = _Countdown(timeout, seconds / TICKS, excused)
         try:
             yield
         finally:
-            timer.cancel()
+            countdown.stop()
+
+
+class _Countdown:
+    """Not a closure, which would refer to itself and so leave work to the garbage collector."""
+
+    def __init__(self, timeout: asyncio.Timeout, tick_seconds: float, excused: Callable[[], bool]) -> None:
+        self._timeout = timeout
+        self._tick_seconds = tick_seconds
+        self._excused = excused
+        self._left = TICKS
+        self._loop = asyncio.get_running_loop()
+        self._timer = self._loop.call_later(tick_seconds, self._tick)
+
+    def stop(self) -> None:
+        self._timer.cancel()
+
+    def _tick(self) -> None:
+        if not self._excused():
+            self._left -= 1
+        if self._left:
+            self._timer = self._loop.call_later(self._tick_seconds, self._tick)
+        else:
+            self._timeout.reschedule(self._loop.time())

@@ -15,7 +15,7 @@ from kvrouter.fleet.entry import Entry
 from kvrouter.fleet.listing import Listing
 from kvrouter.fleet.registry import Registry, base_entry
 from kvrouter.fleet.worker import Worker
-from kvrouter.turns import Turns
+from kvrouter.turns import Turns, fair_timeout
 from tests.support.stage import until
 
 
@@ -128,6 +128,14 @@ async def test_heavy_work_of_many_tasks_is_spread_over_turns():
         turn += 1
         await asyncio.sleep(0)
     assert len(set(worked_in)) == 20
+
+
+async def test_a_fair_timeout_ends_a_wait_but_not_while_it_is_excused():
+    excuses = iter([True] * 100)
+    with pytest.raises(TimeoutError):
+        async with fair_timeout(0.02, excused=lambda: next(excuses, False)):
+            await asyncio.Event().wait()
+    assert not list(excuses)
 
 
 async def test_no_worker_is_called_down_for_the_routers_own_stalls(stage, monkeypatch, caplog):

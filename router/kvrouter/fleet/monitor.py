@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 import ssl
 import time
 from collections.abc import Callable, MutableMapping
@@ -46,6 +47,8 @@ WARM_UP_SECONDS = 0.5
 EJECTED_SECONDS = 2.0
 
 _UNANSWERED = (UpstreamError, TimeoutError, OutOfSockets)
+# Not the shared generator, from which policies draw.
+_jitter = random.Random()
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,6 @@ class Surroundings:
 class Monitor:
     def __init__(self, entry: Entry, surroundings: Surroundings) -> None:
         self.entry, self._around, self._registry = entry, surroundings, surroundings.registry
-        httpx.URL(entry.url)  # raises InvalidURL
         self.probed = asyncio.Event()
         self._pages = Pages(entry.url, surroundings.tls(entry.url), surroundings.api_key, surroundings.turns)
         self._scraper = Scraper(self._pages, surroundings.large_pages)
@@ -146,7 +148,9 @@ class Monitor:
         """Returns when the next probe is due, which is at once if anything fails."""
         with suppress(*_UNANSWERED):
             for _ in range(SCRAPES_PER_PROBE):
-                await asyncio.sleep(max(SCRAPE_SECONDS, len(self._registry.workers) / MAX_SCRAPES_PER_SECOND))
+                pause = max(SCRAPE_SECONDS, len(self._registry.workers) / MAX_SCRAPES_PER_SECOND)
+                # Workers that joined together must not all answer together.
+                await asyncio.sleep(pause * _jitter.uniform(0.75, 1.25))
                 if not self._is_up() or self._is_asleep():
                     return
                 if self._scraper.due:
@@ -240,7 +244,7 @@ class Monitor:
         path = "/v1/models"
         try:
             page = await self._pages.get(path, MAX_LISTING_BYTES)
-            if len(page) > FEW_MODELS_BYTES:
+            if len(page) > FEW_MODELS_BYTES or len(self._listing.entries) > FEW_MODELS:
                 await self._around.turns.wait()
             self._listing.read(page)
         except (ErrorStatus, ValueError) as error:
@@ -250,6 +254,8 @@ class Monitor:
                 raise
             raise ValueError(f"{path} is refused: {error}") from None
         self._pages.note_sound(path)
+        # In the same turn, so that the next server that lists the same can share these entries.
+        self._registry.set_models(self.ranks[0].worker, self._listing.entries)
         await self._set_models(self._listing.entries)
         self._around.on_models(self.ranks[0].worker)
 

@@ -10,7 +10,7 @@ from kvrouter.turns import Turns, fair_timeout
 log = logging.getLogger("kvrouter.fleet")
 
 TIMEOUT_SECONDS = 5.0
-# Past this size, each piece of a page waits for its turn.
+# Past this size, each piece of a page takes a turn of its own.
 LARGE_PAGE_BYTES = 256 << 10
 MAX_SMALL_PAGE_BYTES = 1 << 20
 
@@ -85,8 +85,7 @@ class Pages:
             while True:
                 await reply.readable()
                 failed = not 200 <= reply.status < 300
-                if size + reply.unread_bytes > LARGE_PAGE_BYTES:
-                    await self._wait_for_turn()
+                await self._wait_for_turn(heavy=size + reply.unread_bytes > LARGE_PAGE_BYTES)
                 piece = reply.take()
                 if method == b"POST" or not failed:
                     take(piece[: limit - size])
@@ -100,9 +99,12 @@ class Pages:
         if size > limit:
             raise TooLarge(limit)
 
-    async def _wait_for_turn(self) -> None:
+    async def _wait_for_turn(self, heavy: bool) -> None:
         self._waits_for_turn = True
         try:
-            await self._turns.wait()
+            if heavy:
+                await self._turns.wait()
+            else:
+                await self._turns.wait_light()
         finally:
             self._waits_for_turn = False

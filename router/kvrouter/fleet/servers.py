@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Iterator, Mapping
 
-import httpx
 from msgspec import structs
 
 from kvrouter.fleet.entry import Entry
@@ -38,7 +37,7 @@ class Servers:
             if url not in self.monitors:
                 try:
                     monitor = self.monitors[url] = Monitor(entry, self._surroundings)
-                except (httpx.InvalidURL, ValueError) as error:
+                except ValueError as error:
                     log.error("%s is left out: %s", url, error)
                     continue
                 self._tasks[monitor] = asyncio.create_task(monitor.run())
