@@ -3,23 +3,26 @@
 import argparse
 import gc
 import sys
+from pathlib import Path
 
 import uvloop
 
 from kvrouter.errors import InputError
 from kvrouter.serve import allow_many_connections
-from kvrouter_loadtest.cpu_benchmark import decisions, index, relay, streams
+from kvrouter_loadtest.cpu_benchmark import decisions, growth, index, relay, streams
 from kvrouter_loadtest.cpu_benchmark.canned import BLOCKS
 from kvrouter_loadtest.cpu_benchmark.rig import rig
 from kvrouter_loadtest.options import count
 from kvrouter_loadtest.output import Table, emit
 
-PARTS = ("cpu", "ttft", "gaps", "decisions", "memory", "warm", "soak")
+PARTS = ("cpu", "ttft", "gaps", "decisions", "memory", "warm", "growth", "soak")
 
 
 async def _measure(part: str, args: argparse.Namespace) -> Table:
     if part in ("decisions", "memory"):
         return decisions.decisions() if part == "decisions" else index.memory()
+    if part == "growth":
+        return await growth.growth(args.beside)
     async with rig(args.tokenizer, index.WARM_CAPACITY if part == "warm" else BLOCKS) as built:
         if part == "warm":
             return await index.warm_start(built)
@@ -36,6 +39,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=count, default=5, metavar="N", help="(default: 5)")
     parser.add_argument("--minutes", type=count, default=20, metavar="N", help="of the soak (default: 20)")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="folder or hub id")
+    parser.add_argument("--beside", type=Path, metavar="CHECKOUT", help="another router, for `growth`")
     args = parser.parse_args(namespace=argparse.Namespace(json=False))
     allow_many_connections()
     # A collection here would count as a router's delay.

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import time
+from collections import Counter
 
 import httptools
 
@@ -41,7 +42,7 @@ vllm:cache_config_info{block_size="%d",num_gpu_blocks="%d"} 1
 _LIMIT = re.compile(rb'"max_tokens":(\d+)')
 
 
-def _reply(content: object, status: bytes = b"200 OK") -> bytes:
+def reply(content: object, status: bytes = b"200 OK") -> bytes:
     body = content if isinstance(content, bytes) else json.dumps(content).encode()
     head = b"HTTP/1.1 %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
     return head % (status, len(body)) + body
@@ -52,26 +53,23 @@ def _chunk(data: bytes) -> bytes:
 
 
 _ANSWER = {**_ENVELOPE, "choices": [{**_CHOICE, "message": {"content": "Hi"}}], "usage": _USAGE}
-_WHOLE, _PREFILLED = _reply(_ANSWER), _reply({**_ANSWER, "kv_transfer_params": _HANDLE})
+_WHOLE, _PREFILLED = reply(_ANSWER), reply({**_ANSWER, "kv_transfer_params": _HANDLE})
 _EVENT = {**_ENVELOPE, "choices": [{**_CHOICE, "delta": {"content": " word"}}]}
 _TOKEN = _chunk(b"data: %b\n\n" % json.dumps(_EVENT).encode())
 _STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 
 
-class CannedWorker:
-    def __init__(self, tokenizer: str, encoder: Encoder, blocks: int) -> None:
-        self.publisher = Publisher("127.0.0.1", BLOCK_SIZE, "map", replay=True)
+class CannedServer:
+    """It has no cache and no events, and answers at once."""
+
+    def __init__(self, models: list[dict[str, str]], blocks: int) -> None:
         self.chunk_seconds = STEP_SECONDS
-        # By the length of a long prompt's body, its events: working them out would stall the streams.
-        self.prepared: dict[int, list[CacheEvent]] = {}
+        self.asked: Counter[bytes] = Counter()  # by path
         self.pages = {
-            b"/health": _reply(b""),
-            b"/metrics": _reply(_METRICS % (BLOCK_SIZE, blocks)),
-            b"/v1/models": _reply({"object": "list", "data": [{"id": "m", "root": tokenizer}]}),
-            b"/kv_event_sources": _reply({"0": self.publisher.describe()}),
+            b"/health": reply(b""),
+            b"/metrics": reply(_METRICS % (BLOCK_SIZE, blocks)),
+            b"/v1/models": reply({"object": "list", "data": models}),
         }
-        self._encoder, self._cache = encoder, BlockCache(blocks, BLOCK_SIZE)
-        self._next_step: float | None = 0.0  # None while a step is due
 
     async def start(self) -> None:
         loop = asyncio.get_running_loop()
@@ -80,10 +78,31 @@ class CannedWorker:
 
     async def stop(self) -> None:
         self._server.close()
-        await self.publisher.close()
+
+    def page(self, path: bytes) -> bytes:
+        self.asked[path] += 1
+        return self.pages.get(path) or reply({}, b"404 Not Found")
 
     def prefill(self, path: bytes, body: bytes) -> float:
         """Returns the seconds until it answers."""
+        return 0.0
+
+
+class CannedWorker(CannedServer):
+    def __init__(self, tokenizer: str, encoder: Encoder, blocks: int) -> None:
+        super().__init__([{"id": "m", "root": tokenizer}], blocks)
+        self.publisher = Publisher("127.0.0.1", BLOCK_SIZE, "map", replay=True)
+        # By the length of a long prompt's body, its events: working them out would stall the streams.
+        self.prepared: dict[int, list[CacheEvent]] = {}
+        self.pages[b"/kv_event_sources"] = reply({"0": self.publisher.describe()})
+        self._encoder, self._cache = encoder, BlockCache(blocks, BLOCK_SIZE)
+        self._next_step: float | None = 0.0  # None while a step is due
+
+    async def stop(self) -> None:
+        await super().stop()
+        await self.publisher.close()
+
+    def prefill(self, path: bytes, body: bytes) -> float:
         loop, cache = asyncio.get_running_loop(), self._cache
         if prepared := self.prepared.get(len(body)):
             for step, event in enumerate(prepared):
@@ -109,7 +128,7 @@ class CannedWorker:
 
 
 class _Connection(asyncio.Protocol):
-    def __init__(self, worker: CannedWorker) -> None:
+    def __init__(self, worker: CannedServer) -> None:
         self._worker, self._parser = worker, httptools.HttpRequestParser(self)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -126,7 +145,7 @@ class _Connection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         if not (body := b"".join(self._chunks)):
-            self._transport.write(self._worker.pages.get(self._path) or _reply({}, b"404 Not Found"))
+            self._transport.write(self._worker.page(self._path))
             return
         if (seconds := self._worker.prefill(self._path, body)) > 0.001:
             asyncio.get_running_loop().call_later(seconds, self._answer, body)

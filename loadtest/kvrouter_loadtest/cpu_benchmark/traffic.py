@@ -66,12 +66,20 @@ class Client:
         for connection in list(self._pool.connections):
             connection.close()
 
-    async def send(self, body: bytes) -> list[float]:
-        """When it was sent, and when each part of its answer came. Raises if that is not whole."""
+    async def send(self, body: bytes, key: str = "", times: list[float] | None = None) -> list[float]:
+        """When it was sent, and when each part of its answer came. Raises if that is not whole.
+
+        A list that is given as `times` grows while the answer comes.
+        """
         path = b"/v1/chat/completions" if b'"messages"' in body[:100] else b"/v1/completions"
         reply, last = await self._pool.acquire(), b""
-        times = [time.perf_counter()]
-        reply.send(b"POST", path, b"content-type: application/json\r\n", body)
+        headers = b"content-type: application/json\r\n"
+        if key:
+            headers += f"authorization: Bearer {key}\r\n".encode()
+        if times is None:
+            times = []
+        times.append(time.perf_counter())
+        reply.send(b"POST", path, headers, body)
         while True:
             await reply.readable()
             times.append(time.perf_counter())
