@@ -41,7 +41,12 @@ def parse(words: list[str]) -> argparse.Namespace:
             module = import_module(module_name)
             module.configure(command)
             command.set_defaults(run=module.run)
-    return parser.parse_args(words)
+    args, unknown = parser.parse_known_args(words)
+    if unknown:
+        # Without their values, which may be keys: what a container prints goes to its log.
+        flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
+        parser.error(f"unrecognized arguments: {' '.join(flags) or 'a value follows no flag that takes it'}")
+    return args
 
 
 def main() -> int:

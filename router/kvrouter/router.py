@@ -12,6 +12,9 @@ from weakref import WeakKeyDictionary
 from kvrouter.api.admin import Admin
 from kvrouter.api.admission import Admission
 from kvrouter.api.calls import CallReader
+from kvrouter.api.guard import OperatorGuard
+from kvrouter.api.isolation import Isolation
+from kvrouter.api.keys import Keys
 from kvrouter.api.operator import operator_app
 from kvrouter.api.probes import Probes
 from kvrouter.api.proxy import Proxy
@@ -47,6 +50,7 @@ from kvrouter.telemetry.metrics import Metrics
 from kvrouter.telemetry.observer import Observer
 from kvrouter.telemetry.siblings import SiblingMetrics
 from kvrouter.telemetry.status import Status
+from kvrouter.tls import trusting
 
 log = logging.getLogger("kvrouter")
 
@@ -81,11 +85,11 @@ class Router:
         self.discovery = Discovery(settings, servers.want, redis)
         scheduler = Scheduler(policy, registry, time.monotonic, always_split=settings.vllm_pd_disaggregation)
         self._observer = observer = Observer(
-            settings.log_format == "json", settings.record, settings.otlp_traces_endpoint
+            registry, settings.log_format == "json", settings.record, settings.otlp_traces_endpoint
         )
         scheduler.before_first_decision = observer.journal.explain
         sender = Sender(pools)
-        self._handshake = Handshake(scheduler, sender, connector)
+        self._handshake = Handshake(scheduler, sender, connector, tls)
         legs, retries = Legs(scheduler, sender, self._handshake), Retries(registry, time.monotonic)
         self.dispatcher = dispatcher = Dispatcher(scheduler, legs, retries, Resumer(prompts, registry))
         self._watchdog = Watchdog(pools, registry, settings.stall_timeout_secs, settings.idle_timeout_secs)
@@ -93,10 +97,15 @@ class Router:
             RedisChannel(redis) if redis else LocalChannel(*sibling.sockets("load")) if sibling else None
         )
         self._gossip = gossip = Gossip(channel, registry, scheduler) if channel else None
-        self.admission, self._targets = admission, targets = Admission(settings), Targets(settings)
-        self.calls = calls = CallReader(registry, prompts, targets, admission)
+        self.keys = keys = Keys(settings)
+        self.guard = guard = OperatorGuard(settings)
+        admission = Admission(settings)
+        isolation = Isolation(settings)
+        targets = Targets(settings)
+        self._configurable = (keys, guard, admission, isolation, targets, self.discovery)
+        self.calls = calls = CallReader(registry, prompts, targets, keys, isolation)
         metrics = Metrics(
-            observer.metrics,
+            observer,
             servers,
             scheduler,
             dispatcher,
@@ -108,6 +117,7 @@ class Router:
             settings.policy, servers, self.discovered, prompts, scheduler, gossip, redis, sibling
         )
         proxy = Proxy(
+            keys,
             admission,
             calls,
             dispatcher,
@@ -116,24 +126,28 @@ class Router:
             settings.max_payload_size,
             settings.request_timeout_secs,
         )
-        self._siblings = SiblingMetrics(metrics.page, *sibling.sockets("metrics")) if sibling else None
+        self._siblings = SiblingMetrics(metrics.exposition, *sibling.sockets("metrics")) if sibling else None
         probes = Probes(status, (self._siblings or metrics).exposition)
         self.public_routes = PublicRoutes(
-            proxy, admission, registry, self.discovered, probes, observer, calls.aliases
+            proxy, keys, guard, registry, self.discovered, probes, observer, calls.aliases
         )
         self.operator_app = operator_app(
-            status, probes, Admin(settings, self.discovery, observer.journal, calls, scheduler)
+            status, probes, Admin(settings, self.discovery, observer.journal, calls, scheduler), guard
         )
 
     def configure(self, settings: Settings) -> None:
         """Take up what may change while the router runs."""
         self._settings = settings
-        for part in (self.admission, self._targets, self.discovery):
+        for part in self._configurable:
             part.configure(settings)
         self.calls.aliases.clear()
         self.calls.aliases.update(
             (alias, name) for name, model in settings.models.items() for alias in model.aliases
         )
+
+    def begin_draining(self) -> None:
+        self.status.draining = True
+        self._observer.hand_over()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -169,21 +183,18 @@ class Router:
         if (model := self.registry.models[name]).base != name:
             return
         # One worker speaks for the model: others may keep the same files under another path.
-        names = [
-            other.name for other in self.registry.models.values() if other.base == name and not other.adapter
-        ]
+        names = self.registry.names_of(name)
         own = next((settings.models[name] for name in names if name in settings.models), ModelSettings())
         location = own.tokenizer or settings.tokenizer or str(model.entry.get("root") or name)
         template = own.chat_template or settings.chat_template
-        self._prompts.prepare(name, TokenizerSource(location, template, own.chat_template_kwargs))
+        revision = own.tokenizer_revision or settings.tokenizer_revision
+        self._prompts.prepare(name, TokenizerSource(location, template, own.chat_template_kwargs, revision))
 
 
 def _worker_tls(settings: Settings) -> Callable[[str], ssl.SSLContext]:
     """Loading certificates takes longer than all the rest, so it is done once, and only if needed."""
-    unused, load = (
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-        cache(lambda: ssl.create_default_context(cafile=settings.ca_cert_path)),
-    )
+    unused = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    load = cache(lambda: trusting(settings.ca_cert_path))
     try:
         if settings.ca_cert_path:
             load()

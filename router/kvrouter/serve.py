@@ -43,6 +43,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         flag, text = "--" + field.name.replace("_", "-"), schema["description"]
         if field.default is False:
             parser.add_argument(flag, action="store_true", default=None, help=text)
+        elif field.default is True:
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
         elif field.default is NODEFAULT:
             parser.add_argument(flag, action="extend", nargs="+", metavar=schema["title"], help=text)
         else:
@@ -117,7 +119,7 @@ async def _serve(
             log.setLevel(max(log.level, logging.WARNING))  # the first says the same
     settings = config.first
     router = Router(settings, policy, connector, PromptReader(), sibling)
-    loop.add_signal_handler(signal.SIGHUP, config.reload, router.configure)
+    loop.add_signal_handler(signal.SIGHUP, config.ask)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
     async with serving(router, settings, listeners):
         watching = asyncio.create_task(config.watch(router.configure))

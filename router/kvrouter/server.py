@@ -11,7 +11,7 @@ from functools import partial
 import uvicorn
 from starlette.types import ASGIApp
 
-from kvrouter.api.connection import HEAD_SECONDS, ClientConnection, Handler
+from kvrouter.api.connection import HEAD_SECONDS, KEEP_ALIVE_SECONDS, ClientConnection, Handler
 from kvrouter.config.settings import Settings
 from kvrouter.errors import InputError
 from kvrouter.listeners import BACKLOG, Listeners
@@ -35,7 +35,7 @@ async def serving(router: Router, settings: Settings, listeners: Listeners) -> A
         try:
             yield
         finally:
-            router.status.draining = True
+            router.begin_draining()
 
 
 @asynccontextmanager
@@ -90,6 +90,7 @@ async def _serving_operators(app: ASGIApp, listener: socket.socket) -> AsyncIter
         log_config=None,
         access_log=False,
         proxy_headers=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=1,
     )
     server = _OperatorServer(config)

@@ -213,5 +213,5 @@ async def test_the_admin_api_refuses_bad_changes_and_strangers(stage, flags, opt
 
 async def test_off_loopback_the_admin_api_needs_a_key(stage):
     router = await stage.router(await stage.worker())
-    router.inner._settings.prometheus_host = "0.0.0.0"  # as if; tests listen on loopback alone
+    router.inner.guard.operator_host = "0.0.0.0"  # as if; tests listen on loopback alone
     assert "needs --admin-key" in (await router.get(f"{router.operator_url}/admin/workers")).text

@@ -126,20 +126,34 @@ async def test_one_tenant_cannot_take_all_the_open_bytes(stage, serve):
     clients = [await router.connect(raw_post(body, f"x-api-key: secret-{name}")) for name in "ab"]
     await until(lambda: len(worker.requests) == len(clients))
     assert (await router.post(CHAT, json=body, headers=key("a2"))).status_code == 429
+    never_fits = await router.post(CHAT, json=chat("x" * 60_000), headers=key("c"))
+    assert (never_fits.status_code, "limit of 50000 bytes" in never_fits.text) == (413, True)
 
 
-async def test_isolated_tenants_get_salts_that_no_client_can_choose(stage, serve):
+async def test_the_workers_key_is_needed_on_every_route_and_lent_to_nobody(stage):
+    worker = await stage.worker(key="secret-worker")
+    router = await stage.router(worker, api_key="secret-worker")
+    routes = [("POST", path) for path in FORWARDED_ROUTES] + [("GET", "/v1/models"), ("GET", "/metrics")]
+    for headers in ({}, key("wrong"), {"authorization": "Bearer"}):
+        replies = [await router.http.request(*route, json=chat(), headers=headers) for route in routes]
+        assert {reply.status_code for reply in replies} == {401}
+    assert worker.requests == []
+    for headers in (key("worker"), {"x-api-key": "secret-worker"}):
+        assert (await router.post("/invocations", json=chat(), headers=headers)).status_code == 200
+        assert "cache_salt" not in worker.requests[-1].json
+
+
+@pytest.mark.parametrize("emptied", ["client_keys: []", "client_keys:\n# - {key: secret-a, tenant: a}"])
+async def test_revoking_the_last_key_admits_nobody_even_after_a_restart(stage, serve, tmp_path, emptied):
     worker = await stage.worker()
-    routers = [await serve([worker], "--isolate-tenants", config=CONFIG) for _ in range(2)]
-
-    async def salt(name, router=routers[0], **fields):
-        await router.post(CHAT, json=chat(**fields), headers=key(name))
-        return worker.requests[-1].json["cache_salt"]
-
-    assert (await routers[0].post("/cohere/v2/chat", json=chat(), headers=key("a"))).status_code == 403
-    own = await salt("a")
-    assert own == await salt("a2") == await salt("a", routers[1])
-    assert len({own, await salt("b"), await salt("b", cache_salt=own), await salt("a", cache_salt="x")}) == 4
+    router = await serve([worker], config="client_keys: [{key: secret-a, tenant: a}]")
+    (path := tmp_path / "kvrouter.yaml").write_text("chat_template: ~no-such-user/chat.jinja")
+    await until(lambda: "The config is refused" in router.log)
+    path.write_text(emptied)
+    await until(lambda: "The config is reloaded" in router.log)
+    for each in (router, await serve([worker], config=emptied)):
+        for headers in ({}, key("a")):
+            assert (await each.post(CHAT, json=chat(), headers=headers)).status_code == 401
 
 
 async def test_tls_to_clients_and_to_workers(stage, tmp_path):

@@ -1,8 +1,11 @@
 """What a client may send, how it may spell it, and how long it may take."""
 
+import asyncio
 import gzip
 import json
 import resource
+import socket
+import time
 import zlib
 
 import pytest
@@ -107,11 +110,38 @@ async def test_open_bytes_are_capped_and_given_back(stage, serve):
     await until(lambda: len(worker.requests) == 3)
 
 
-@pytest.mark.parametrize("sent", [b"", b"\r\n", head()[:-2], raw_post(BODY)[:-1]], ids=len)
+@pytest.mark.parametrize("sent", [head()[:-2], raw_post(BODY)[:-1]], ids=len)
 async def test_a_request_that_never_ends_gets_408(stage, monkeypatch, sent):
     monkeypatch.setattr(connection, "HEAD_SECONDS", 0.1)
     router = await stage.router(await stage.worker(), idle_timeout_secs=0.1)
     assert await status(router, sent) == 408
+
+
+@pytest.mark.parametrize("sent", [b"", b"\r\n"], ids=len)
+async def test_a_connection_that_is_never_used_closes_in_silence(stage, monkeypatch, sent):
+    monkeypatch.setattr(connection, "HEAD_SECONDS", 0.1)
+    router = await stage.router(await stage.worker())
+    reader, _ = await router.connect(sent)
+    assert await reader.read() == b""
+
+
+async def test_an_idle_connection_outlasts_a_load_balancers_ten_minutes():
+    async def handler(exchange):
+        exchange.reply(200, [], b"ok")
+
+    connections = set()
+    near, far = socket.socketpair()
+    transport, served = await asyncio.get_running_loop().connect_accepted_socket(
+        lambda: connection.ClientConnection(handler, connections), far
+    )
+    reader, writer = await asyncio.open_connection(sock=near)
+    writer.write(b"GET / HTTP/1.1\r\n\r\n")
+    await reader.readuntil(b"ok")
+    served.check(time.monotonic() + 620, 120, 1800)
+    assert not transport.is_closing()
+    served.check(time.monotonic() + 700, 120, 1800)
+    assert await reader.read() == b""
+    writer.close()
 
 
 async def test_a_reader_that_stops_is_dropped_and_its_work_aborted(stage, serve):

@@ -1,16 +1,13 @@
 """The admin API: changes the fleet, and explains decisions."""
 
-import hmac
-from ipaddress import ip_address
 from itertools import islice
 
 import msgspec
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from kvrouter.api.calls import CallReader
 from kvrouter.api.errors import ApiError
-from kvrouter.config.load import DNS_SCHEME, worker_url
+from kvrouter.config.addresses import DNS_SCHEME, worker_url
 from kvrouter.config.settings import Settings
 from kvrouter.discovery.sources import Discovery
 from kvrouter.errors import InputError
@@ -21,13 +18,6 @@ from kvrouter.telemetry.journal import MAX_RECORDS, Journal
 
 MAX_BODY_BYTES = 64 << 10
 MAX_LISTED = 50
-
-
-def is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ip_address(host or "").is_loopback
-    except ValueError:
-        return False
 
 
 class Admin:
@@ -42,34 +32,16 @@ class Admin:
         self._settings, self._discovery = settings, discovery
         self._journal, self._calls, self._scheduler = journal, calls, scheduler
 
-    def authorize(self, request: Request) -> None:
-        """Raises HTTPException."""
-        if key := self._settings.admin_key:
-            if not hmac.compare_digest(
-                request.headers.get("authorization", "").encode(), f"Bearer {key}".encode()
-            ):
-                raise HTTPException(401, "Give --admin-key, as `Authorization: Bearer KEY`.")
-        elif not is_loopback(self._settings.prometheus_host):
-            raise HTTPException(403, "Off loopback, the admin API needs --admin-key.")
-        # A web page could otherwise make the operator's browser call it.
-        elif not is_loopback(request.url.hostname) or request.headers.get("origin") not in (
-            None,
-            str(request.base_url)[:-1],
-        ):
-            raise HTTPException(
-                403, "Without --admin-key, call the admin API by a loopback address, from no other site."
-            )
-
     async def workers(self, request: Request) -> dict[str, object]:
-        """Raises HTTPException."""
+        """Raises ApiError."""
         roster, shared = self._discovery.roster, self._discovery.shared
         if request.method in ("POST", "DELETE"):
             if self._settings.processes > 1 and not shared:
-                raise HTTPException(409, "With --processes, changes to the fleet need --redis-url.")
+                raise ApiError(409, "With --processes, changes to the fleet need --redis-url.")
             try:
                 await self._change(request)
             except (InputError, msgspec.DecodeError) as error:
-                raise HTTPException(400, str(error)) from None
+                raise ApiError(400, str(error)) from None
         return {"workers": list(roster.wanted.values()), "shared": bool(shared and await shared.sync())}
 
     async def requests(self, request: Request) -> object:
@@ -79,16 +51,11 @@ class Admin:
         for record in self._journal.records:
             if record.id == request.path_params["id"]:
                 return record
-        raise HTTPException(
-            404, f"It is not among the last {MAX_RECORDS} requests that this process has ended."
-        )
+        raise ApiError(404, f"It is not among the last {MAX_RECORDS} requests that this process has ended.")
 
     async def dry_run(self, request: Request) -> object:
         data = await _read_body(request, self._settings.max_payload_size)
-        try:
-            ticket = await self._calls.imagine(request.query_params.get("path", CHAT), data)
-        except ApiError as error:
-            raise HTTPException(error.status, error.message) from None
+        ticket = await self._calls.imagine(request.query_params.get("path", CHAT), data)
         self._scheduler.find_candidates(ticket)
         return {"prompt_tokens": ticket.prompt_tokens, "candidates": candidates(ticket)}
 
@@ -96,13 +63,13 @@ class Admin:
         roster = self._discovery.roster
         if request.method == "DELETE":
             if (url := worker_url(request.query_params.get("url", ""))) not in roster.wanted:
-                raise HTTPException(404, f"{url} is not a worker.")
+                raise ApiError(404, f"{url} is not a worker.")
             return roster.remove(url)
         fields = msgspec.json.decode(await _read_body(request, MAX_BODY_BYTES), type=dict[str, object])
         if (url := worker_url(str(fields.pop("url", "")))).startswith(DNS_SCHEME):
             raise InputError("a DNS name goes in the config file")
         if fields.get("draining") and url not in roster.wanted:
-            raise HTTPException(404, f"{url} is not a worker.")
+            raise ApiError(404, f"{url} is not a worker.")
         return roster.put(url, fields)
 
 
@@ -111,5 +78,5 @@ async def _read_body(request: Request, limit: int) -> bytes:
     async for chunk in request.stream():
         body += chunk
         if len(body) > limit:
-            raise HTTPException(413, f"The request body is over the limit of {limit} bytes.")
+            raise ApiError(413, f"The request body is over the limit of {limit} bytes.")
     return bytes(body)

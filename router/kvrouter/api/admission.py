@@ -1,60 +1,61 @@
-"""Who may come in, and how much of the router each may hold. No I/O."""
+"""How much of the router each caller may hold. No I/O."""
 
 import math
 from dataclasses import dataclass
-from hashlib import blake2b, sha256
 
 from msgspec import Struct
 
 from kvrouter.api.errors import ApiError
 from kvrouter.config.settings import ClientKey, Settings
-from kvrouter.fleet.upstream import Headers
 
 # With no more open requests than this, a tenant is never over its share.
 MIN_SHARE = 4
-
-_CREDENTIALS = (b"authorization", b"x-api-key")
-# The worker's own priority would lift a request there.
-_NOT_FORWARDED = (*_CREDENTIALS, b"x-vllm-priority")
 
 
 @dataclass(slots=True)
 class Usage:
     """Of one tenant, or of all."""
 
-    max_bytes: int
     requests: int = 0
     held_bytes: int = 0
 
 
-class Key:
-    def __init__(self, settings: ClientKey, tenant: Usage) -> None:
-        self.settings, self.tenant = settings, tenant
-        self.requests = 0
-        self._paid_until = -math.inf
+@dataclass(slots=True)
+class KeyUsage:
+    requests: int = 0
+    paid_until: float = -math.inf
 
-    def take_turn(self, now: float) -> None:
+    def take_turn(self, key: ClientKey, now: float) -> None:
         """Raises ApiError. The rate may come as a burst of one second's worth."""
-        if self.requests >= (most := self.settings.max_concurrent_requests):
-            raise ApiError.busy(f"This key has its limit of {most} requests open.")
-        if rate := self.settings.requests_per_second:
-            if (wait := self._paid_until - now - max(1 - 1 / rate, 0)) > 1e-9:
+        if self.requests >= key.max_concurrent_requests:
+            raise ApiError.busy(f"This key has its limit of {key.max_concurrent_requests} requests open.")
+        if rate := key.requests_per_second:
+            wait = self.paid_until - now - max(1 - 1 / rate, 0)
+            if wait > 1e-9:
                 raise ApiError.busy(f"This key is over its limit of {rate:g} requests a second.", wait)
-            self._paid_until = max(self._paid_until, now) + 1 / rate
+            self.paid_until = max(self.paid_until, now) + 1 / rate
 
 
-class Visit(Struct, gc=False):
-    """What one request holds, until `close`."""
+class Permit(Struct, gc=False):
+    """What one request holds, until it is released."""
 
     total: Usage
-    key: Key | None = None
-    tenant: Usage | None = None  # the key's when it came: a reload may give the key another
+    max_total_bytes: int
+    max_tenant_bytes: int
+    # These are as they were when it came, whatever a reload does.
+    key: ClientKey | None = None
+    key_usage: KeyUsage | None = None
+    tenant: Usage | None = None
     over_share: bool = False
     held_bytes: int = 0
 
     def check_room(self, size: int) -> None:
-        total, own = self.total, self.tenant
-        if total.held_bytes + size > total.max_bytes or (own and own.held_bytes + size > own.max_bytes):
+        """Raises ApiError."""
+        if self.held_bytes + size > self.max_tenant_bytes:
+            # No retry could succeed.
+            raise ApiError(413, f"The request body is over the limit of {self.max_tenant_bytes} bytes.")
+        router_full = self.total.held_bytes + size > self.max_total_bytes
+        if router_full or (self.tenant and self.tenant.held_bytes + size > self.max_tenant_bytes):
             raise ApiError.busy("The router holds too many request bytes.")
 
     def hold(self, size: int) -> None:
@@ -65,76 +66,52 @@ class Visit(Struct, gc=False):
         if self.tenant:
             self.tenant.held_bytes += size
 
-    def close(self) -> None:
-        self.total.held_bytes -= self.held_bytes
-        self.total.requests -= 1
-        if self.key and self.tenant:
-            self.tenant.held_bytes -= self.held_bytes
-            self.tenant.requests -= 1
-            self.key.requests -= 1
-
 
 class Admission:
     def __init__(self, settings: Settings) -> None:
-        self.total = Usage(settings.max_open_bytes // settings.processes)
-        self.tenants: dict[str, Usage] = {}
-        self._keys: dict[bytes, Key] = {}
+        self.total = Usage()
+        self._max_bytes = settings.max_open_bytes // settings.processes
+        self._open_tenants: dict[str, Usage] = {}  # only those with requests
+        self._key_usage: dict[str, KeyUsage] = {}
         self.configure(settings)
-        self._worker_key = (
-            [(b"authorization", f"Bearer {settings.api_key}".encode())] if settings.api_key else []
-        )
 
     def configure(self, settings: Settings) -> None:
         """A tenant or a key that stays keeps its counts."""
-        self._isolated = settings.isolate_tenants
-        self.tenants = {key.tenant: self.tenants.get(key.tenant, Usage(0)) for key in settings.client_keys}
-        for tenant in self.tenants.values():
-            tenant.max_bytes = self.total.max_bytes // min(len(self.tenants), 2)
-        before, self._keys = self._keys, {}
-        for given in settings.client_keys:
-            # Looked up by digest, so that the time taken tells nothing of a key.
-            digest, tenant = _digest(given.key.encode()), self.tenants[given.tenant]
-            key = self._keys[digest] = before.get(digest) or Key(given, tenant)
-            key.settings, key.tenant = given, tenant
+        keys = settings.client_keys or []
+        self._shared = settings.has_several_tenants
+        self._key_usage = {
+            each.key: self._key_usage[each.key] for each in keys if each.key in self._key_usage
+        }
 
-    def authenticate(self, headers: Headers) -> Key | None:
-        """None if the router has no client keys. Raises ApiError."""
-        if not self._keys:
-            return None
-        for name, value in headers:
-            if name in _CREDENTIALS:
-                scheme, _, token = value.partition(b" ")
-                if key := self._keys.get(_digest(token.strip() if scheme.lower() == b"bearer" else value)):
-                    return key
-        challenge = [(b"www-authenticate", b"Bearer")]
-        raise ApiError(401, "Give a valid API key, as `Authorization: Bearer KEY`.", headers=challenge)
-
-    def admit(self, headers: Headers, now: float) -> Visit:
+    def admit(self, key: ClientKey | None, now: float) -> Permit:
         """Raises ApiError."""
-        if (key := self.authenticate(headers)) is None:
-            self.total.requests += 1
-            return Visit(self.total)
-        key.take_turn(now)
-        over_share = False
-        if len(self.tenants) > 1 and (own := key.tenant.requests) >= MIN_SHARE:
+        permit = Permit(self.total, self._max_bytes, self._max_bytes)
+        if key:
+            self._admit_tenant(permit, key, now)
+        self.total.requests += 1
+        return permit
+
+    def _admit_tenant(self, permit: Permit, key: ClientKey, now: float) -> None:
+        key_usage = self._key_usage.setdefault(key.key, KeyUsage())
+        key_usage.take_turn(key, now)
+        tenant = self._open_tenants.setdefault(key.tenant, Usage())
+        if self._shared:
+            permit.max_tenant_bytes //= 2
             # A tenant that is alone leaves room too: what it has sent to workers cannot be taken back.
-            over_share = own > self.total.requests / max(
-                2, sum(each.requests > 0 for each in self.tenants.values())
-            )
-        for counted in (self.total, key.tenant, key):
-            counted.requests += 1
-        return Visit(self.total, key, key.tenant, over_share)
+            share = self.total.requests / max(2, len(self._open_tenants))
+            permit.over_share = tenant.requests >= MIN_SHARE and tenant.requests > share
+        key_usage.requests += 1
+        tenant.requests += 1
+        permit.key = key
+        permit.key_usage = key_usage
+        permit.tenant = tenant
 
-    def forwarded(self, headers: Headers) -> Headers:
-        """An authenticated client's key stays here, and the workers' own goes in its place."""
-        return [header for header in headers if header[0] not in _NOT_FORWARDED] + self._worker_key
-
-    def cache_salt(self, key: Key, own_salt: bytes) -> str | None:
-        """Alike on every replica. No salt of a client's own can make it equal another tenant's."""
-        if not self._isolated:
-            return None
-        return blake2b(own_salt, key=_digest(key.settings.tenant.encode()), digest_size=16).hexdigest()
-
-
-def _digest(secret: bytes) -> bytes:
-    return sha256(secret).digest()
+    def release(self, permit: Permit) -> None:
+        self.total.held_bytes -= permit.held_bytes
+        self.total.requests -= 1
+        if permit.key and permit.key_usage and permit.tenant:
+            permit.key_usage.requests -= 1
+            permit.tenant.held_bytes -= permit.held_bytes
+            permit.tenant.requests -= 1
+            if not permit.tenant.requests:
+                del self._open_tenants[permit.key.tenant]

@@ -3,20 +3,22 @@
 import asyncio
 from urllib.parse import parse_qsl
 
-import msgspec
 from xxhash import xxh3_64_intdigest
 
-from kvrouter.api.admission import Admission, Key, Visit
+from kvrouter.api.admission import Permit
 from kvrouter.api.errors import ApiError
 from kvrouter.api.exchange import Exchange
 from kvrouter.api.forms import read_form
+from kvrouter.api.isolation import Isolation, check_owner
+from kvrouter.api.keys import Keys
 from kvrouter.api.sanitize import without_transfer_params
 from kvrouter.api.targets import Targets
 from kvrouter.dispatch.call import Call
 from kvrouter.dispatch.headers import find
+from kvrouter.dispatch.request_ids import server_tag, tag_in
 from kvrouter.dispatch.splitting import is_plain_generation, token_limit
 from kvrouter.fleet.registry import Model, Registry
-from kvrouter.prompt.body import REMOVE, Body, BodyError, check_nesting
+from kvrouter.prompt.body import Body, BodyError, check_nesting
 from kvrouter.prompt.encoder import RESPONSES, RUNS_NO_MODEL
 from kvrouter.prompt.keys import Prompt
 from kvrouter.prompt.reader import PromptReader
@@ -27,7 +29,6 @@ COMPLETION_ROUTES = ("/v1/chat/completions", "/v1/completions")
 REALTIME = "/v1/realtime"
 FORM_ROUTES = ("/v1/audio/transcriptions", "/v1/audio/translations")
 _NOT_JSON = (REALTIME, *FORM_ROUTES)
-_UNSALTED_ROUTES = ("/cohere/v2/chat", "/v2/embed")
 # Room for the longest hub id; a name is echoed in its 404.
 _MAX_NAME = 200
 _NO_TARGETS = SLO()
@@ -36,33 +37,41 @@ _SESSION_FIELDS = ("session_id", "prompt_cache_key", "user")
 
 class CallReader:
     def __init__(
-        self, registry: Registry, prompts: PromptReader, targets: Targets, admission: Admission
+        self, registry: Registry, prompts: PromptReader, targets: Targets, keys: Keys, isolation: Isolation
     ) -> None:
-        self._registry, self._prompts, self._targets, self._admission = registry, prompts, targets, admission
+        self._registry = registry
+        self._prompts = prompts
+        self._targets = targets
+        self._keys = keys
+        self._isolation = isolation
         self.aliases: dict[str, str] = {}
 
-    async def read(self, exchange: Exchange, data: bytes, visit: Visit, response_id: str | None) -> Call:
+    async def read(self, exchange: Exchange, data: bytes, permit: Permit, response_id: str | None) -> Call:
         """Raises ApiError."""
         path, named = exchange.path, exchange.named
+        tenant = permit.key.tenant if permit.key else ""
+        if tenant and response_id is not None:
+            check_owner(response_id, tenant)
         try:
             if response_id is None and path not in _NOT_JSON:
                 check_nesting(data)
                 body = without_transfer_params(Body(data))
-                call = await self._read_json(
-                    path, self._confined(path, body, visit.key) if visit.key else body
-                )
+                if tenant:
+                    body = await self._isolation.confine(path, body, tenant)
+                call = await self._read_json(path, body)
             else:
                 call = await self._read_other(exchange, data, response_id)
         except BodyError as error:
             raise ApiError(400, f"The request body cannot be parsed: {error}") from None
         # The path that was matched, not its spelling: the worker must not read it as another route.
         call.target = path.encode() + b"?" + exchange.query if exchange.query else path.encode()
-        call.headers = self._admission.forwarded(exchange.headers) if visit.key else exchange.headers
+        call.headers = self._keys.forwarded(exchange.headers, permit.key)
+        call.tenant = tenant
         ticket = call.ticket
         ticket.arrival, ticket.journaled = exchange.arrival, True
         # What runs no model must not queue behind prefills.
         if path not in RUNS_NO_MODEL and response_id is None and not call.websocket:
-            ticket.slo = self._targets.slo(named, ticket.prompt_tokens, visit)
+            ticket.slo = self._targets.slo(named, ticket.prompt_tokens, permit)
         if session := named.get(b"x-session-id"):
             ticket.session = xxh3_64_intdigest(session)
         elif call.body and not call.body.fields.keys().isdisjoint(_SESSION_FIELDS):
@@ -77,20 +86,12 @@ class CallReader:
         except BodyError as error:
             raise ApiError(400, f"The request body cannot be parsed: {error}") from None
 
-    def _confined(self, path: str, body: Body, key: Key) -> Body:
-        """Without a priority above the usual at the worker, and in its tenant's part of the cache."""
-        changes: dict[str, object] = {}
-        if "priority" in body.fields and not bytes(body.fields["priority"]).isdigit():
-            changes["priority"] = REMOVE
-        if salt := self._admission.cache_salt(key, msgspec.json.encode(body.get("cache_salt"))):
-            if path in _UNSALTED_ROUTES:
-                raise ApiError(403, "This route takes no cache_salt, so it cannot keep tenants apart.")
-            changes["cache_salt"] = salt
-        return Body(body.edited(changes)) if changes else body
-
     async def _read_json(self, path: str, body: Body) -> Call:
-        model = self._model(name := body.get("model"))
-        if self.aliases and model.name and name != model.name:
+        name = body.get("model")
+        previous = body.get("previous_response_id") if path == RESPONSES else None
+        # A stored response's worker settles the model.
+        model = self._registry.any_model if previous is not None and not name else self._model(name)
+        if isinstance(name, str) and name in self.aliases:
             body = Body(body.edited({"model": model.name}))
         block_size = model.workers[0].cache.state.block_size if model.workers else 0
         prompt = await self._prompts.read(path, body, model.base, model.adapter, block_size)
@@ -99,7 +100,7 @@ class CallReader:
         plain = is_plain_generation(path, body, limit, stream)
         ticket = Ticket(model.name, prompt, 0.0, _NO_TARGETS, max_tokens, stream is True, plain)
         call = Call(ticket, b"POST", b"", [], body.data, body, path in COMPLETION_ROUTES)
-        if path == RESPONSES and (previous := body.get("previous_response_id")) is not None:
+        if previous is not None:
             self._seek(call, str(previous))
         return call
 
@@ -118,23 +119,24 @@ class CallReader:
         return call
 
     def _seek(self, call: Call, response_id: str) -> None:
-        """An id that names no worker was not made through a router, and is tried on each."""
-        call.seeks, tag, workers = (
-            True,
-            response_id.rpartition("_")[2][:8].encode(errors="replace"),
-            self._registry.workers,
-        )
-        if any(worker.tag == tag for worker in workers):
-            call.ticket.excluded = tuple(worker for worker in workers if worker.tag != tag)
+        """An id that names no worker, such as one that was not made through a router, is tried on each."""
+        call.seeks = True
+        tag = tag_in(response_id)
+        others = tuple(worker for worker in self._registry.workers if server_tag(worker) != tag)
+        if len(others) < len(self._registry.workers):
+            call.ticket.excluded = others
 
     def _model(self, name: object) -> Model:
-        """vLLM lets a request leave the model out."""
-        if not name or not isinstance(name, str):
-            return self._registry.any_model
-        if (model := self._registry.models.get(self.aliases.get(name, name))) is not None:
-            return model
+        """Raises ApiError."""
         if not self._registry.models:
             raise ApiError(503, "No worker is up yet.")
+        if not name or not isinstance(name, str):
+            # vLLM lets a request leave the model out, since it serves only one.
+            name = self._registry.any_model.base
+            if not name:
+                raise ApiError(400, "Several models are served here, so the request must name one.", "model")
+        if (model := self._registry.models.get(self.aliases.get(name, name))) is not None:
+            return model
         raise ApiError(404, f"The model `{name[:_MAX_NAME]}` does not exist.", "model")
 
 

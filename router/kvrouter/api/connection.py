@@ -17,8 +17,8 @@ from kvrouter.fleet.upstream import Headers
 
 HEAD_SECONDS = 10.0
 MAX_HEAD_BYTES = 64 << 10
-# Longer than clients and load balancers keep an idle connection, so that they close it first.
-KEEP_ALIVE_SECONDS = 120
+# Longer than clients and load balancers keep an idle connection (Google's: 600 s), so they close it first.
+KEEP_ALIVE_SECONDS = 650
 
 _is_plain_path = re.compile(rb"/[^?#%]*").fullmatch
 
@@ -54,9 +54,16 @@ class ClientConnection(asyncio.Protocol):
                 self._refuse(ApiError(408, f"The request's body stood still for over {idle_seconds:g} s."))
         elif not self._exchanges:
             if self._head_since and now - self._head_since > HEAD_SECONDS:
-                self._refuse(ApiError(408, f"The request's headers took over {HEAD_SECONDS:g} s."))
+                self._end_slow_head()
             elif now - self._heard_at > KEEP_ALIVE_SECONDS:
                 self._transport.abort()
+
+    def _end_slow_head(self) -> None:
+        if self._url:
+            self._refuse(ApiError(408, f"The request's headers took over {HEAD_SECONDS:g} s."))
+        else:
+            # A load balancer opens connections ahead, and would take a 408 for its next request's answer.
+            self._transport.close()
 
     def shut_down(self, at_once: bool) -> None:
         if not self._exchanges:

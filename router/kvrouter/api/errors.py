@@ -1,12 +1,17 @@
 """The router's own errors, in OpenAI's shape."""
 
 import math
+import random
 
 import msgspec
 
 from kvrouter.dispatch import sse
 from kvrouter.dispatch.client import Client
 from kvrouter.fleet.upstream import Headers
+
+# Clients take Retry-After as it is, so those that were refused together would all return together.
+MIN_JITTER_SECONDS = 3.0
+MAX_JITTER_SECONDS = 30.0
 
 
 class ApiError(Exception):
@@ -16,8 +21,24 @@ class ApiError(Exception):
         self.status, self.message, self.param, self.headers = status, message, param, headers or []
 
     @classmethod
-    def busy(cls, message: str, retry_after: float = 1.0) -> "ApiError":
-        return cls(429, message, headers=[(b"retry-after", b"%d" % math.ceil(retry_after))])
+    def unauthorized(cls, message: str) -> "ApiError":
+        return cls(401, message, headers=[(b"www-authenticate", b"Bearer")])
+
+    @classmethod
+    def busy(cls, message: str, expected_wait: float = 1.0) -> "ApiError":
+        jitter = min(max(expected_wait, MIN_JITTER_SECONDS), MAX_JITTER_SECONDS)
+        return cls.retry_after(message, expected_wait + random.uniform(0, jitter))
+
+    @classmethod
+    def retry_after(cls, message: str, seconds: float) -> "ApiError":
+        headers = [
+            (b"retry-after", b"%d" % math.ceil(seconds)),
+            (
+                b"retry-after-ms",
+                b"%d" % math.ceil(1000 * seconds),
+            ),  # the openai and anthropic clients prefer it
+        ]
+        return cls(429, message, headers=headers)
 
     def detail(self) -> dict[str, object]:
         kind = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}.get(self.status)

@@ -70,12 +70,14 @@ class Exchange(Client):
         return data
 
     def start(self, status: int, headers: Headers, length: int | None = None) -> None:
-        self.status, (worker, prefiller) = status, self.served_by
+        self.status, (worker, prefiller) = status, self.shown_as
         head = f"HTTP/1.1 {status} {_PHRASES.get(status, '')}\r\nx-request-id: {self.id}\r\n"
         if worker:
             head += f"x-kvrouter-worker: {worker}\r\n"
         if prefiller:
             head += f"x-kvrouter-prefiller: {prefiller}\r\n"
+        if self.may_harm and status >= 400:
+            head += "x-should-retry: false\r\n"  # the openai and anthropic clients would try twice more
         if length is not None:
             head += f"content-length: {length}\r\n"
         elif not self.old_http:

@@ -12,6 +12,7 @@ from starlette.routing import Route
 
 from kvrouter.api.admin import Admin
 from kvrouter.api.errors import ApiError
+from kvrouter.api.guard import OperatorGuard
 from kvrouter.api.probes import JSON, Page, Probes
 from kvrouter.telemetry.status import Status
 
@@ -23,27 +24,35 @@ _DASHBOARD = (
 _OWN_FILES_ONLY = {"content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
 
 
-def operator_app(status: Status, probes: Probes, admin: Admin) -> Starlette:
-    async def report(request: Request) -> Response:
-        return json_response(status.report())
+def operator_app(status: Status, probes: Probes, admin: Admin, guard: OperatorGuard) -> Starlette:
+    async def report(request: Request) -> object:
+        return status.report()
+
+    async def metrics(request: Request) -> Page:
+        headers = dict(request.headers.raw)
+        guard.check_metrics(headers, public=False)
+        return await probes.metrics(headers)
 
     def guarded(path: str, answer: Callable[[Request], Awaitable[object]], *methods: str) -> Route:
         async def endpoint(request: Request) -> Response:
-            admin.authorize(request)
+            guard.check(dict(request.headers.raw))
             return json_response(await answer(request))
 
-        return Route(f"/admin/{path}", endpoint, methods=methods)
+        return Route(path, endpoint, methods=methods)
 
     routes = [
-        guarded("workers", admin.workers, "GET", "POST", "DELETE"),
-        guarded("requests", admin.requests, "GET"),
-        guarded("requests/{id}", admin.request, "GET"),
-        guarded("dry-run", admin.dry_run, "POST"),
-        Route("/status", report),
-        *(_page_route(path, page) for path, page in probes.pages.items()),
+        guarded("/admin/workers", admin.workers, "GET", "POST", "DELETE"),
+        guarded("/admin/requests", admin.requests, "GET"),
+        guarded("/admin/requests/{id}", admin.request, "GET"),
+        guarded("/admin/dry-run", admin.dry_run, "POST"),
+        guarded("/status", report, "GET"),
+        _page_route("/metrics", metrics),
+        # These tell nothing of the fleet.
+        _page_route("/health", lambda request: probes.health()),
+        _page_route("/ready", lambda request: probes.ready()),
         *(_file_route(path, name, kind) for path, name, kind in _DASHBOARD),
     ]
-    return Starlette(routes=routes, exception_handlers={HTTPException: _refuse})
+    return Starlette(routes=routes, exception_handlers={HTTPException: _refuse, ApiError: _refuse})
 
 
 def json_response(content: object, status: int = 200) -> Response:
@@ -55,16 +64,19 @@ def _file_route(path: str, name: str, kind: str) -> Route:
     return Route(path, Response(content, headers=_OWN_FILES_ONLY, media_type=kind), methods=["GET"])
 
 
-def _page_route(path: str, page: Callable[[], Awaitable[Page]]) -> Route:
+def _page_route(path: str, page: Callable[[Request], Awaitable[Page]]) -> Route:
     async def endpoint(request: Request) -> Response:
-        status, kind, body = await page()
+        status, kind, body = await page(request)
         return Response(body, status, {"content-type": kind})
 
     return Route(path, endpoint)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    response = json_response({"error": ApiError(error.status_code, error.detail).detail()}, error.status_code)
-    response.headers.update(error.headers or {})
+    if isinstance(error, HTTPException):
+        headers = [(name.lower().encode(), value.encode()) for name, value in (error.headers or {}).items()]
+        error = ApiError(error.status_code, error.detail, headers=headers)
+    assert isinstance(error, ApiError)
+    response = json_response({"error": error.detail()}, error.status)
+    response.raw_headers += error.headers
     return response

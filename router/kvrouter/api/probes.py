@@ -1,9 +1,8 @@
 """The pages that both ports serve."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 import msgspec
-from prometheus_client import CONTENT_TYPE_LATEST
 
 from kvrouter.api.errors import ApiError
 from kvrouter.telemetry.status import Status
@@ -14,23 +13,25 @@ Page = tuple[int, str, bytes]
 
 
 class Probes:
-    def __init__(self, status: Status, exposition: Callable[[], Awaitable[bytes]]) -> None:
-        self._status, self._exposition = status, exposition
-        self.pages = {"/health": self._health, "/ready": self._ready, "/metrics": self._metrics}
+    def __init__(self, status: Status, exposition: Callable[[str], Awaitable[tuple[str, bytes]]]) -> None:
+        """`exposition` takes an Accept header, and gives a content type and the metrics."""
+        self._status = status
+        self._exposition = exposition
 
-    async def _health(self) -> Page:
+    async def health(self) -> Page:
         return 200, JSON, b'{"status":"ok"}'
 
-    async def _ready(self) -> Page:
+    async def ready(self) -> Page:
         if reason := self._status.not_ready():
             return _unavailable(reason)
         return 200, JSON, b'{"status":"ready"}'
 
-    async def _metrics(self) -> Page:
+    async def metrics(self, headers: Mapping[bytes, bytes]) -> Page:
         try:
-            return 200, CONTENT_TYPE_LATEST, await self._exposition()
+            kind, page = await self._exposition(headers.get(b"accept", b"").decode("latin-1"))
         except OSError:
             return _unavailable("Another of the router's processes does not answer.")
+        return 200, kind, page
 
 
 def _unavailable(reason: str) -> Page:

@@ -3,10 +3,11 @@
 import asyncio
 import logging
 
-from kvrouter.api.admission import Admission, Visit
+from kvrouter.api.admission import Admission, Permit
 from kvrouter.api.calls import CallReader
 from kvrouter.api.errors import ApiError, send_error
 from kvrouter.api.exchange import CLIENT_LEFT, Exchange
+from kvrouter.api.keys import Keys
 from kvrouter.api.upload import read_body
 from kvrouter.dispatch.call import Call
 from kvrouter.dispatch.dispatcher import Dispatcher
@@ -21,6 +22,7 @@ log = logging.getLogger("kvrouter.api")
 class Proxy:
     def __init__(
         self,
+        keys: Keys,
         admission: Admission,
         calls: CallReader,
         dispatcher: Dispatcher,
@@ -31,18 +33,19 @@ class Proxy:
     ) -> None:
         self._calls, self._dispatcher, self._observer = calls, dispatcher, observer
         self._discovered, self._max_body_bytes, self._timeout = discovered, max_body_bytes, timeout
+        self._keys = keys
         self._admission = admission
 
     async def forward(self, exchange: Exchange, response_id: str | None = None) -> None:
-        visit: Visit | None = None
+        permit: Permit | None = None
         call: Call | None = None
         error: ApiError | None = None
         try:
-            visit = self._admission.admit(exchange.headers, exchange.arrival)
-            data = await read_body(exchange, self._max_body_bytes, visit)
+            permit = self._admission.admit(self._keys.authenticate(exchange.headers), exchange.arrival)
+            data = await read_body(exchange, self._max_body_bytes, permit)
             if not self._discovered.is_set():
                 await self._discovered.wait()
-            call = await self._calls.read(exchange, data, visit, response_id)
+            call = await self._calls.read(exchange, data, permit, response_id)
             # Requests that came together then take each stage together, with its code in the CPU's caches.
             await asyncio.sleep(0)
             self._observer.begin(call, exchange)
@@ -61,16 +64,16 @@ class Proxy:
         except Exception:
             log.exception("A request failed in the router")
             error = ApiError(500, "The router failed; its log has the cause.")
-        if visit:
-            visit.close()
+        if permit:
+            self._admission.release(permit)
         status = (
             (exchange.interruption or error.status) if error else 502 if exchange.failed else exchange.status
         )
         # Many clients close as soon as they read this.
         if status == CLIENT_LEFT and exchange.tail.endswith(DONE):
             status, error = 200, None
-        tenant = visit.key.settings.tenant if visit and visit.key else ""
-        path = "/v1/responses/{id}" if response_id else exchange.path  # the id is as good as a key to it
+        tenant = permit.key.tenant if permit and permit.key else ""
+        path = "/v1/responses/{id}" if response_id else exchange.path  # with no tenants, the id opens it
         self._observer.end(exchange.id, path, tenant, status, exchange.arrival, call, exchange)
         if error and status != CLIENT_LEFT:
             send_error(exchange, error, named_events=call is not None and not call.ends_with_done)
@@ -78,7 +81,8 @@ class Proxy:
 
 def _as_api_error(failure: ApiError | Refused | NoWorker | WorkerFailed | NotResumable) -> ApiError:
     if isinstance(failure, Refused):
-        return ApiError.busy("The fleet is too busy to serve this request.", failure.retry_after)
+        refusal = ApiError.busy if failure.estimated else ApiError.retry_after
+        return refusal("The fleet is too busy to serve this request.", failure.retry_after)
     if isinstance(failure, NotResumable):
         return ApiError(502, f"The worker failed, and this answer cannot be resumed: {failure}.")
     if isinstance(failure, NoWorker):

@@ -6,10 +6,11 @@ from collections.abc import Awaitable, Mapping
 
 import msgspec
 
-from kvrouter.api.admission import Admission
 from kvrouter.api.calls import COMPLETION_ROUTES, FORM_ROUTES, REALTIME
 from kvrouter.api.errors import ApiError, send_error
 from kvrouter.api.exchange import Exchange
+from kvrouter.api.guard import OperatorGuard
+from kvrouter.api.keys import Keys
 from kvrouter.api.probes import JSON, Page, Probes
 from kvrouter.api.proxy import Proxy
 from kvrouter.fleet.registry import Registry
@@ -42,23 +43,29 @@ FORWARDED_ROUTES = (
     "/detokenize",
 )
 _STORED_RESPONSE = re.compile(r"/v1/responses/([A-Za-z0-9_-][A-Za-z0-9_.-]{0,255})(/cancel)?")
-_OPEN_ROUTES = ("/health", "/ready")
+_PAGES = ("/health", "/ready", "/metrics", "/v1/models")
 
 
 class PublicRoutes:
     def __init__(
         self,
         proxy: Proxy,
-        admission: Admission,
+        keys: Keys,
+        guard: OperatorGuard,
         registry: Registry,
         discovered: asyncio.Event,
         probes: Probes,
         observer: Observer,
         aliases: Mapping[str, str],
     ) -> None:
-        self._proxy, self._admission, self._registry = proxy, admission, registry
-        self._discovered, self._observer, self._aliases = discovered, observer, aliases
-        self._pages = {**probes.pages, "/v1/models": self._models}
+        self._proxy = proxy
+        self._keys = keys
+        self._guard = guard
+        self._registry = registry
+        self._discovered = discovered
+        self._probes = probes
+        self._observer = observer
+        self._aliases = aliases
 
     def __call__(self, exchange: Exchange) -> Awaitable[None]:
         if exchange.method == b"POST" and exchange.path in FORWARDED_ROUTES:
@@ -72,22 +79,39 @@ class PublicRoutes:
         return self._answer_here(exchange, stored)
 
     async def _answer_here(self, exchange: Exchange, stored: re.Match[str] | None) -> None:
-        path, method = exchange.path, exchange.method.decode()
+        path = exchange.path
+        method = exchange.method.decode()
         try:
-            if path not in _OPEN_ROUTES:
-                self._admission.authenticate(exchange.headers)
+            self._authorize(exchange)
         except ApiError as error:
             self._observer.end(exchange.id, "", "", error.status, exchange.arrival, None, exchange)
             return send_error(exchange, error)
-        if path in self._pages and method in ("GET", "HEAD"):
-            status, kind, body = await self._pages[path]()
+        if path in _PAGES and method in ("GET", "HEAD"):
+            status, kind, body = await self._page(exchange)
             return exchange.reply(status, [(b"content-type", kind.encode())], body)
-        if path in self._pages or path in FORWARDED_ROUTES or stored:
-            allowed = [(b"allow", b"GET" if path in self._pages or (stored and not stored[2]) else b"POST")]
+        if path in _PAGES or path in FORWARDED_ROUTES or stored:
+            allowed = [(b"allow", b"GET" if path in _PAGES or (stored and not stored[2]) else b"POST")]
             return send_error(
                 exchange, ApiError(405, f"Method Not Allowed: {method} {path}", headers=allowed)
             )
         return send_error(exchange, ApiError(404, f"Not Found: {method} {path[:200]}"))
+
+    def _authorize(self, exchange: Exchange) -> None:
+        """Raises ApiError."""
+        if exchange.path == "/metrics":
+            self._guard.check_metrics(exchange.named, public=True)
+        elif exchange.path not in ("/health", "/ready"):
+            self._keys.authenticate(exchange.headers)
+
+    def _page(self, exchange: Exchange) -> Awaitable[Page]:
+        match exchange.path:
+            case "/health":
+                return self._probes.health()
+            case "/ready":
+                return self._probes.ready()
+            case "/metrics":
+                return self._probes.metrics(exchange.named)
+        return self._models()
 
     async def _models(self) -> Page:
         await self._discovered.wait()

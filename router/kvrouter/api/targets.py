@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from msgspec import structs
 
-from kvrouter.api.admission import Visit
+from kvrouter.api.admission import Permit
 from kvrouter.api.errors import ApiError
 from kvrouter.config.settings import Settings, SloClass
 from kvrouter.scheduling.contract import SLO
@@ -31,11 +31,11 @@ class Targets:
         }
         self._usual = self._slo(self._default, 0)
 
-    def slo(self, asked: Mapping[bytes, bytes], prompt_tokens: int, visit: Visit) -> SLO:
+    def slo(self, asked: Mapping[bytes, bytes], prompt_tokens: int, permit: Permit) -> SLO:
         """`asked` are its headers. Raises ApiError."""
-        if _ASKING.isdisjoint(asked) and not (visit.key or self._default.ttft_ms_per_token):
+        if _ASKING.isdisjoint(asked) and not (permit.key or self._default.ttft_ms_per_token):
             return self._usual
-        granted = visit.key and visit.key.settings.slo_class
+        granted = permit.key and permit.key.slo_class
         targets = own_class = (
             self._classes.get(granted.lower().encode(), self._default) if granted else self._default
         )
@@ -47,7 +47,7 @@ class Targets:
             _HEADERS[name]: _milliseconds(name, value) for name, value in asked.items() if name in _HEADERS
         }
         slo = self._slo(structs.replace(targets, **own), prompt_tokens)
-        return _within(slo, self._slo(own_class, prompt_tokens), visit.over_share) if visit.key else slo
+        return _within(slo, self._slo(own_class, prompt_tokens), permit.over_share) if permit.key else slo
 
     def _slo(self, targets: SloClass, prompt_tokens: int) -> SLO:
         ttft_ms = (targets.ttft_ms or 0) + (targets.ttft_ms_per_token or 0) * prompt_tokens

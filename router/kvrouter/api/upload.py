@@ -4,7 +4,7 @@ import asyncio
 import zlib
 from collections.abc import Iterator
 
-from kvrouter.api.admission import Visit
+from kvrouter.api.admission import Permit
 from kvrouter.api.errors import ApiError
 from kvrouter.api.exchange import Exchange
 
@@ -30,11 +30,11 @@ class _Inflater:
             yield piece
 
 
-async def read_body(exchange: Exchange, limit: int, visit: Visit) -> bytes:
+async def read_body(exchange: Exchange, limit: int, permit: Permit) -> bytes:
     """Raises ApiError. What its headers rule out is refused before any of it is read."""
     if exchange.received and b"content-encoding" not in exchange.named:
         _check_size(len(data := exchange.take()), limit)
-        visit.hold(len(data))
+        permit.hold(len(data))
         return data
     encoding = exchange.named.get(b"content-encoding", b"").lower()
     if encoding not in (b"", b"identity", b"gzip", b"x-gzip", b"deflate"):
@@ -43,14 +43,14 @@ async def read_body(exchange: Exchange, limit: int, visit: Visit) -> bytes:
     inflater = _Inflater() if encoding not in (b"", b"identity") else None
     if not exchange.received:
         _check_size(declared := int(exchange.named.get(b"content-length") or 0), limit)
-        visit.check_room(declared)
+        permit.check_room(declared)
     pieces, received, size, last = [], 0, 0, False
     while not last:
         data, last = await exchange.read(), exchange.received
         _check_size(received := received + len(data), limit)
         for piece in inflater.feed(data) if inflater else (data,):
             _check_size(size := size + len(piece), limit)
-            visit.hold(len(piece))
+            permit.hold(len(piece))
             pieces.append(piece)
             if inflater:
                 await asyncio.sleep(0)

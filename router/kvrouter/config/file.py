@@ -1,78 +1,160 @@
-"""Reads the YAML config file, and holds its keys against the settings."""
+"""Reads the YAML config file. A setting's type, not YAML's guess, decides what a value is."""
 
+import re
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import yaml
 from msgspec import inspect
+from yaml.constructor import SafeConstructor
 
-from kvrouter.config.settings import Settings
+from kvrouter.config.document import BadLine, parse
+from kvrouter.config.settings import SECRETS, Settings
 from kvrouter.errors import InputError
 
+MAX_FILE_BYTES = 32 << 20
+_ANY = inspect.AnyType()
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """YAML would let a repeated key quietly replace the first."""
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(None, None, f"{key.value!r} is given twice", key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
+
+def read_bytes(path: Path) -> bytes:
+    """Raises InputError."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+    return data
 
 
 def read_file(path: Path) -> dict[str, Any]:
+    """Raises InputError."""
+    data = read_bytes(path)
+    settings = inspect.type_info(Settings)
+    assert isinstance(settings, inspect.StructType)
     try:
-        document = yaml.load(path.read_bytes(), _Loader)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:
-        # Not str(error), which quotes the line, and with it perhaps a key.
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: {error.problem}") from None
-    except yaml.YAMLError:
-        raise InputError(f"{path} is not text in UTF-8 or UTF-16") from None
-    if not isinstance(document, dict | None):
-        raise InputError(f"{path} must hold `key: value` lines")
-    try:
-        values: dict[str, Any] = _normalized(document or {}, inspect.type_info(Settings), "")
+        document = parse(data)
+        if document is None or _is_empty(document):
+            return {}
+        if not isinstance(document, yaml.MappingNode):
+            raise BadLine(document, "the file must hold `key: value` lines")
+        return _fields(document, settings, "")
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    return values
 
 
-def _normalized(value: Any, kind: inspect.Type, where: str) -> Any:
-    """Keys may be spelled as flags are, and in any case. An empty value is no value."""
+def _value(node: yaml.Node, kind: inspect.Type, where: str) -> Any:
     match kind:
         case inspect.Metadata(type=inner) | inspect.UnionType(types=(inner, *_)):
-            return _normalized(value, inner, where)
+            return _value(node, inner, where)
         case inspect.ListType(item_type=item):
-            values = value if isinstance(value, list) else [value]
-            return [_normalized(entry, item, where) for entry in values]
-        case inspect.DictType(value_type=inspect.StructType() as item) if isinstance(value, dict):
-            return {
-                str(name): _normalized(entry or {}, item, f"{where}{name}.") for name, entry in value.items()
-            }
-        case inspect.StrType() if type(value) is int:
-            return str(value)
-        case inspect.EnumType() if isinstance(value, str):
-            return value.lower()
-        case inspect.StructType(fields=fields) if isinstance(value, dict):
-            return _fields(value, {field.name: field.type for field in fields}, where)
-    return value
+            items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+            return [_value(each, item, where) for each in items]
+        case inspect.DictType(value_type=item) if isinstance(node, yaml.MappingNode):
+            return {name.value: _value(each, item, where) for name, each in _pairs(node)}
+        case inspect.StructType() if isinstance(node, yaml.MappingNode):
+            return _section(node, kind, where)
+        case inspect.StructType() if _is_empty(node):
+            return {}
+        case inspect.StrType() if isinstance(node, yaml.ScalarNode):
+            return node.value
+        case inspect.EnumType(cls=choices):
+            return _choice(node, [choice.value for choice in choices], where)
+        case inspect.LiteralType(values=choices):
+            return _choice(node, list(map(str, choices)), where)
+    return _untyped(node, where)
 
 
-def _fields(mapping: dict[Any, Any], kinds: dict[str, inspect.Type], where: str) -> dict[str, Any]:
-    values = {}
-    for spelled, value in mapping.items():
-        key = str(spelled).lower().replace("-", "_")
-        if key not in kinds:
-            nearest = get_close_matches(key, kinds, n=1, cutoff=0)[0]
-            raise InputError(f"unknown key '{where}{spelled}'; did you mean '{where}{nearest}'?")
-        if key in values:
-            raise InputError(f"'{where}{key}' is given twice")
-        if value is not None:
-            values[key] = _normalized(value, kinds[key], f"{where}{key}.")
+def _untyped(node: yaml.Node, where: str) -> Any:
+    """Only what JSON has. YAML would also make dates, and read 010 as 8 and 12:30 as 750."""
+    if isinstance(node, yaml.SequenceNode):
+        return [_untyped(each, where) for each in node.value]
+    if isinstance(node, yaml.MappingNode):
+        return _value(node, inspect.DictType(_ANY, _ANY), where)
+    if _is_empty(node):
+        return None
+    try:
+        if node.tag.endswith(":bool"):
+            return SafeConstructor.bool_values[node.value.lower()]
+        if node.tag.endswith(":int") and ":" not in node.value:
+            return int(node.value, 0 if re.search("[xb]", node.value) else 10)
+        if node.tag.endswith(":float") and ":" not in node.value:
+            return SafeConstructor().construct_yaml_float(node)  # type: ignore[arg-type]
+    except (ValueError, LookupError):
+        raise BadLine(node, f"{where}: the value cannot be read") from None
+    return node.value
+
+
+def _choice(node: yaml.Node, choices: list[str], where: str) -> str:
+    if isinstance(node, yaml.ScalarNode) and node.value.lower() in choices:
+        return str(node.value.lower())
+    raise BadLine(node, f"{where} must be one of {', '.join(choices)}")
+
+
+def _section(node: yaml.MappingNode, kind: inspect.StructType, where: str) -> dict[str, Any]:
+    """It is checked here, where its line is known."""
+    values = _fields(node, kind, f"{where}.")
+    try:
+        msgspec.convert(values, kind.cls, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at ")
+        raise BadLine(node, f"{where}{place.strip('`$')}: {problem}") from None
     return values
+
+
+def _fields(node: yaml.MappingNode, kind: inspect.StructType, prefix: str) -> dict[str, Any]:
+    """Keys may be spelled as flags are, and in any case. An empty value is no value."""
+    kinds = {field.name: field.type for field in kind.fields}
+    values: dict[str, Any] = {}
+    seen = set()
+    for spelled, value in _pairs(node):
+        key = spelled.value.lower().replace("-", "_")
+        if key not in kinds:
+            raise BadLine(spelled, _unknown(key, list(kinds), prefix))
+        if key in seen:
+            raise BadLine(spelled, f"'{prefix}{key}' is given twice")
+        seen.add(key)
+        if not _is_empty(value):
+            values[key] = _value(value, kinds[key], prefix + key)
+        elif key == "client_keys":
+            values[key] = []  # deleting the last key's line must not open the door
+        elif key in SECRETS:
+            values[key] = ""  # which is refused, for the same reason
+    return values
+
+
+def _unknown(key: str, known: list[str], prefix: str) -> str:
+    nearest = get_close_matches(key, known, n=1, cutoff=0)[0]
+    # Anything but a slight misspelling may be a secret that has slipped out of its place.
+    if len(key) <= len(nearest) + 2 and get_close_matches(key, [nearest], cutoff=0.75):
+        return f"unknown key '{prefix}{key}'; did you mean '{prefix}{nearest}'?"
+    return f"unknown key; did you mean '{prefix}{nearest}', with a space after its colon?"
+
+
+def _pairs(node: yaml.MappingNode) -> list[tuple[yaml.ScalarNode, yaml.Node]]:
+    """With those that `<<` merges in. YAML would let a repeated key quietly replace the first."""
+    pairs: dict[str, tuple[yaml.ScalarNode, yaml.Node]] = {}
+    merged: list[yaml.Node] = []
+    for key, value in node.value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise BadLine(key, "a key must be text")
+        if key.tag.endswith(":merge"):
+            merged += value.value if isinstance(value, yaml.SequenceNode) else [value]
+        elif key.value in pairs:
+            first = pairs[key.value][0].start_mark.line + 1
+            raise BadLine(key, f"this key is given twice, first in line {first}")
+        else:
+            pairs[key.value] = key, value
+    for source in merged:
+        if not isinstance(source, yaml.MappingNode):
+            raise BadLine(source, "only `key: value` lines can be merged")
+        for key, value in _pairs(source):
+            pairs.setdefault(key.value, (key, value))
+    return list(pairs.values())
+
+
+def _is_empty(node: yaml.Node) -> bool:
+    return bool(node.tag.endswith(":null"))

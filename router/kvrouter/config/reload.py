@@ -6,61 +6,96 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from kvrouter.config.settings import Settings
+from kvrouter.config.file import read_bytes
+from kvrouter.config.settings import SECRETS, Settings
 from kvrouter.errors import InputError
 
 log = logging.getLogger("kvrouter.config")
 
 POLL_SECONDS = 1.0
 RELOADED = (
-    *("worker_urls", "prefill", "decode", "workers", "models", "tokenizer", "chat_template"),
-    *(
-        "slo_ttft_ms",
-        "slo_ttft_ms_per_token",
-        "slo_tpot_ms",
-        "slo_itl_ms",
-        "slo_classes",
-        "queue_timeout_secs",
-    ),
-    *("client_keys", "isolate_tenants"),
+    "worker_urls",
+    "prefill",
+    "decode",
+    "workers",
+    "models",
+    "tokenizer",
+    "tokenizer_revision",
+    "chat_template",
+    "slo_ttft_ms",
+    "slo_ttft_ms_per_token",
+    "slo_tpot_ms",
+    "slo_itl_ms",
+    "slo_classes",
+    "queue_timeout_secs",
+    "client_keys",
+    "isolate_tenants",
+    "api_key",
+    "admin_key",
 )
 
 
 class Reloader:
     def __init__(self, path: Path | None, load: Callable[[], Settings]) -> None:
         """Raises InputError."""
-        self._path, self._load = path, load
+        self._path = path
+        self._load = load
         self._loaded = self._content()
+        self._asked = asyncio.Event()
         self.first = load()
-        self._has_keys = bool(self.first.client_keys)
+        self._current = self.first
+
+    def ask(self) -> None:
+        """Have it loaded even if it has not changed, since a file that it names may have."""
+        self._asked.set()
 
     async def watch(self, apply: Callable[[Settings], None]) -> None:
         """By content, since Kubernetes swaps a link. It must stand still, since an editor may be writing."""
-        seen = self._loaded
+        content = self._loaded
         while True:
-            await asyncio.sleep(POLL_SECONDS)
-            before, seen = seen, await asyncio.to_thread(self._content)
-            if before == seen != self._loaded:
-                self.reload(apply)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(POLL_SECONDS):
+                    await self._asked.wait()
+            before = content
+            content = await asyncio.to_thread(self._content)
+            if self._asked.is_set() or before == content != self._loaded:
+                self._asked.clear()
+                self._loaded = content
+                await self._reload(apply)
 
-    def reload(self, apply: Callable[[Settings], None]) -> None:
-        self._loaded = self._content()
+    async def _reload(self, apply: Callable[[Settings], None]) -> None:
+        """Never raises: if the watch ended, a revoked key would go on working."""
         try:
-            settings = self._load()
-            # A file that was cut short must not open the door.
-            if self._has_keys and not settings.client_keys:
-                raise InputError("only a restart can remove all client_keys")
+            # In a thread, since a large file takes longer to parse than a stream may wait.
+            settings = await asyncio.to_thread(self._load)
+            _check_keys_stay(self._current, settings)
+            apply(settings)
         except InputError as error:
             log.error("The config is refused, and the last one stays: %s", error)
             return
-        fixed = (key for key in Settings.__struct_fields__ if key not in RELOADED)
-        if changed := [key for key in fixed if getattr(settings, key) != getattr(self.first, key)]:
+        except Exception as error:
+            # Only its type: its message may quote the file.
+            log.error("The config is refused: loading it raised %s", type(error).__name__)
+            return
+        self._current = settings
+        fixed = [key for key in Settings.__struct_fields__ if key not in RELOADED]
+        changed = [key for key in fixed if getattr(settings, key) != getattr(self.first, key)]
+        if changed:
             log.warning("These settings change only with a restart: %s", ", ".join(changed))
-        self._has_keys = bool(settings.client_keys)
-        apply(settings)
         log.info("The config is reloaded")
 
     def _content(self) -> bytes | None:
-        with suppress(OSError):
-            return self._path.read_bytes() if self._path else None
+        with suppress(InputError, OSError):
+            # Reading a pipe here would leave nothing of it to load.
+            if self._path and self._path.is_file():
+                return read_bytes(self._path)
         return None
+
+
+def _check_keys_stay(current: Settings, new: Settings) -> None:
+    """A file that was cut short must not open a door."""
+    if current.client_keys is not None and new.client_keys is None:
+        raise InputError("only a restart can remove all client_keys; `client_keys: []` revokes them")
+    for name in SECRETS:
+        if getattr(current, name) and not getattr(new, name):
+            raise InputError(f"only a restart can remove {name}")

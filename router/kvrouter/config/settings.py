@@ -11,12 +11,15 @@ def _help(text: str, metavar: str | None = None, **limits: Any) -> Meta:
     return Meta(description=text, title=metavar, **limits)
 
 
+SECRETS = ("api_key", "admin_key")
+SELECTORS = ("selector", "prefill_selector", "decode_selector")
 _Positive = Annotated[float, Meta(gt=0, le=1e9)]
 _Port = Annotated[int, Meta(ge=0, le=65535)]
 
 
 class ModelSettings(Struct, forbid_unknown_fields=True):
     tokenizer: str | None = None
+    tokenizer_revision: str | None = None
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     aliases: list[str] = []
@@ -73,14 +76,17 @@ class Settings(Struct, forbid_unknown_fields=True):
     balance_rel_threshold: Annotated[float, _help("cache_aware: most ratio of loads", "RATIO", ge=0)] = 1.5
     redis_url: Annotated[str | None, _help("where replicas share the index and the load", "URL")] = None
     redis_namespace: Annotated[
-        str, _help("keeps deployments apart on one Redis", "NAME", pattern=r"^[\w.:-]+\Z")
+        str, _help("keeps apart fleets whose workers have the same names", "NAME", pattern=r"^[\w.:-]+\Z")
     ] = "kvrouter"
     tokenizer: Annotated[
         str | None, _help("folder or hub id, if not the one that workers report", "NAME")
     ] = None
+    tokenizer_revision: Annotated[str | None, _help("the hub revision that workers pin", "NAME")] = None
     chat_template: Annotated[str | None, _help("the template that workers were given, if any", "FILE")] = None
-    api_key: Annotated[str | None, _help("key for the router's own calls to workers", "KEY")] = None
-    isolate_tenants: Annotated[bool, _help("let no tenant hit another's cached prompts")] = False
+    api_key: Annotated[
+        str | None, _help("the workers' key; without client_keys, callers need it too", "KEY")
+    ] = None
+    isolate_tenants: Annotated[bool, _help("let no tenant hit another's cached prompts (default)")] = True
     tls_cert_path: Annotated[str | None, _help("certificate chain, to serve clients over TLS", "FILE")] = None
     tls_key_path: Annotated[str | None, _help("its private key, if not in the same file", "FILE")] = None
     ca_cert_path: Annotated[str | None, _help("the authority to trust for https workers", "FILE")] = None
@@ -91,7 +97,9 @@ class Settings(Struct, forbid_unknown_fields=True):
     prometheus_port: Annotated[
         _Port, _help("port for operators: the dashboard, /metrics and /admin", "PORT")
     ] = 29000
-    admin_key: Annotated[str | None, _help("for the admin API, which needs one off loopback", "KEY")] = None
+    admin_key: Annotated[
+        str | None, _help("for the operator's port, which needs one off loopback", "KEY")
+    ] = None
     max_payload_size: Annotated[int, _help("largest request body", "BYTES", gt=0)] = 512 << 20
     max_open_bytes: Annotated[int, _help("of all open requests' bodies together", "BYTES", gt=0)] = 2 << 30
     request_timeout_secs: Annotated[_Positive, _help("longest that a request may take", "S")] = 1800
@@ -114,7 +122,11 @@ class Settings(Struct, forbid_unknown_fields=True):
     workers: list[Entry] = []
     models: dict[str, ModelSettings] = {}
     slo_classes: dict[str, SloClass] = {}
-    client_keys: list[ClientKey] = []
+    client_keys: list[ClientKey] | None = None  # an empty list admits nobody
+
+    @property
+    def has_several_tenants(self) -> bool:
+        return len({key.tenant for key in self.client_keys or ()}) > 1
 
     @property
     def all_policy_options(self) -> list[str]:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Protocol
 
-from kvrouter.config.load import DNS_SCHEME
+from kvrouter.config.addresses import DNS_SCHEME
 from kvrouter.config.settings import Settings
 from kvrouter.discovery.dns import Dns
 from kvrouter.discovery.fleet_sources import selector_sources, url_sources

@@ -34,6 +34,7 @@ class Call(Struct):
     cached_tokens: int | None = None
     splice: Callable[[bytes], bytes] | None = None  # for the events of a continuation
     trace: Trace | None = None
+    tenant: str = ""
 
     def enter(self, leg: str, worker: Worker) -> bytes:
         return self.trace.enter(leg, worker.name) if self.trace else b""

@@ -24,6 +24,8 @@ class Client(Struct, eq=False, kw_only=True):
     tally: Callable[[bytes], None] | None = None  # is shown the whole body
     pace: Pace | None = None
     served_by: tuple[str, str] = "", ""  # the last attempt's worker, and its prefiller
+    shown_as: tuple[str, str] = "", ""  # their names for this client
+    may_harm: bool = False  # it may be what made a worker fail, so it must not be sent again
     body: bytes = b""
 
     def start(self, status: int, headers: Headers, length: int | None = None) -> None:

@@ -19,6 +19,10 @@ from kvrouter.scheduling.queue import TICK_SECONDS, Outcome, Plan, Scheduler, Ti
 
 log = logging.getLogger("kvrouter.dispatch")
 
+# In seconds. With its jitter, the longest is still one that the openai client obeys.
+MIN_EXPECTED_WAIT = 1.0
+MAX_EXPECTED_WAIT = 30.0
+
 
 class Dispatcher:
     def __init__(self, scheduler: Scheduler, legs: Legs, retries: Retries, resumer: Resumer) -> None:
@@ -50,7 +54,9 @@ class Dispatcher:
                         failures.excluded += (error.worker,)
                     else:
                         failure, retrying = error, True
-                        if not self.retries.allow(failures, error, plan):
+                        allowed = self.retries.allow(failures, error, plan)
+                        client.may_harm = failures.may_harm
+                        if not allowed:
                             break
                 else:
                     if plan.answer:
@@ -66,14 +72,26 @@ class Dispatcher:
                     if client.first_token_at is not None:
                         if (rest := await self._resume(first, client, failure, failures)) is None:
                             return
-                        call, rest.trace = rest, first.trace
+                        call = rest
+                        call.trace = first.trace
+                        call.tenant = first.tenant
                 if failures:
                     call.ticket.excluded, call.ticket.unsplit = failures.excluded, failures.transfer_failed
         finally:
             self._scheduler.release(call.ticket)
         if isinstance(plan, Refuse):
-            raise Refused(plan.retry_after)
+            if plan.retry_after is None:
+                raise Refused(self._expected_wait(call.ticket), estimated=True)
+            raise Refused(plan.retry_after, estimated=False)
         _give_up(client, failure)
+
+    def _expected_wait(self, ticket: Ticket) -> float:
+        """Until its workers would have prefilled all that waits now, if that were of the usual size."""
+        workers = ticket.workers or ticket.prefillers
+        latency = workers[0].ledger.latency
+        queued = len(self._scheduler.waiting) * latency.prefill(latency.model.mean_prefill_tokens, 0)
+        seconds = workers[0].backlog_seconds() + queued / len(workers)
+        return min(max(seconds, MIN_EXPECTED_WAIT), MAX_EXPECTED_WAIT)
 
     async def _resume(
         self, first: Call, client: Client, failure: WorkerFailed, failures: Failures

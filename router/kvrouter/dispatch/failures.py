@@ -35,8 +35,9 @@ class WorkerFailed(Exception):
 
 
 class Refused(Exception):
-    def __init__(self, retry_after: float) -> None:
+    def __init__(self, retry_after: float, *, estimated: bool) -> None:
         self.retry_after = retry_after
+        self.estimated = estimated  # by the router, since the policy gave no time
 
 
 class NoWorker(Exception):

@@ -26,8 +26,11 @@ QUERY_SECONDS = 2.0
 
 
 class Handshake:
-    def __init__(self, scheduler: Scheduler, sender: Sender, connector: Connector) -> None:
+    def __init__(
+        self, scheduler: Scheduler, sender: Sender, connector: Connector, tls: Callable[[str], ssl.SSLContext]
+    ) -> None:
         self._scheduler, self._sender, self._connector = scheduler, sender, connector
+        self._tls = tls
         self._releases: set[asyncio.Task[None]] = set()
 
     async def close(self) -> None:
@@ -51,7 +54,7 @@ class Handshake:
             prefiller_local_rank=prefiller.local_rank,
             bootstrap_port=entry.bootstrap_port,
             known=prefiller.coordinates,
-            get_json=_get_json,
+            get_json=self._get_json,
         )
         try:
             data = one_token(call.target, call.body, connector.prefill_params(transfer))
@@ -152,6 +155,10 @@ class Handshake:
             if not (prefill.cancel() or prefill.cancelled()):
                 prefill.exception()  # or asyncio would log it
 
+    async def _get_json(self, url: str) -> Any:
+        async with httpx.AsyncClient(trust_env=False, timeout=QUERY_SECONDS, verify=self._tls(url)) as client:
+            return (await client.get(url)).raise_for_status().json()
+
     def _release(self, call: Call, decoder: Worker, headers: bytes, params: object) -> None:
         """Free pinned blocks of which no decoder was told. vLLM has no route for that, so one reads them."""
         assert call.body
@@ -183,11 +190,3 @@ def _pair_failed(decoder: Worker, error: Exception) -> WorkerFailed:
 
 def _returned(prefilled: Body) -> bytes | None:
     return bytes(prefilled.fields["kv_transfer_params"]) if prefilled.get("kv_transfer_params") else None
-
-
-async def _get_json(url: str) -> Any:
-    tls = (
-        ssl.create_default_context() if url.startswith("https:") else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    )
-    async with httpx.AsyncClient(trust_env=False, timeout=QUERY_SECONDS, verify=tls) as client:
-        return (await client.get(url)).raise_for_status().json()

@@ -1,10 +1,6 @@
 """Which headers cross the router."""
 
-import os
-from binascii import hexlify
-
 from kvrouter.fleet.upstream import Headers
-from kvrouter.fleet.worker import Worker
 
 _HOP_BY_HOP = frozenset(
     {
@@ -53,15 +49,10 @@ def for_client(headers: Headers) -> tuple[Headers, bytes]:
     return _end_to_end(headers, _NOT_FOR_CLIENT), kind
 
 
-def new_request_id(worker: Worker) -> bytes:
-    """A stored response's id is made of this, so any replica can tell from it which worker to ask."""
-    return worker.tag + hexlify(os.urandom(16))
-
-
-def for_worker(headers: Headers, request_id: bytes, *, readable_reply: bool) -> bytes:
+def for_worker(headers: Headers, request_id: str, *, readable_reply: bool) -> bytes:
     """Header lines for one attempt. A reply that we must read is not compressed."""
     kept = _end_to_end(headers, _ROUTER_OWNED_IF_READ if readable_reply else _ROUTER_OWNED)
-    return b"%bx-request-id: %b\r\n" % (lines(kept), request_id)
+    return b"%bx-request-id: %b\r\n" % (lines(kept), request_id.encode())
 
 
 def lines(headers: Headers) -> bytes:

@@ -10,8 +10,9 @@ from kvrouter.dispatch.call import Call
 from kvrouter.dispatch.client import Client
 from kvrouter.dispatch.failures import RETRIED_STATUSES, ErrorReply, WorkerFailed
 from kvrouter.dispatch.handshake import Handshake
-from kvrouter.dispatch.headers import for_worker, new_request_id
+from kvrouter.dispatch.headers import for_worker
 from kvrouter.dispatch.relay import relay
+from kvrouter.dispatch.request_ids import new_request_id, opaque_name
 from kvrouter.dispatch.sender import Sender, error_reply
 from kvrouter.dispatch.tunnel import tunnel
 from kvrouter.fleet.upstream import UpstreamError
@@ -32,12 +33,15 @@ class Legs:
         worker, cached_tokens, pools = plan.answer.worker, call.cached_tokens, self._sender.pools
         edited = bool(plan.prefill or call.splice) or cached_tokens is not None
         # Both legs carry the same id, by which some connectors pair them.
-        request_id = new_request_id(worker)
+        request_id = new_request_id(worker, call.tenant)
         headers = for_worker(call.headers, request_id, readable_reply=edited)
         if call.body and call.target.startswith(_RESPONSES):  # this route reads no such header
-            call.body = Body(call.body.edited({"request_id": f"resp_{request_id.decode()}"}))
+            call.body = Body(call.body.edited({"request_id": f"resp_{request_id}"}))
             call.data = call.body.data
         client.served_by = worker.name, plan.prefill.worker.name if plan.prefill else ""
+        client.shown_as = client.served_by
+        if call.tenant:
+            client.shown_as = opaque_name(worker), opaque_name(plan.prefill.worker) if plan.prefill else ""
         leg, scheduler, pace = plan.answer, self._scheduler, client.pace
 
         def progress(tokens: int) -> None:
@@ -51,7 +55,7 @@ class Legs:
                     pools[worker], call.target, headers + worker.rank_header, client, progress
                 )
             if plan.prefill:
-                reply, hit = await self._handshake.split(call, plan, request_id.decode(), headers)
+                reply, hit = await self._handshake.split(call, plan, request_id, headers)
                 cached_tokens = hit if cached_tokens is None else cached_tokens
                 pools[plan.prefill.worker].readers[reply] = partial(
                     worker.ledger.awaits_prefill, plan.answer.flight
@@ -94,7 +98,9 @@ class Legs:
             "cache_salt": prompt.salt or None,
             "priority": call.body.get("priority", 0) if call.body else 0,
         }
-        headers = for_worker(call.headers, new_request_id(plan.prefill.worker), readable_reply=True)
+        headers = for_worker(
+            call.headers, new_request_id(plan.prefill.worker, call.tenant), readable_reply=True
+        )
         warmed = await self._handshake.prefill(
             call, plan, b"/v1/completions", headers, msgspec.json.encode(request)
         )

@@ -36,6 +36,11 @@ class Failures:
     suspects: dict[Worker, Standing] = field(default_factory=dict)
     transfer_failed: bool = False
 
+    @property
+    def may_harm(self) -> bool:
+        """A worker failed with the request in hand, and was not merely busy or out of reach."""
+        return bool(self.suspects) or self.transfer_failed
+
     def forgive_busy(self) -> None:
         """By the time that a stream breaks, workers that turned it away may have room."""
         self.excluded = tuple(worker for worker in self.excluded if worker in self.suspects)
@@ -74,7 +79,8 @@ class Retries:
             source.coordinates, failures.transfer_failed = {}, True
             if source.healthy:
                 self._registry.bar(source, worker, now)
-            return True
+            failures.count += 1  # a decoder that the request has crashed answers 500 too
+            return failures.count <= MAX_RETRIES
         if not isinstance(failure.cause, StaleConnection):
             failures.excluded += (worker,)
             self._registry.rest(worker, now)

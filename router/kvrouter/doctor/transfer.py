@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from kvrouter.api.admin import is_loopback
+from kvrouter.config.addresses import is_loopback
 from kvrouter.dispatch.call import Call
 from kvrouter.dispatch.client import Client
 from kvrouter.dispatch.connectors import Connector, Transfer
@@ -83,7 +83,7 @@ async def _check(
                     ticket,
                     b"POST",
                     COMPLETIONS.encode(),
-                    router.admission.forwarded([(b"content-type", b"application/json")]),
+                    router.keys.forwarded([(b"content-type", b"application/json")], None),
                     data,
                     Body(data),
                     True,

@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterator
+from itertools import chain
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
 
 from kvrouter.dispatch.dispatcher import Dispatcher
 from kvrouter.fleet.ledger import Leg
@@ -14,14 +14,19 @@ from kvrouter.index.audit import Finding
 from kvrouter.index.redis_link import RedisLink
 from kvrouter.scheduling.gossip import Gossip
 from kvrouter.scheduling.queue import Scheduler
+from kvrouter.telemetry.exposition import render
+from kvrouter.telemetry.observer import Observer
+
+# These start at zero, since rate() misses a series' first value.
+_EVENT_FAULTS = ("gap", "unreadable", "restart", "resync")
 
 
-class Metrics(Collector):
+class Metrics:
     """All but the counts of requests is read from its owner when Prometheus asks."""
 
     def __init__(
         self,
-        requests: Collector,
+        observer: Observer,
         servers: Servers,
         scheduler: Scheduler,
         dispatcher: Dispatcher,
@@ -32,24 +37,21 @@ class Metrics(Collector):
         self._redis, self._open_bytes = redis, open_bytes
         self._servers, self._scheduler = servers, scheduler
         self._dispatcher, self._gossip = dispatcher, gossip
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        registry.register(requests)
-        registry.register(self)
+        self._observer = observer
+        self._process = ProcessCollector(registry=None)
 
-    def page(self) -> bytes:
-        return generate_latest(self.registry)
+    async def exposition(self, accept: str) -> tuple[str, bytes]:
+        state = [*self._process.collect(), *self._state()]
+        return await render(chain(self._observer.metrics.snapshot(), state), accept)
 
-    async def exposition(self) -> bytes:
-        return self.page()
-
-    def collect(self) -> Iterator[Metric]:
+    def _state(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("kvrouter_waiting_requests", "Requests held.", len(self._scheduler.waiting))
         yield GaugeMetricFamily("kvrouter_open_bytes", "Of open requests' bodies.", self._open_bytes())
         retries = self._dispatcher.retries
         for name, text, value in (
             ("retries", "Attempts after a failure.", retries.made),
             ("retries_denied", "Retries that the budget did not allow.", retries.denied),
+            ("unrecorded_requests", "Requests missing from --record.", self._observer.unrecorded_requests),
             (
                 "policy_failures",
                 "Decisions for which the policy was bypassed.",
@@ -131,6 +133,6 @@ class Metrics(Collector):
                 legs.add_metric([name, leg], worker.dispatches[leg])
             for tier, count in worker.cache.sizes().items():
                 blocks.add_metric([name, tier], count)
-            for outcome, count in worker.cache.counts.items():
+            for outcome, count in (dict.fromkeys(_EVENT_FAULTS, 0) | dict(worker.cache.counts)).items():
                 events.add_metric([name, outcome], count)
         return families

@@ -7,6 +7,7 @@ from kvrouter.dispatch.call import Call
 from kvrouter.dispatch.client import Client
 from kvrouter.dispatch.pace import Pace
 from kvrouter.errors import InputError
+from kvrouter.fleet.registry import Registry
 from kvrouter.prompt.keys import Prompt
 from kvrouter.scheduling.contract import SLO
 from kvrouter.scheduling.queue import Ticket
@@ -19,14 +20,17 @@ if TYPE_CHECKING:
 
 
 class Observer:
-    def __init__(self, logged: bool, record: str | None, traces_endpoint: str | None) -> None:
+    def __init__(
+        self, registry: Registry, logged: bool, record: str | None, traces_endpoint: str | None
+    ) -> None:
         """Raises InputError."""
-        self.metrics, self.journal = RequestMetrics(), Journal(logged)
+        self.metrics = RequestMetrics(registry)
+        self.journal = Journal(logged)
         self._recorder = Recorder(record) if record else None
         self._tracing = _tracing(traces_endpoint) if traces_endpoint else None
 
     def begin(self, call: Call, client: Client) -> None:
-        client.pace = Pace(self.metrics.gaps.counts(call.ticket.model), call.ticket.slo.itl)
+        client.pace = Pace(self.metrics.of(call.ticket.model).gaps.counts, call.ticket.slo.itl)
         if self._recorder:
             client.tally = Tally()
         if self._tracing:
@@ -51,6 +55,15 @@ class Observer:
         if call and call.trace:
             cast("RequestTrace", call.trace).end(record)
 
+    @property
+    def unrecorded_requests(self) -> int:
+        return self._recorder.lost_requests if self._recorder else 0
+
+    def hand_over(self) -> None:
+        """Let the router that replaces this one record, while this one drains."""
+        if self._recorder:
+            self._recorder.hand_over()
+
     async def close(self) -> None:
         for part in (self._recorder, self._tracing):
             if part:
@@ -61,5 +74,6 @@ def _tracing(endpoint: str) -> "Tracing":
     try:
         from kvrouter.telemetry.tracing import Tracing
     except ImportError:
-        raise InputError("--otlp-traces-endpoint needs OpenTelemetry: pip install 'kvrouter[otel]'") from None
+        remedy = 'run `pip install ".[otel]"` in the checkout'
+        raise InputError(f"--otlp-traces-endpoint needs OpenTelemetry: {remedy}") from None
     return Tracing(endpoint)

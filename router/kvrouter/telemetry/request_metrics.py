@@ -6,60 +6,87 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
-from prometheus_client.registry import Collector
 
 from kvrouter.dispatch.pace import GAP_SECONDS
+from kvrouter.fleet.registry import Registry
 from kvrouter.telemetry.journal import Record
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.15, 0.25, 0.35, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 30, 60, 120, 300)
+# Adapters come and go. Beyond this many names, further ones share a label.
+MAX_MODELS = 1000
+OTHER_MODELS = "(other)"
+# These start at zero, since rate() misses a series' first value.
+_ERROR_STATUSES = (429, 500, 502, 503, 504)
+_SLO_LABELS = {True: "met", False: "missed", None: "none"}
 
 
-class Histograms:
-    """By model."""
+class Histogram:
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds = bounds
+        self.counts: list[float] = [0] * (len(bounds) + 2)  # for each bucket, and last the sum
 
-    def __init__(self, name: str, text: str, bounds: Sequence[float]) -> None:
-        self._name, self._text, self._bounds = name, text, bounds
-        self._counts: dict[str, list[float]] = {}
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(self._bounds, seconds)] += 1
+        self.counts[-1] += seconds
 
-    def counts(self, model: str) -> list[float]:
-        """For each bucket, and last the sum."""
-        return self._counts.get(model) or self._counts.setdefault(model, [0] * (len(self._bounds) + 2))
-
-    def observe(self, model: str, seconds: float) -> None:
-        counts = self.counts(model)
-        counts[bisect_left(self._bounds, seconds)] += 1
-        counts[-1] += seconds
-
-    def family(self) -> Metric:
-        family = HistogramMetricFamily(f"kvrouter_{self._name}_seconds", self._text, labels=["model"])
-        bounds = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
-        for model, counts in self._counts.items():
-            family.add_metric([model], list(zip(bounds, accumulate(counts), strict=False)), counts[-1])
-        return family
+    def add_to(self, family: HistogramMetricFamily, model: str) -> None:
+        *buckets, total = self.counts
+        if any(buckets):
+            bounds = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
+            family.add_metric([model], list(zip(bounds, accumulate(buckets), strict=True)), total)
 
 
-class RequestMetrics(Collector):
-    def __init__(self) -> None:
-        self.gaps = Histograms("inter_token_latency", "Between the chunks of a streamed answer.", GAP_SECONDS)
-        self._ttfts = Histograms("time_to_first_token", "From arrival to a stream's first chunk.", _SECONDS)
-        self._durations = Histograms("request_duration", "From arrival to a successful end.", _SECONDS)
-        self._requests: Counter[tuple[str, int, bool | None]] = Counter()
+class ModelMetrics:
+    def __init__(self, error_verdict: bool | None = False) -> None:
+        self.ttfts = Histogram(_SECONDS)
+        self.gaps = Histogram(GAP_SECONDS)
+        self.durations = Histogram(_SECONDS)
+        # By status, and by whether they met their SLO.
+        self.requests = Counter({(status, error_verdict): 0 for status in _ERROR_STATUSES})
+
+
+class RequestMetrics:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        # A request that is refused before its model is known has no SLO either.
+        self._models = {"": ModelMetrics(error_verdict=None)}
+
+    def of(self, model: str) -> ModelMetrics:
+        if model not in self._models and len(self._models) > MAX_MODELS:
+            model = OTHER_MODELS
+        if model not in self._models:
+            self._models[model] = ModelMetrics()
+        return self._models[model]
 
     def count(self, record: Record) -> None:
-        model = record.model
-        self._requests[model, record.status, record.met_slo] += 1
+        metrics = self.of(record.model)
+        metrics.requests[record.status, record.met_slo] += 1
         if record.ttft_seconds is not None:
-            self._ttfts.observe(model, record.ttft_seconds)
+            metrics.ttfts.observe(record.ttft_seconds)
         if record.status == 200:
-            self._durations.observe(model, record.duration_seconds)
+            metrics.durations.observe(record.duration_seconds)
 
-    def collect(self) -> Iterator[Metric]:
-        requests = CounterMetricFamily(
-            "kvrouter_requests", "Ended requests.", labels=["model", "status", "slo"]
-        )
-        for (model, status, met), count in self._requests.items():
-            requests.add_metric(
-                [model, str(status), {True: "met", False: "missed", None: "none"}[met]], count
-            )
-        yield requests
-        yield from (each.family() for each in (self._ttfts, self.gaps, self._durations))
+    def snapshot(self) -> Iterator[Metric]:
+        """Call it on the event loop. The result may be read in a thread."""
+        for base in {worker.cache.state.model for worker in self._registry.workers}:
+            for name in self._registry.names_of(base):
+                self.of(name)
+        return _families(dict(self._models))
+
+
+def _families(models: dict[str, ModelMetrics]) -> Iterator[Metric]:
+    requests = CounterMetricFamily("kvrouter_requests", "Ended requests.", labels=["model", "status", "slo"])
+    ttfts = _histogram("time_to_first_token", "From arrival to a stream's first chunk.")
+    gaps = _histogram("inter_token_latency", "Between the chunks of a streamed answer.")
+    durations = _histogram("request_duration", "From arrival to a successful end.")
+    for model, metrics in models.items():
+        for (status, met), count in dict(metrics.requests).items():
+            requests.add_metric([model, str(status), _SLO_LABELS[met]], count)
+        metrics.ttfts.add_to(ttfts, model)
+        metrics.gaps.add_to(gaps, model)
+        metrics.durations.add_to(durations, model)
+    yield from (requests, ttfts, gaps, durations)
+
+
+def _histogram(name: str, text: str) -> HistogramMetricFamily:
+    return HistogramMetricFamily(f"kvrouter_{name}_seconds", text, labels=["model"])

@@ -1,13 +1,13 @@
 """Makes the metrics of a router's processes read as one router's."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 
-from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.parser import text_string_to_metric_families
-from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
+
+from kvrouter.telemetry.exposition import render
 
 TIMEOUT_SECONDS = 5.0
 # Every process sees the same of these. All others are added up.
@@ -26,22 +26,30 @@ _ALIKE = {
 
 
 class SiblingMetrics:
-    def __init__(self, own: Callable[[], bytes], own_path: str, other_paths: Sequence[str]) -> None:
-        self._own, self._own_path, self._other_paths = own, own_path, other_paths
+    def __init__(
+        self, own: Callable[[str], Awaitable[tuple[str, bytes]]], own_path: str, other_paths: Sequence[str]
+    ) -> None:
+        self._own = own
+        self._own_path = own_path
+        self._other_paths = other_paths
+
+    async def _own_page(self) -> bytes:
+        _, page = await self._own("text/plain")
+        return page
 
     async def run(self) -> None:
-        def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            writer.write(self._own())
+        async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            writer.write(await self._own_page())
             writer.close()
 
         async with await asyncio.start_unix_server(answer, self._own_path) as server:
             await server.serve_forever()
 
-    async def exposition(self) -> bytes:
+    async def exposition(self, accept: str) -> tuple[str, bytes]:
         """Raises OSError rather than let counters seem to go back."""
         async with asyncio.timeout(TIMEOUT_SECONDS):
-            pages = [self._own(), *[await _read(path) for path in self._other_paths]]
-        return await asyncio.to_thread(generate_latest, _Merged(pages))
+            pages = [await self._own_page(), *[await _read(path) for path in self._other_paths]]
+        return await render(_merged(pages), accept)
 
 
 async def _read(path: str) -> bytes:
@@ -52,21 +60,16 @@ async def _read(path: str) -> bytes:
         writer.close()
 
 
-class _Merged(Collector):
-    def __init__(self, pages: list[bytes]) -> None:
-        self._pages = pages
-
-    def collect(self) -> Iterable[Metric]:
-        merged: dict[str, tuple[Metric, dict[object, Sample]]] = {}
-        for page in self._pages:
-            for family in text_string_to_metric_families(page.decode()):
-                _, samples = merged.setdefault(family.name, (family, {}))
-                for sample in family.samples:
-                    known = samples.get(series := (sample.name, *sample.labels.items()))
-                    values = sample.value, known.value if known else 0
-                    samples[series] = sample._replace(
-                        value=max(values) if family.name in _ALIKE else sum(values)
-                    )
-        for family, samples in merged.values():
-            family.samples = list(samples.values())
-            yield family
+def _merged(pages: list[bytes]) -> Iterator[Metric]:
+    merged: dict[str, tuple[Metric, dict[object, Sample]]] = {}
+    for page in pages:
+        for family in text_string_to_metric_families(page.decode()):
+            _, samples = merged.setdefault(family.name, (family, {}))
+            combine = max if family.name in _ALIKE else sum
+            for sample in family.samples:
+                series = (sample.name, *sample.labels.items())
+                known = samples[series].value if series in samples else 0
+                samples[series] = sample._replace(value=combine([sample.value, known]))
+    for family, samples in merged.values():
+        family.samples = list(samples.values())
+        yield family

@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from kvrouter.dispatch.request_ids import opaque_name
 from kvrouter.fleet.monitor import Monitor
 from kvrouter.fleet.rank import Rank
 from kvrouter.fleet.servers import Servers
@@ -102,6 +103,7 @@ def _worker(monitor: Monitor, rank: Rank) -> dict[str, object]:
     cache, ledger = worker.cache, worker.ledger
     return {
         "url": worker.name,
+        "opaque_name": opaque_name(worker),
         "role": worker.role,
         "node": worker.node,
         "healthy": worker.healthy,

@@ -124,26 +124,28 @@ function explain({ id, prompt_tokens, worker, prefiller, candidates }) {
   fill("candidates", ["Candidate", "Cached", "Queued", "Prefill", "Transfer", "Step", "Requests"], rows, chosen);
 }
 
-async function admin(path, options = {}) {
+class Refusal extends Error {}
+
+async function call(path, options = {}) {
   const key = byId("key").value;
-  const reply = await fetch(`admin/${path}`, { ...options, headers: key ? { authorization: `Bearer ${key}` } : {} });
+  const reply = await fetch(path, { ...options, headers: key ? { authorization: `Bearer ${key}` } : {} });
   byId("key-form").hidden = reply.status !== 401;
-  const content = await reply.json();
-  if (!reply.ok) throw new Error(content.error.message);
-  return content;
+  if (!reply.ok) throw new Refusal((await reply.json()).error.message);
+  return reply;
 }
 
+const admin = async (path, options) => (await call(`admin/${path}`, options)).json();
+
 async function refresh() {
-  const replies = await Promise.all([fetch("metrics"), fetch("status")]);
-  if (!replies.every((reply) => reply.ok)) throw new Error("unavailable");
-  const [page, status] = [await replies[0].text(), await replies[1].json()];
+  const status = await (await call("status")).json();
+  const page = await (await call("metrics")).text();
   pages.push(parse(page));
   if (pages.length > WINDOW_POLLS + 1) pages.shift();
   const span = new Span(pages[0], pages.at(-1));
   showTiles(span);
   showWorkers(span, status.workers);
   showFlows(span);
-  const facts = [status.ready ? "Ready" : "Not ready", `policy ${status.policy}`, `Redis ${status.redis}`, `${status.other_replicas} other replicas`];
+  const facts = [status.ready ? (status.problem ?? "Ready") : "Not ready", `policy ${status.policy}`, `Redis ${status.redis}`, `${status.other_replicas} other replicas`];
   byId("state").textContent = [...facts, `figures of the last ${Math.round(span.seconds)} s`].join(" · ");
   // A list that moved under the pointer could not be clicked.
   if (byId("requests").matches(":hover")) return;
@@ -151,8 +153,13 @@ async function refresh() {
 }
 
 async function poll() {
-  byId("state").className = await refresh().then(() => "", () => "bad");
-  if (byId("state").className) byId("state").textContent = "The router does not answer";
+  try {
+    await refresh();
+    byId("state").className = "";
+  } catch (error) {
+    byId("state").className = "bad";
+    byId("state").textContent = error instanceof Refusal ? error.message : "The router does not answer";
+  }
   setTimeout(poll, 1000);
 }
 

@@ -1,0 +1,53 @@
+"""The ids of attempts, and the names under which tenants see workers.
+
+vLLM stores a response under its request's id. That id names its worker and its tenant, so any replica can
+tell where to ask, and for whom, with nothing stored.
+"""
+
+import os
+from functools import lru_cache
+from hashlib import blake2b
+
+from kvrouter.fleet.worker import Worker
+
+_TAG_DIGITS = 8
+_SEAL_DIGITS = 16
+_OWN_SECRET = os.urandom(16).hex()
+
+
+def new_request_id(worker: Worker, tenant: str) -> str:
+    request_id = server_tag(worker) + os.urandom(16).hex()
+    return request_id + _seal(request_id, tenant) if tenant else request_id
+
+
+def server_tag(worker: Worker) -> str:
+    """A hash of the address alone could be reversed by trying all addresses.
+
+    So it is mixed with the server's start time, which all replicas know and no tenant does. Without one the
+    tag holds for this router alone, and other replicas ask each worker in turn.
+    """
+    return _tag(worker.entry.url, worker.cache.state.started or _OWN_SECRET)
+
+
+def opaque_name(worker: Worker) -> str:
+    name = f"worker-{server_tag(worker)}"
+    return f"{name}@{worker.rank}" if worker.numbering else name
+
+
+def tag_in(response_id: str) -> str:
+    return response_id.rpartition("_")[2][:_TAG_DIGITS]
+
+
+def belongs_to(response_id: str, tenant: str) -> bool:
+    """The seal needs no secret: with another tenant's in its place, an id is no longer the stored one."""
+    request_id = response_id.removeprefix("resp_")
+    return request_id[-_SEAL_DIGITS:] == _seal(request_id[:-_SEAL_DIGITS], tenant)
+
+
+@lru_cache(maxsize=1 << 14)
+def _tag(url: str, secret: object) -> str:
+    return blake2b(f"{url} {secret}".encode(), digest_size=_TAG_DIGITS // 2).hexdigest()
+
+
+def _seal(request_id: str, tenant: str) -> str:
+    return blake2b(repr((request_id, tenant)).encode(), digest_size=_SEAL_DIGITS // 2).hexdigest()
