@@ -197,10 +197,10 @@ class Warm(Struct, frozen=True):
 
 
 class Refuse(Struct, frozen=True):
-    """Answer 429, with this Retry-After."""
+    """Answer 429, with this Retry-After; or with none, the router's own estimate, with jitter."""
 
     request: Request
-    retry_after: float = 1.0
+    retry_after: float | None = None
 
 
 Decision = Send | Warm | Refuse

@@ -261,7 +261,7 @@ class Scheduler:
                 ticket.decided_at = now
                 self.before_first_decision(ticket, decision)
             if isinstance(decision, Refuse):
-                if not 0 <= decision.retry_after < math.inf:
+                if not 0 <= (decision.retry_after or 0) < math.inf:
                     raise ValueError(f"cannot retry after {decision.retry_after} s")
                 outcome = decision
             else:
