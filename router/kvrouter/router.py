@@ -79,7 +79,13 @@ class Router:
         tls = _worker_tls(settings)
         self.servers = servers = Servers(
             Surroundings(
-                registry, pools, redis, settings.api_key, tls, self._prepare_tokenizer, prompts.doubt
+                registry,
+                pools,
+                redis,
+                lambda: self._settings.api_key,
+                tls,
+                self._prepare_tokenizer,
+                prompts.doubt,
             )
         )
         self.discovery = Discovery(settings, servers.want, redis)

@@ -143,6 +143,17 @@ async def test_the_workers_key_is_needed_on_every_route_and_lent_to_nobody(stage
         assert "cache_salt" not in worker.requests[-1].json
 
 
+async def test_a_new_workers_key_replaces_the_old_one_with_no_restart(stage, serve, tmp_path):
+    worker = await stage.worker(key="secret-old")
+    router = await serve([worker], config="api_key: secret-old")
+    worker.key = "secret-new"
+    await router.reaches(0, "kvrouter_worker_up")
+    (tmp_path / "kvrouter.yaml").write_text("api_key: secret-new")
+    await router.reaches(1, "kvrouter_worker_up")
+    replies = [await router.post(CHAT, json=chat(), headers=key(name)) for name in ("old", "new")]
+    assert [reply.status_code for reply in replies] == [401, 200]
+
+
 @pytest.mark.parametrize("emptied", ["client_keys: []", "client_keys:\n# - {key: secret-a, tenant: a}"])
 async def test_revoking_the_last_key_admits_nobody_even_after_a_restart(stage, serve, tmp_path, emptied):
     worker = await stage.worker()

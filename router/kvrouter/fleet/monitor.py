@@ -58,7 +58,7 @@ class Surroundings:
     registry: Registry
     pools: MutableMapping[Worker, Pool]
     redis: RedisLink | None
-    api_key: str | None
+    api_key: Callable[[], str | None]  # a reload may change it
     tls: Callable[[str], ssl.SSLContext]  # for a URL
     on_models: Callable[[Worker], None]
     on_wrong_tokens: Callable[[str], None]
@@ -86,7 +86,7 @@ class Monitor:
     @cached_property
     def client(self) -> httpx.AsyncClient:
         """For commands that examine the server. It takes too long to make one for every worker."""
-        key = self._around.api_key
+        key = self._around.api_key()
         return httpx.AsyncClient(
             base_url=self.entry.url,
             headers={"authorization": f"Bearer {key}"} if key else None,

@@ -30,11 +30,13 @@ class TooLarge(ValueError):
 class Pages:
     """The workers' key goes to this server's URL alone: no redirect is followed."""
 
-    def __init__(self, url: str, tls: ssl.SSLContext, api_key: str | None, turns: Turns) -> None:
+    def __init__(
+        self, url: str, tls: ssl.SSLContext, api_key: Callable[[], str | None], turns: Turns
+    ) -> None:
         self.faults: dict[str, str] = {}  # by path, why a page is of no use
         self._url = url
         self._pool = Pool(url, tls)
-        self._credentials = f"authorization: Bearer {api_key}\r\n".encode() if api_key else b""
+        self._api_key = api_key
         self._turns = turns
         self._waits_for_turn = False
 
@@ -80,7 +82,9 @@ class Pages:
     ) -> None:
         reply = await self._pool.acquire()
         try:
-            reply.send(method, path.encode(), self._credentials + headers, body)
+            if key := self._api_key():
+                headers += f"authorization: Bearer {key}\r\n".encode()
+            reply.send(method, path.encode(), headers, body)
             size = 0
             while True:
                 await reply.readable()
