@@ -21,7 +21,7 @@ class KvEvents(Struct, forbid_unknown_fields=True, frozen=True):
     def __post_init__(self) -> None:
         for endpoint in filter(None, (self.endpoint, self.replay_endpoint)):
             if not re.fullmatch(r"tcp://\S+:\d+|ipc://.+", endpoint):
-                raise ValueError(f"{endpoint!r} is not an event endpoint; write it like tcp://host:5557")
+                raise ValueError("this is not an event endpoint; write it like tcp://host:5557")
 
 
 class Entry(Struct, forbid_unknown_fields=True, frozen=True):

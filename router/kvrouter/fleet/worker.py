@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, Protocol
 
-from xxhash import xxh32_hexdigest
-
 from kvrouter.fleet.adapters import Adapters
 from kvrouter.fleet.entry import Entry
 from kvrouter.fleet.latency import Latency, ModelLatency
@@ -35,7 +33,6 @@ class Worker:
         """`numbering` is None unless its server has several ranks."""
         self.name = f"{entry.url}@{rank}" if numbering else entry.url
         self.rank, self.numbering = rank, numbering
-        self.tag = xxh32_hexdigest(entry.url.encode()).encode()  # begins the ids of its requests
         self.entry, self.role, self.place = entry, entry.role, Place()
         self.healthy = False
         self.ejections = 0
