@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Literal
 
-from kvrouter.prompt.keys import TOKEN_BYTES
+from kvrouter.blocks import TOKEN_BYTES
 from kvrouter_loadtest.client import TIMEOUT_SECONDS, stream_request
 from kvrouter_loadtest.measures import Outcome
 from kvrouter_loadtest.vocabulary import to_text

@@ -9,7 +9,7 @@ from functools import cache
 
 from xxhash import xxh3_64_intdigest
 
-from kvrouter.prompt.keys import TOKEN_BYTES, pack
+from kvrouter.blocks import TOKEN_BYTES, pack
 
 # Ordinary tokens in any real vocabulary, and whole words in the emulator's.
 WORD_IDS = range(1000, 1000 + 4096)

@@ -1,6 +1,5 @@
 """kvrouter's public Python surface: the contracts of policies and of connectors."""
 
-from kvrouter.dispatch.connectors import Connector, Transfer
 from kvrouter.scheduling.contract import (
     SLO,
     Claim,
@@ -13,6 +12,7 @@ from kvrouter.scheduling.contract import (
     Warm,
     Worker,
 )
+from kvrouter.vllm.connectors import Connector, Transfer
 
 __all__ = [
     "SLO",

@@ -12,9 +12,9 @@ from typing import Any, TypeVar, get_type_hints
 
 import msgspec
 
-from kvrouter.dispatch.connectors import Connector
 from kvrouter.errors import InputError
 from kvrouter.scheduling.contract import Policy
+from kvrouter.vllm.connectors import Connector
 
 T = TypeVar("T")
 

@@ -22,7 +22,6 @@ from kvrouter.api.routes import PublicRoutes
 from kvrouter.api.targets import Targets
 from kvrouter.config.settings import ModelSettings, Settings
 from kvrouter.discovery.sources import Discovery
-from kvrouter.dispatch.connectors import Connector
 from kvrouter.dispatch.dispatcher import Dispatcher
 from kvrouter.dispatch.handshake import Handshake
 from kvrouter.dispatch.legs import Legs
@@ -35,8 +34,8 @@ from kvrouter.fleet.monitor import Surroundings
 from kvrouter.fleet.registry import Registry, base_entry
 from kvrouter.fleet.servers import Servers
 from kvrouter.fleet.topology import Bandwidths
-from kvrouter.fleet.upstream import Pool
 from kvrouter.fleet.worker import Worker
+from kvrouter.http.upstream import Pool
 from kvrouter.index.redis_link import RedisLink
 from kvrouter.index.redis_url import read_redis_url
 from kvrouter.processes import Sibling
@@ -51,6 +50,7 @@ from kvrouter.telemetry.observer import Observer
 from kvrouter.telemetry.siblings import SiblingMetrics
 from kvrouter.telemetry.status import Status
 from kvrouter.tls import trusting
+from kvrouter.vllm.connectors import Connector
 
 log = logging.getLogger("kvrouter")
 

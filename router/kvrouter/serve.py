@@ -17,12 +17,12 @@ from msgspec import NODEFAULT, inspect
 from kvrouter.config.load import load_settings
 from kvrouter.config.reload import Reloader
 from kvrouter.config.settings import Settings
-from kvrouter.dispatch.connectors import Connector
 from kvrouter.listeners import Listeners, listen
 from kvrouter.plugins import load_connector, load_policy
 from kvrouter.processes import Sibling, supervise
 from kvrouter.scheduling.contract import Policy
 from kvrouter.telemetry.logs import set_up_logging
+from kvrouter.vllm.connectors import Connector
 
 log = logging.getLogger("kvrouter")
 

@@ -4,11 +4,11 @@ import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from kvrouter.blocks import TOKEN_BYTES, Prompt, pack
 from kvrouter.fleet import worker as engines
 from kvrouter.fleet.entry import Entry, Role
 from kvrouter.fleet.ledger import Leg
 from kvrouter.fleet.registry import Registry
-from kvrouter.prompt.keys import TOKEN_BYTES, Prompt, pack
 from kvrouter.scheduling.contract import SLO, Policy, Request, Worker
 from kvrouter.scheduling.queue import Outcome, Plan, Scheduler, Ticket
 

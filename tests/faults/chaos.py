@@ -14,7 +14,8 @@ from tempfile import TemporaryDirectory
 
 import uvloop
 
-from kvrouter.fleet.upstream import Pool, UpstreamError
+from kvrouter.http.errors import UpstreamError
+from kvrouter.http.upstream import Pool
 from kvrouter_loadtest.emulator import emulated_fleet
 from kvrouter_loadtest.engine import EngineConfig
 from kvrouter_loadtest.workload import WORD_IDS

@@ -10,11 +10,12 @@ import msgspec
 import pytest
 from msgspec import structs
 
-from kvrouter.fleet import pages, upstream
+from kvrouter.fleet import pages
 from kvrouter.fleet.entry import Entry
 from kvrouter.fleet.listing import Listing
 from kvrouter.fleet.registry import Registry, base_entry
 from kvrouter.fleet.worker import Worker
+from kvrouter.http import upstream
 from kvrouter.turns import Turns, fair_timeout
 from tests.support.stage import until
 

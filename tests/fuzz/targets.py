@@ -14,11 +14,11 @@ from kvrouter.dispatch.failures import ErrorReply, NotResumable
 from kvrouter.dispatch.relay import relay
 from kvrouter.dispatch.resume import Splice, read_answer
 from kvrouter.dispatch.splitting import is_plain_generation, one_token, token_limit
-from kvrouter.fleet.upstream import UpstreamError
+from kvrouter.http.errors import UpstreamError
 from kvrouter.index.cache import WorkerCache
-from kvrouter.index.events import decode_batch
 from kvrouter.index.tiers import Changes
-from kvrouter.prompt.body import Body, BodyError, check_nesting
+from kvrouter.protocols.body import Body, BodyError, check_nesting
+from kvrouter.vllm.kv_events import decode_batch
 from tests.support.scripted import CLEARED, DONE, event, removed, stored, token
 
 _LOOP = asyncio.new_event_loop()

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvrouter.blocks import Prompt
 from kvrouter.index.cache import GUESS_SECONDS, Hit, WorkerCache
-from kvrouter.index.events import decode_batch
-from kvrouter.prompt.keys import Prompt
+from kvrouter.vllm.kv_events import decode_batch
 from tests.support.scripted import CLEARED, labels, removed, stored
 from tests.support.stage import ids, prompt_of
 

@@ -8,9 +8,9 @@ import pytest
 
 from kvrouter.index import subscriber
 from kvrouter.index.cache import WorkerCache
-from kvrouter.index.events import EventSource
 from kvrouter.index.feed import Feed
 from kvrouter.serve import allow_many_connections
+from kvrouter.vllm.kv_events import EventSource
 from tests.support.scripted import Publisher, removed, stored
 from tests.support.stage import ids, until
 

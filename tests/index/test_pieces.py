@@ -5,9 +5,9 @@ import random
 import msgspec
 import pytest
 
-from kvrouter.index import pieces
 from kvrouter.index.cache import WorkerCache
-from kvrouter.index.events import ARRAY_FIELDS, Unreadable, decode_batch
+from kvrouter.vllm import event_pieces as pieces
+from kvrouter.vllm.kv_events import ARRAY_FIELDS, Unreadable, decode_batch
 
 
 def random_events(rng):

@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from kvrouter.prompt.keys import Prompt, pack
+from kvrouter.blocks import Prompt, pack
 from kvrouter_loadtest.engine import (
     BlocksRemoved,
     BlocksStored,

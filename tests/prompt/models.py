@@ -2,9 +2,9 @@
 
 import json
 
-from kvrouter.prompt.body import Body
 from kvrouter.prompt.encoder import load_encoder
 from kvrouter.prompt.reader import TokenizerSource
+from kvrouter.protocols.body import Body
 
 BOS, START, END = 256, 257, 258
 

@@ -6,8 +6,8 @@ import pytest
 
 from kvrouter.prompt.chat import MAX_MESSAGES
 from kvrouter.prompt.encoder import CHAT
-from kvrouter.prompt.media import MEDIA_TOKENS
 from kvrouter.prompt.template import Template
+from kvrouter.protocols.media import MEDIA_TOKENS
 from tests.prompt.corpus import ANSWER, ASK, CHATS, PARTS_PROBE, STRING_PROBE, chat, said, text, tool
 from tests.prompt.models import STRING_TEMPLATE, body, encoder_for, spelled
 

@@ -1,7 +1,7 @@
 import pytest
 
-from kvrouter.prompt.body import Body
 from kvrouter.prompt.encoder import COMPLETIONS, GENERATE, Encoder
+from kvrouter.protocols.body import Body
 from tests.prompt.models import BOS, END, body
 
 

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvrouter.blocks import chain, root_key
 from kvrouter.prompt import history
 from kvrouter.prompt.encoder import CHAT
-from kvrouter.prompt.keys import chain, root_key
 from tests.prompt.models import added_token, body, encoder_for
 
 PIECES = ["a", "b", " ", "\n", "é", "<|start|>", "<|end|>", "<|", "x" * 1500]

@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
+from kvrouter.blocks import Prompt
 from kvrouter.prompt import reader as reader_module
 from kvrouter.prompt.encoder import CHAT, COMPLETIONS, Encoder, load_encoder
-from kvrouter.prompt.keys import Prompt
 from kvrouter.prompt.reader import MAX_QUEUED, THREADS, PromptReader, TokenizerSource
 from tests.prompt.models import body, spelled, write_model
 
@@ -148,7 +148,7 @@ async def test_an_unprepared_model_is_matched_as_text():
 
 STUCK = """
 import asyncio, sys, threading
-from kvrouter.prompt.body import Body
+from kvrouter.protocols.body import Body
 from kvrouter.prompt import reader
 
 assert not {"jinja2", "tokenizers", "huggingface_hub"} & set(sys.modules)

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrouter.prompt.body import Body
+from kvrouter.blocks import TOKEN_BYTES, Prompt
 from kvrouter.prompt.encoder import CHAT, COMPLETIONS, GENERATE, RUNS_NO_MODEL, Encoder
-from kvrouter.prompt.keys import TOKEN_BYTES, Prompt
-from kvrouter.prompt.media import MEDIA_TOKENS
 from kvrouter.prompt.text import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_TEXT
+from kvrouter.protocols.body import Body
+from kvrouter.protocols.media import MEDIA_TOKENS
 from tests.prompt.corpus import AGAIN, ANSWER, ASK, HEADER, PARTS_PROBE, WEATHER, chat, said, text
 from tests.prompt.models import body, encoder_for
 

@@ -6,7 +6,7 @@ from itertools import count
 
 import pytest
 
-from kvrouter.fleet.upstream import Pool
+from kvrouter.http.upstream import Pool
 from tests.support.scripted import DONE, answer, event, token
 from tests.support.stage import CHAT, COMPLETIONS, chat, until
 

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from kvrouter import Policy
-from kvrouter.fleet import upstream
+from kvrouter.http import upstream
 from tests.support.scripted import DONE, event, token
 from tests.support.stage import CHAT, chat, raw_post, until
 

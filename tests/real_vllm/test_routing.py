@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from kvrouter import Policy, Send, Warm
-from kvrouter.fleet.upstream import Pool
+from kvrouter.http.upstream import Pool
 from kvrouter_loadtest.router_process import router_process
 from tests.real_vllm.workers import MODEL
 from tests.support.stage import CHAT, metric, until

@@ -10,10 +10,10 @@ import pytest
 import xxhash
 
 import kvrouter
-from kvrouter.prompt.body import Body
 from kvrouter.prompt.encoder import CHAT, COMPLETIONS, load_encoder
 from kvrouter.prompt.reader import TokenizerSource
 from kvrouter.prompt.template import Template
+from kvrouter.protocols.body import Body
 from tests.prompt.corpus import CHATS, COMPLETION_BODIES, PARTS_PROBE, STRING_PROBE
 from tests.real_vllm.workers import MODEL, required_path, vllm_python
 
@@ -106,7 +106,7 @@ def test_generation_uses_the_rendered_ids(worker, encoder):
 
 ENCODE_STDIN = """
 import json, sys, tokenizers
-from kvrouter.prompt.body import Body
+from kvrouter.protocols.body import Body
 from kvrouter.prompt.encoder import load_encoder
 from kvrouter.prompt.reader import TokenizerSource
 

@@ -3,8 +3,8 @@
 import pytest
 
 from kvrouter import SLO, Refuse
-from kvrouter.fleet.reports import read_metrics
 from kvrouter.scheduling.queue import Ticket
+from kvrouter.vllm.reports import read_metrics
 from tests.routing.core import Core
 from tests.support.stage import ids, prompt_of
 

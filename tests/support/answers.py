@@ -4,7 +4,7 @@ import json
 from array import array
 from typing import NamedTuple
 
-from kvrouter.prompt.keys import pack
+from kvrouter.blocks import pack
 from kvrouter_loadtest.emulator.worker import greedy_answer
 from kvrouter_loadtest.vocabulary import WORDS
 

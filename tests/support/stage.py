@@ -8,10 +8,10 @@ from contextlib import AsyncExitStack
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvrouter.blocks import Prompt, pack
 from kvrouter.config.load import load_settings
 from kvrouter.listeners import listen
 from kvrouter.plugins import load_connector, load_policy
-from kvrouter.prompt.keys import Prompt, pack
 from kvrouter.prompt.reader import PromptReader
 from kvrouter.router import Router
 from kvrouter.server import serving

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import httpx
 
 from kvrouter.errors import InputError
-from kvrouter.fleet.reports import read_metrics, read_models
+from kvrouter.vllm.reports import read_metrics, read_models
 from kvrouter_loadtest.api_key import HOW_TO_GIVE, without_key
 from kvrouter_loadtest.client import stream_request, tls_context
 from kvrouter_loadtest.measures import Outcome

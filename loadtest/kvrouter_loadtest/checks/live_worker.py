@@ -12,8 +12,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvrouter.blocks import pack
 from kvrouter.errors import InputError
-from kvrouter.prompt.keys import pack
 from kvrouter_loadtest.bench.endpoint import base_url
 from kvrouter_loadtest.calibration.file import read_profile
 from kvrouter_loadtest.calibration.worker import LiveWorker

@@ -8,9 +8,9 @@ from collections import Counter
 
 import httptools
 
-from kvrouter.prompt.body import Body
+from kvrouter.blocks import TOKEN_BYTES, chain
 from kvrouter.prompt.encoder import Encoder
-from kvrouter.prompt.keys import TOKEN_BYTES, chain
+from kvrouter.protocols.body import Body
 from kvrouter_loadtest.emulator.publisher import Publisher
 from kvrouter_loadtest.engine import CacheEvent, Sequence
 from kvrouter_loadtest.engine.cache import BlockCache

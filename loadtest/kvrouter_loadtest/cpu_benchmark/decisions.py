@@ -5,12 +5,12 @@ import time
 from statistics import mean, median
 
 from kvrouter import SLO
+from kvrouter.blocks import TOKEN_BYTES, Prompt, chain
 from kvrouter.fleet.entry import Entry
 from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Worker
-from kvrouter.index.events import Stored
-from kvrouter.prompt.keys import TOKEN_BYTES, Prompt, chain
 from kvrouter.scheduling.queue import Scheduler, Ticket
+from kvrouter.vllm.kv_events import Stored
 from kvrouter_loadtest.cpu_benchmark.canned import BLOCK_SIZE, BLOCKS
 from kvrouter_loadtest.output import Table
 from kvrouter_policies.goodput import Goodput

@@ -9,9 +9,9 @@ from collections import deque
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
+from kvrouter.blocks import TOKEN_BYTES
 from kvrouter.index.cache import WorkerCache
-from kvrouter.index.events import Removed, Stored, labels
-from kvrouter.prompt.keys import TOKEN_BYTES
+from kvrouter.vllm.kv_events import Removed, Stored, labels
 from kvrouter_loadtest.cpu_benchmark.rig import OURS, WORKERS, Contender, Rig, resident_bytes
 from kvrouter_loadtest.cpu_benchmark.streams import STEP_BLOCKS, publish_blocks
 from kvrouter_loadtest.output import Table

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from kvrouter.fleet.upstream import Pool
+from kvrouter.http.upstream import Pool
 from kvrouter_loadtest.cpu_benchmark import timed_router
 from kvrouter_loadtest.cpu_benchmark.canned import STEP_SECONDS, CannedServer
 from kvrouter_loadtest.cpu_benchmark.rig import Contender

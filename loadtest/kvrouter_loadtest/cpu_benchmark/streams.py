@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable
 from itertools import pairwise, repeat
 from statistics import median, quantiles
 
-from kvrouter.prompt.body import Body
+from kvrouter.blocks import TOKEN_BYTES, chain
 from kvrouter.prompt.encoder import CHAT
-from kvrouter.prompt.keys import TOKEN_BYTES, chain
+from kvrouter.protocols.body import Body
 from kvrouter_loadtest.cpu_benchmark import traffic
 from kvrouter_loadtest.cpu_benchmark.canned import BLOCK_SIZE, BLOCKS, STEP_SECONDS
 from kvrouter_loadtest.cpu_benchmark.rig import OURS, Contender, Rig, resident_bytes

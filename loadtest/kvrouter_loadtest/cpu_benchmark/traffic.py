@@ -10,7 +10,7 @@ from itertools import count
 
 import msgspec
 
-from kvrouter.fleet.upstream import Pool
+from kvrouter.http.upstream import Pool
 
 # Of Python's manual, which is the prompts' text: prose and code, as agents send.
 CHARS_PER_TOKEN = 4.1

@@ -2,7 +2,7 @@
 
 from uuid import uuid4
 
-from kvrouter.prompt.keys import TOKEN_BYTES
+from kvrouter.blocks import TOKEN_BYTES
 from kvrouter_loadtest.emulator.protocol import TransferParams
 from kvrouter_loadtest.engine import Link, Pull, Sequence
 

@@ -5,9 +5,9 @@ from functools import lru_cache
 
 import msgspec
 
-from kvrouter.prompt.body import Body
+from kvrouter.blocks import pack
 from kvrouter.prompt.encoder import Encoder
-from kvrouter.prompt.keys import pack
+from kvrouter.protocols.body import Body
 from kvrouter_loadtest.emulator.protocol import (
     CHAT_PATH,
     COMPLETIONS_PATH,

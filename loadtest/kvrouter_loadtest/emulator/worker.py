@@ -7,7 +7,7 @@ from uuid import uuid4
 
 from xxhash import xxh3_64
 
-from kvrouter.prompt.keys import TOKEN_BYTES
+from kvrouter.blocks import TOKEN_BYTES
 from kvrouter_loadtest.emulator.metrics import WorkerMetrics
 from kvrouter_loadtest.emulator.nixl import SideChannel
 from kvrouter_loadtest.emulator.pacer import Pacer

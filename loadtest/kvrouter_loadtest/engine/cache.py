@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from kvrouter.prompt.keys import TOKEN_BYTES
+from kvrouter.blocks import TOKEN_BYTES
 from kvrouter_loadtest.engine.sequence import Sequence
 
 

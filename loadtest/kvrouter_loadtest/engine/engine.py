@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from itertools import accumulate, count, islice
 
-from kvrouter.prompt.keys import TOKEN_BYTES, chain, root_key
+from kvrouter.blocks import TOKEN_BYTES, chain, root_key
 from kvrouter_loadtest.engine.cache import CacheEvent
 from kvrouter_loadtest.engine.clock import Timer, VirtualClock
 from kvrouter_loadtest.engine.config import EngineConfig

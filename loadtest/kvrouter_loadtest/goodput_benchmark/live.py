@@ -14,7 +14,7 @@ import httpx
 import uvloop
 
 from kvrouter.errors import InputError
-from kvrouter.fleet.reports import read_event_sources, read_metrics, read_models
+from kvrouter.vllm.reports import read_event_sources, read_metrics, read_models
 from kvrouter_loadtest.emulator import emulated_fleet
 from kvrouter_loadtest.engine import EngineConfig
 from kvrouter_loadtest.lag import LagWatch

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import cast
 
-from kvrouter.prompt.keys import TOKEN_BYTES
+from kvrouter.blocks import TOKEN_BYTES
 from kvrouter.scheduling import queue
 from kvrouter.scheduling.queue import Placement, Plan, Scheduler, Ticket
 from kvrouter_loadtest.engine import Pull, Sequence, VirtualClock

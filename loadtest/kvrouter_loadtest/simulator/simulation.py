@@ -10,11 +10,11 @@ from functools import partial
 from itertools import cycle
 
 from kvrouter import SLO, Policy
+from kvrouter.blocks import TOKEN_BYTES, Prompt
 from kvrouter.errors import InputError
 from kvrouter.fleet.ledger import Leg
-from kvrouter.fleet.reports import SCRAPE_SECONDS
-from kvrouter.prompt.keys import TOKEN_BYTES, Prompt
 from kvrouter.scheduling.queue import TICK_SECONDS, Ticket
+from kvrouter.vllm.reports import SCRAPE_SECONDS
 from kvrouter_loadtest.engine import VirtualClock
 from kvrouter_loadtest.measures import Outcome, Slo
 from kvrouter_loadtest.simulator.exchange import Exchange

@@ -5,9 +5,9 @@ from functools import partial
 
 from kvrouter.fleet.entry import Entry
 from kvrouter.fleet.ledger import Flight
-from kvrouter.fleet.reports import Report
 from kvrouter.fleet.worker import Worker
-from kvrouter.index.events import Removed, Stored
+from kvrouter.vllm.kv_events import Removed, Stored
+from kvrouter.vllm.reports import Report
 from kvrouter_loadtest.engine import BlocksStored, CacheEvent, Engine, EngineConfig, Sequence, VirtualClock
 
 MODEL = "simulated"

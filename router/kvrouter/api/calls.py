@@ -13,15 +13,15 @@ from kvrouter.api.isolation import Isolation, check_owner
 from kvrouter.api.keys import Keys
 from kvrouter.api.sanitize import without_transfer_params
 from kvrouter.api.targets import Targets
+from kvrouter.blocks import Prompt
 from kvrouter.dispatch.call import Call
 from kvrouter.dispatch.headers import find
 from kvrouter.dispatch.request_ids import server_tag, tag_in
 from kvrouter.dispatch.splitting import is_plain_generation, token_limit
 from kvrouter.fleet.registry import Model, Registry
-from kvrouter.prompt.body import Body, BodyError, check_nesting
 from kvrouter.prompt.encoder import RESPONSES, RUNS_NO_MODEL
-from kvrouter.prompt.keys import Prompt
 from kvrouter.prompt.reader import PromptReader
+from kvrouter.protocols.body import Body, BodyError, check_nesting
 from kvrouter.scheduling.contract import SLO
 from kvrouter.scheduling.queue import Ticket
 

@@ -13,7 +13,7 @@ import httptools
 from kvrouter.api.errors import ApiError, send_error
 from kvrouter.api.exchange import CLIENT_LEFT, Exchange
 from kvrouter.dispatch.headers import lines
-from kvrouter.fleet.upstream import Headers
+from kvrouter.http.headers import Headers
 
 HEAD_SECONDS = 10.0
 MAX_HEAD_BYTES = 64 << 10

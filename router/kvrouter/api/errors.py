@@ -7,7 +7,7 @@ import msgspec
 
 from kvrouter.dispatch import sse
 from kvrouter.dispatch.client import Client
-from kvrouter.fleet.upstream import Headers
+from kvrouter.http.headers import Headers
 
 # Clients take Retry-After as it is, so those that were refused together would all return together.
 MIN_JITTER_SECONDS = 3.0

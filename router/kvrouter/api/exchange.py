@@ -7,7 +7,8 @@ from http import HTTPStatus
 
 from kvrouter.dispatch.client import Client
 from kvrouter.dispatch.headers import lines
-from kvrouter.fleet.upstream import HIGH_WATER_BYTES, Headers
+from kvrouter.http.headers import Headers
+from kvrouter.http.upstream import HIGH_WATER_BYTES
 
 MAX_UNREAD_BYTES = 4 * HIGH_WATER_BYTES
 CLIENT_LEFT = 499  # nginx's status for it; never sent

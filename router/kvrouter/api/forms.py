@@ -7,7 +7,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from kvrouter.api.sanitize import without_transfer_params
-from kvrouter.prompt.body import Body, BodyError
+from kvrouter.protocols.body import Body, BodyError
 
 MAX_PARTS = 1000
 

@@ -9,7 +9,7 @@ from msgspec import Raw
 from kvrouter.api.errors import ApiError
 from kvrouter.config.settings import Settings
 from kvrouter.dispatch.request_ids import belongs_to
-from kvrouter.prompt.body import REMOVE, Body
+from kvrouter.protocols.body import REMOVE, Body
 
 _UNSALTED_ROUTES = ("/cohere/v2/chat", "/v2/embed")
 # The fields that lead to content parts. A tool's schema or arguments are never among them.

@@ -4,7 +4,7 @@ from hashlib import sha256
 
 from kvrouter.api.errors import ApiError
 from kvrouter.config.settings import ClientKey, Settings
-from kvrouter.fleet.upstream import Headers
+from kvrouter.http.headers import Headers
 
 _CREDENTIALS = (b"authorization", b"x-api-key")
 _NOT_FROM_TENANTS = (

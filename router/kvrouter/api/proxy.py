@@ -13,7 +13,7 @@ from kvrouter.dispatch.call import Call
 from kvrouter.dispatch.dispatcher import Dispatcher
 from kvrouter.dispatch.failures import NotResumable, NoWorker, Refused, WorkerFailed
 from kvrouter.dispatch.sse import DONE
-from kvrouter.fleet.upstream import OutOfSockets
+from kvrouter.http.errors import OutOfSockets
 from kvrouter.telemetry.observer import Observer
 
 log = logging.getLogger("kvrouter.api")

@@ -4,7 +4,7 @@ import re
 
 from msgspec import Raw
 
-from kvrouter.prompt.body import REMOVE, Body
+from kvrouter.protocols.body import REMOVE, Body
 
 _TRANSFER_PARAMS = ("kv_transfer_params", "ec_transfer_params")
 # Objects whose fields reach the engine, wherever one of them is nested in another.

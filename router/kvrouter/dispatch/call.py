@@ -5,9 +5,9 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from kvrouter.fleet.upstream import Headers
 from kvrouter.fleet.worker import Worker
-from kvrouter.prompt.body import Body
+from kvrouter.http.headers import Headers
+from kvrouter.protocols.body import Body
 from kvrouter.scheduling.queue import Ticket
 
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from kvrouter.dispatch import sse
 from kvrouter.dispatch.pace import Pace
 from kvrouter.dispatch.transcript import Transcript
-from kvrouter.fleet.upstream import Headers
+from kvrouter.http.headers import Headers
 
 
 class Client(Struct, eq=False, kw_only=True):

@@ -6,14 +6,14 @@ import time
 from collections import Counter
 from functools import partial
 
+from kvrouter.blocks import Prompt
 from kvrouter.dispatch.call import Call
 from kvrouter.dispatch.client import Client
 from kvrouter.dispatch.failures import ErrorReply, NotResumable, NoWorker, Refused, WorkerFailed
 from kvrouter.dispatch.legs import Legs
 from kvrouter.dispatch.resume import Resumer
 from kvrouter.dispatch.retries import Failures, Retries
-from kvrouter.prompt.body import Body, BodyError
-from kvrouter.prompt.keys import Prompt
+from kvrouter.protocols.body import Body, BodyError
 from kvrouter.scheduling.contract import SLO, Refuse
 from kvrouter.scheduling.queue import TICK_SECONDS, Outcome, Plan, Scheduler, Ticket
 

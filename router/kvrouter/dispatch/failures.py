@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from kvrouter.fleet.upstream import Headers
 from kvrouter.fleet.worker import Worker
+from kvrouter.http.headers import Headers
 
 # Another worker may do better. A busy one is never taken out.
 BUSY_STATUSES = frozenset({429, 503, 504})

@@ -10,15 +10,16 @@ import httpx
 
 from kvrouter.dispatch import sse, usage
 from kvrouter.dispatch.call import Call
-from kvrouter.dispatch.connectors import Connector, Transfer
 from kvrouter.dispatch.failures import TransferFailed, WorkerFailed
 from kvrouter.dispatch.sender import MAX_REPLY_BYTES, Sender, error_reply
 from kvrouter.dispatch.splitting import one_token, with_params
-from kvrouter.fleet.upstream import ConnectError, Connection, OutOfSockets, UpstreamError
 from kvrouter.fleet.worker import Worker
-from kvrouter.prompt.body import Body, BodyError
+from kvrouter.http.errors import ConnectError, OutOfSockets, UpstreamError
+from kvrouter.http.upstream import Connection
 from kvrouter.prompt.encoder import RESPONSES
+from kvrouter.protocols.body import Body, BodyError
 from kvrouter.scheduling.queue import Plan, Scheduler
+from kvrouter.vllm.connectors import Connector, Transfer
 
 MAX_RELEASES = 1024
 RELEASE_SECONDS = 30.0  # by then the prefiller's lease has run out

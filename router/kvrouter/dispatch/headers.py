@@ -1,6 +1,6 @@
 """Which headers cross the router."""
 
-from kvrouter.fleet.upstream import Headers
+from kvrouter.http.headers import Headers
 
 _HOP_BY_HOP = frozenset(
     {

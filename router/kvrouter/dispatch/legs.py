@@ -15,9 +15,9 @@ from kvrouter.dispatch.relay import relay
 from kvrouter.dispatch.request_ids import new_request_id, opaque_name
 from kvrouter.dispatch.sender import Sender, error_reply
 from kvrouter.dispatch.tunnel import tunnel
-from kvrouter.fleet.upstream import UpstreamError
-from kvrouter.prompt.body import Body
+from kvrouter.http.errors import UpstreamError
 from kvrouter.prompt.encoder import RESPONSES
+from kvrouter.protocols.body import Body
 from kvrouter.scheduling.queue import Plan, Scheduler
 
 _RESPONSES = RESPONSES.encode()

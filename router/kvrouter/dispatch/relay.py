@@ -8,7 +8,9 @@ from kvrouter.dispatch.client import Client
 from kvrouter.dispatch.failures import ErrorReply
 from kvrouter.dispatch.headers import for_client
 from kvrouter.dispatch.transcript import Transcript
-from kvrouter.fleet.upstream import Connection, Headers, UpstreamError
+from kvrouter.http.errors import UpstreamError
+from kvrouter.http.headers import Headers
+from kvrouter.http.upstream import Connection
 
 # Up to these sizes a JSON reply, or an event, is passed on only once it is whole, so that another worker
 # can take over cleanly.

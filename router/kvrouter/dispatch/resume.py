@@ -7,14 +7,14 @@ from typing import Any
 
 import msgspec
 
+from kvrouter.blocks import Prompt, pack
 from kvrouter.dispatch import sse
 from kvrouter.dispatch.call import Call
 from kvrouter.dispatch.failures import NotResumable
 from kvrouter.fleet.registry import Registry
-from kvrouter.prompt.body import Body
 from kvrouter.prompt.encoder import COMPLETIONS
-from kvrouter.prompt.keys import Prompt, pack
 from kvrouter.prompt.reader import PromptReader
+from kvrouter.protocols.body import Body
 from kvrouter.scheduling.contract import SLO
 from kvrouter.scheduling.queue import Ticket
 

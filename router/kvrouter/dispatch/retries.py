@@ -11,12 +11,12 @@ from kvrouter.dispatch.failures import (
     WorkerFailed,
 )
 from kvrouter.fleet.ledger import Clock
-from kvrouter.fleet.numbering import REFUSAL
+from kvrouter.fleet.outlier_detection import MAX_STRIKES, Standing
 from kvrouter.fleet.registry import Registry
-from kvrouter.fleet.standing import MAX_STRIKES, Standing
-from kvrouter.fleet.upstream import ConnectError, StaleConnection
 from kvrouter.fleet.worker import Worker
+from kvrouter.http.errors import ConnectError, StaleConnection
 from kvrouter.scheduling.queue import Plan
+from kvrouter.vllm.ranks import REFUSAL
 
 log = logging.getLogger("kvrouter.dispatch")
 

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 
 from kvrouter.dispatch.failures import ErrorReply
 from kvrouter.dispatch.headers import for_client
-from kvrouter.fleet.upstream import ConnectError, Connection, Pool, StaleConnection, UpstreamError
 from kvrouter.fleet.worker import Worker
+from kvrouter.http.errors import ConnectError, StaleConnection, UpstreamError
+from kvrouter.http.upstream import Connection, Pool
 
 MAX_REPLY_BYTES = 1 << 26  # of an error or a prefill leg
 

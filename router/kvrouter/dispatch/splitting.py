@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec import Raw
 
-from kvrouter.prompt.body import REMOVE, Body
 from kvrouter.prompt.encoder import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from kvrouter.protocols.body import REMOVE, Body
 
 _NEED_PROMPT_LOGITS = ("prompt_logprobs", "prompt_logprob_token_ids", "routed_experts_prompt_start")
 _RARE = frozenset(

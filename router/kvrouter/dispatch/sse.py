@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from kvrouter.dispatch.failures import ErrorReply
-from kvrouter.fleet.numbering import REFUSAL
+from kvrouter.vllm.ranks import REFUSAL
 
 DONE = b"data: [DONE]\n\n"
 JSON_HEADERS = [(b"content-type", b"application/json")]

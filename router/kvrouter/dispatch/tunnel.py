@@ -10,7 +10,8 @@ import msgspec
 from kvrouter.dispatch import sse
 from kvrouter.dispatch.client import Client
 from kvrouter.dispatch.failures import ErrorReply
-from kvrouter.fleet.upstream import Pool, UpstreamError
+from kvrouter.http.errors import UpstreamError
+from kvrouter.http.upstream import Pool
 
 MAX_HEAD_BYTES = 64 << 10
 HEAD_SECONDS = 30.0

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
 from kvrouter.fleet.registry import Registry
-from kvrouter.fleet.upstream import Pool
 from kvrouter.fleet.worker import Worker
+from kvrouter.http.upstream import Pool
 
 # Nothing moves during one step, so a worker gets this many times its next prefill on top of the limit.
 PREFILL_ALLOWANCE = 4

@@ -11,15 +11,15 @@ import msgspec
 from kvrouter.config.addresses import is_loopback
 from kvrouter.dispatch.call import Call
 from kvrouter.dispatch.client import Client
-from kvrouter.dispatch.connectors import Connector, Transfer
 from kvrouter.dispatch.failures import NoWorker, WorkerFailed
 from kvrouter.doctor.finding import Finding
 from kvrouter.doctor.worker import REQUEST_SECONDS, fresh_tokens
 from kvrouter.fleet.entry import Role
 from kvrouter.fleet.worker import Worker
-from kvrouter.prompt.body import Body
 from kvrouter.prompt.encoder import COMPLETIONS
+from kvrouter.protocols.body import Body
 from kvrouter.router import Router
+from kvrouter.vllm.connectors import Connector, Transfer
 
 
 class Watched(Connector):

@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from kvrouter.blocks import Prompt
 from kvrouter.fleet.latency import HIDDEN_SHARE, HIDING_TOKENS, Latency, Work
 from kvrouter.fleet.topology import Reach
-from kvrouter.prompt.keys import Prompt
 
 Clock = Callable[[], float]
 

@@ -16,18 +16,19 @@ import msgspec
 
 from kvrouter.fleet.entry import Entry
 from kvrouter.fleet.listing import Listing
-from kvrouter.fleet.numbering import REFUSAL, Numbering
 from kvrouter.fleet.pages import TIMEOUT_SECONDS, ErrorStatus, Pages, TooLarge
 from kvrouter.fleet.rank import Rank
 from kvrouter.fleet.registry import Registry, base_entry
-from kvrouter.fleet.reports import SCRAPE_SECONDS, Report, event_source, read_event_sources
 from kvrouter.fleet.scraper import Scraper
-from kvrouter.fleet.upstream import IDLE_SECONDS, OutOfSockets, Pool, UpstreamError
 from kvrouter.fleet.worker import Worker
-from kvrouter.index.events import EventSource
+from kvrouter.http.errors import OutOfSockets, UpstreamError
+from kvrouter.http.upstream import IDLE_SECONDS, Pool
 from kvrouter.index.feed import Feed
 from kvrouter.index.redis_link import RedisLink
 from kvrouter.turns import Turns
+from kvrouter.vllm.kv_events import EventSource
+from kvrouter.vllm.ranks import REFUSAL, Numbering
+from kvrouter.vllm.reports import SCRAPE_SECONDS, Report, event_source, read_event_sources
 
 log = logging.getLogger("kvrouter.fleet")
 

@@ -4,7 +4,8 @@ import logging
 import ssl
 from collections.abc import Callable
 
-from kvrouter.fleet.upstream import Pool, StaleConnection, UpstreamError
+from kvrouter.http.errors import StaleConnection, UpstreamError
+from kvrouter.http.upstream import Pool
 from kvrouter.turns import Turns, fair_timeout
 
 log = logging.getLogger("kvrouter.fleet")

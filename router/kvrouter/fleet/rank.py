@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Callable
 
 from kvrouter.fleet.registry import base_entry
-from kvrouter.fleet.reports import Report
-from kvrouter.fleet.upstream import Pool
 from kvrouter.fleet.worker import Worker
+from kvrouter.http.upstream import Pool
 from kvrouter.index.audit import Finding
-from kvrouter.index.events import EventSource
 from kvrouter.index.feed import Feed
+from kvrouter.vllm.kv_events import EventSource
+from kvrouter.vllm.reports import Report
 
 log = logging.getLogger("kvrouter.fleet")
 

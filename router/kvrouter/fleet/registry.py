@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from kvrouter.fleet.entry import Entry, Role
 from kvrouter.fleet.latency import ModelLatency
 from kvrouter.fleet.models import Model, Models, base_entry
-from kvrouter.fleet.standing import Standing
+from kvrouter.fleet.outlier_detection import Standing
 from kvrouter.fleet.topology import Bandwidths, Place
 from kvrouter.fleet.worker import Worker
 

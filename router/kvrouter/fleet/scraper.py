@@ -3,8 +3,8 @@
 import time
 
 from kvrouter.fleet.pages import LARGE_PAGE_BYTES, ErrorStatus, Pages, TooLarge
-from kvrouter.fleet.reports import MetricsPage, Report
-from kvrouter.fleet.upstream import UpstreamError
+from kvrouter.http.errors import UpstreamError
+from kvrouter.vllm.reports import MetricsPage, Report
 
 PATH = "/metrics"
 MAX_PAGE_BYTES = 64 << 20

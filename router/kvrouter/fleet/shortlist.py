@@ -4,8 +4,8 @@ import random
 from collections.abc import Sequence
 from itertools import chain
 
+from kvrouter.blocks import Prompt
 from kvrouter.fleet.worker import Worker
-from kvrouter.prompt.keys import Prompt
 
 
 def shortlist(prompt: Prompt, workers: Sequence[Worker], size: int) -> Sequence[Worker]:

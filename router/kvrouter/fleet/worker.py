@@ -5,17 +5,17 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, Protocol
 
+from kvrouter.blocks import Prompt
 from kvrouter.fleet.adapters import Adapters
 from kvrouter.fleet.entry import Entry
 from kvrouter.fleet.latency import Latency, ModelLatency
 from kvrouter.fleet.ledger import Clock, Flight, Ledger, Leg
-from kvrouter.fleet.numbering import Numbering
-from kvrouter.fleet.reports import Report
-from kvrouter.fleet.standing import Standing
+from kvrouter.fleet.outlier_detection import Standing
 from kvrouter.fleet.topology import OVERLAP, BarredSources, Place, Reach
 from kvrouter.index.audit import Audit
 from kvrouter.index.cache import Hit, WorkerCache
-from kvrouter.prompt.keys import Prompt
+from kvrouter.vllm.ranks import Numbering
+from kvrouter.vllm.reports import Report
 
 # The share of a recomputation that loading an offloaded block saves.
 CPU_HIT_WORTH = 0.75

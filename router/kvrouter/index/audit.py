@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from kvrouter.index.cache import WorkerCache
-from kvrouter.index.events import Medium
+from kvrouter.vllm.kv_events import Medium
 
 # A verdict needs this many answered requests, and must come twice in a row.
 WINDOW_REQUESTS = 16

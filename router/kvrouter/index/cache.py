@@ -6,10 +6,10 @@ from collections.abc import Collection, Sequence
 
 import msgspec
 
-from kvrouter.index.events import Cleared, Event, Medium, Removed, Stored
+from kvrouter.blocks import TOKEN_BYTES, Prompt, chain, root_key
 from kvrouter.index.orphans import UnconfirmedPrompts
 from kvrouter.index.tiers import Guesses, Tier
-from kvrouter.prompt.keys import TOKEN_BYTES, Prompt, chain, root_key
+from kvrouter.vllm.kv_events import Cleared, Event, Medium, Removed, Stored
 
 # How long a dispatch is believed without an event to confirm it.
 GUESS_SECONDS = 30.0

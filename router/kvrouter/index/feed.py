@@ -7,12 +7,12 @@ from collections.abc import Coroutine
 import zmq
 
 from kvrouter.index.cache import WorkerCache
-from kvrouter.index.events import EventSource
 from kvrouter.index.redis_link import RETRY_SECONDS, RedisLink
 from kvrouter.index.store import StoredCache
 from kvrouter.index.subscriber import OVERSIZED, Subscriber
 from kvrouter.tasks import cancel_all
 from kvrouter.turns import Turns
+from kvrouter.vllm.kv_events import EventSource
 
 log = logging.getLogger("kvrouter.index")
 

@@ -9,7 +9,7 @@ from collections.abc import Container, Iterator, Sequence
 
 from msgspec import Struct
 
-from kvrouter.prompt.keys import TOKEN_BYTES
+from kvrouter.blocks import TOKEN_BYTES
 
 MAX_PROMPTS = 256
 MAX_BYTES = 16 << 20

@@ -11,9 +11,9 @@ from msgspec import Struct
 
 from kvrouter.index.cache import WorkerCache
 from kvrouter.index.endpoint import Endpoint, connect, context
-from kvrouter.index.events import Event, EventSource, decode_batch
-from kvrouter.index.pieces import batch_pieces, batch_timestamp
 from kvrouter.turns import Turns, fair_timeout
+from kvrouter.vllm.event_pieces import batch_pieces, batch_timestamp
+from kvrouter.vllm.kv_events import Event, EventSource, decode_batch
 
 log = logging.getLogger("kvrouter.index")
 

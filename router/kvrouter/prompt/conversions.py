@@ -7,9 +7,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from kvrouter.prompt.body import Body
-from kvrouter.prompt.messages import BILLING_HEADER, Json
 from kvrouter.prompt.request import Chat, Inexact
+from kvrouter.protocols.body import Body
+from kvrouter.vllm.messages import BILLING_HEADER, Json
 
 
 def from_messages(body: Body) -> Chat:

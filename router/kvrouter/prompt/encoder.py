@@ -5,13 +5,11 @@ from itertools import takewhile
 from operator import eq
 from typing import Any
 
-from kvrouter.prompt.body import Body
+from kvrouter.blocks import TOKEN_BYTES, Prompt, pack
 from kvrouter.prompt.chat import ChatFormat
 from kvrouter.prompt.conversions import from_messages, from_responses
 from kvrouter.prompt.files import ModelFiles, TokenizerSource
 from kvrouter.prompt.history import MIN_CHARS, History
-from kvrouter.prompt.keys import TOKEN_BYTES, Prompt, pack
-from kvrouter.prompt.media import digest, stand_in
 from kvrouter.prompt.request import (
     Chat,
     Completion,
@@ -23,6 +21,8 @@ from kvrouter.prompt.request import (
 )
 from kvrouter.prompt.text import MAX_TEXT, as_text, too_large
 from kvrouter.prompt.tokenizer import Tokenizer
+from kvrouter.protocols.body import Body
+from kvrouter.protocols.media import digest, stand_in
 
 log = logging.getLogger("kvrouter.prompt")
 

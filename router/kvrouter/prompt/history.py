@@ -8,7 +8,7 @@ from threading import Lock
 
 from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
-from kvrouter.prompt.keys import TOKEN_BYTES, Prompt
+from kvrouter.blocks import TOKEN_BYTES, Prompt
 from kvrouter.prompt.tokenizer import Tokenizer
 
 # Of all prompts kept. A token takes about 7 bytes with its share of the keys.

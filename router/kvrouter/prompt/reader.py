@@ -7,13 +7,13 @@ from queue import Full
 from threading import Thread
 from time import monotonic
 
+from kvrouter.blocks import Prompt
 from kvrouter.errors import InputError
-from kvrouter.prompt.body import Body
 from kvrouter.prompt.encoder import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Encoder, load_encoder
 from kvrouter.prompt.files import TokenizerSource
-from kvrouter.prompt.keys import Prompt
 from kvrouter.prompt.pool import Pool
 from kvrouter.prompt.tokenizer import Tokenizer
+from kvrouter.protocols.body import Body
 
 __all__ = ["PromptReader", "TokenizerSource"]
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.json import Decoder
 
-from kvrouter.prompt.body import Body
+from kvrouter.protocols.body import Body
 
 
 class Inexact(Exception):

@@ -12,7 +12,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvrouter.prompt import loops
-from kvrouter.prompt.content_format import loops_over_content
+from kvrouter.vllm.content_format import loops_over_content
 
 # Indenting multiplies JSON's size by its depth, and a client chooses the depth of its tool schemas.
 MAX_INDENTED_DEPTH = 32

@@ -10,10 +10,10 @@ from typing import Any
 
 import msgspec
 
-from kvrouter.prompt.body import Body
-from kvrouter.prompt.keys import TOKEN_BYTES, Prompt, pack
-from kvrouter.prompt.media import digest, media_kind, stand_in
-from kvrouter.prompt.messages import BILLING_HEADER
+from kvrouter.blocks import TOKEN_BYTES, Prompt, pack
+from kvrouter.protocols.body import Body
+from kvrouter.protocols.media import digest, media_kind, stand_in
+from kvrouter.vllm.messages import BILLING_HEADER
 
 # About a million tokens. More text than this is neither tokenized nor matched.
 MAX_TEXT = 4 << 20

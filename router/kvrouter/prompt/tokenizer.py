@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from kvrouter.blocks import pack
 from kvrouter.prompt.files import ModelFiles
-from kvrouter.prompt.keys import pack
 
 _split = msgspec.json.Decoder(dict[str, Raw]).decode
 

@@ -11,11 +11,11 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from msgspec import Struct
 
+from kvrouter.blocks import Prompt
 from kvrouter.fleet.ledger import Clock, Flight, Leg
 from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Worker
 from kvrouter.index.identity import same_fleet
-from kvrouter.prompt.keys import Prompt
 from kvrouter.scheduling.contract import SLO, Claim
 from kvrouter.scheduling.queue import Scheduler, Ticket
 

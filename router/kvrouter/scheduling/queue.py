@@ -9,12 +9,12 @@ from typing import Any
 
 from msgspec import Struct
 
+from kvrouter.blocks import Prompt
 from kvrouter.fleet.entry import Role
 from kvrouter.fleet.ledger import Clock, Flight, Leg
 from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.shortlist import shortlist
 from kvrouter.fleet.worker import Worker
-from kvrouter.prompt.keys import Prompt
 from kvrouter.scheduling import contract
 from kvrouter.scheduling.contract import SLO, Decision, Policy, Refuse, Send, Warm
 

@@ -3,12 +3,12 @@
 import asyncio
 from typing import TYPE_CHECKING, cast
 
+from kvrouter.blocks import Prompt
 from kvrouter.dispatch.call import Call
 from kvrouter.dispatch.client import Client
 from kvrouter.dispatch.pace import Pace
 from kvrouter.errors import InputError
 from kvrouter.fleet.registry import Registry
-from kvrouter.prompt.keys import Prompt
 from kvrouter.scheduling.contract import SLO
 from kvrouter.scheduling.queue import Ticket
 from kvrouter.telemetry.journal import Journal

@@ -8,7 +8,7 @@ from hashlib import blake2b
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from kvrouter.prompt.keys import TOKEN_BYTES, chain, root_key
+from kvrouter.blocks import TOKEN_BYTES, chain, root_key
 from kvrouter.scheduling.queue import Ticket
 from kvrouter.telemetry.appender import Appender
 from kvrouter.telemetry.trace_file import open_trace

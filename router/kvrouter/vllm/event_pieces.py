@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from kvrouter.index.events import ARRAY_FIELDS, MALFORMED, Event, Stored, Unreadable, decode_event, labels
+from kvrouter.vllm.kv_events import ARRAY_FIELDS, MALFORMED, Event, Stored, Unreadable, decode_event, labels
 
 PIECE_BYTES = 128 << 10
 PIECE_BLOCKS = 2048

@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 import httptools
 
 from kvrouter.hosts import Host
+from kvrouter.http.errors import ConnectError, OutOfSockets, StaleConnection, UpstreamError
+from kvrouter.http.headers import Headers
 from kvrouter.turns import fair_timeout
-
-Headers = list[tuple[bytes, bytes]]
 
 CONNECT_SECONDS = 5.0
 # vLLM closes an idle connection after 5 s.
@@ -25,22 +25,6 @@ MAX_IDLE_CONNECTIONS = 1024
 HIGH_WATER_BYTES = 1 << 16
 MAX_HEADERS = 256
 MAX_HEAD_BYTES = 256 << 10
-
-
-class UpstreamError(Exception):
-    """The worker gave no whole reply."""
-
-
-class ConnectError(UpstreamError):
-    """Nothing was sent."""
-
-
-class OutOfSockets(Exception):
-    """The router's own shortage, for which no worker is to blame."""
-
-
-class StaleConnection(UpstreamError):
-    """A reused connection closed without a byte of reply, as when the worker had just given up on it."""
 
 
 class Connection(asyncio.Protocol):

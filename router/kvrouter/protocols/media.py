@@ -3,7 +3,7 @@
 import msgspec
 from xxhash import xxh3_64_hexdigest
 
-from kvrouter.prompt.keys import TOKEN_BYTES
+from kvrouter.blocks import TOKEN_BYTES
 
 # A guess at what one image costs to prefill. Only the model's own processor knows.
 MEDIA_TOKENS = 256

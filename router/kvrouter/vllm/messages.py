@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from kvrouter.prompt.media import media_kind
+from kvrouter.protocols.media import media_kind
 
 Json = dict[str, Any]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-from kvrouter.index.events import EventSource
+from kvrouter.vllm.kv_events import EventSource
 
 SCRAPE_SECONDS = 0.25
 # A page of several hundred series is read several times a second, so only these lines are parsed.

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from kvrouter.prompt.keys import pack
+from kvrouter.blocks import pack
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,3 @@
+"""HTTP headers."""
+
+Headers = list[tuple[bytes, bytes]]  # names are in lower case
