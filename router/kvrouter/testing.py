@@ -10,7 +10,7 @@ from kvrouter.fleet.entry import Entry, Role
 from kvrouter.fleet.ledger import Leg
 from kvrouter.fleet.registry import Registry
 from kvrouter.scheduling.contract import SLO, Policy, Request, Worker
-from kvrouter.scheduling.queue import Outcome, Plan, Scheduler, Ticket
+from kvrouter.scheduling.queue import Outcome, Plan, QueuedRequest, Scheduler
 
 __all__ = ["Fleet", "Submitted", "check_policy"]
 
@@ -66,19 +66,19 @@ class Fleet:
     def submit(
         self, token_ids: Iterable[int], slo: SLO | None = None, session: int | None = None
     ) -> Submitted:
-        ticket = Ticket(
+        queued = QueuedRequest(
             _MODEL, _prompt(token_ids), self.now, slo or SLO(), streamed=True, plain=True, session=session
         )
-        self._queue(submitted := Submitted(ticket))
+        self._queue(submitted := Submitted(queued))
         return submitted
 
     def wait(self, seconds: float) -> None:
         self.now += seconds
         warming, self._warming = self._warming, []
         for submitted, plan in warming:
-            if _ticket(submitted).plan is plan:
+            if _queued(submitted).plan is plan:
                 self._scheduler.prefilled(plan)
-                self._scheduler.release(_ticket(submitted))
+                self._scheduler.release(_queued(submitted))
                 self._queue(submitted)
         self._scheduler.run()
         for worker in self._registry.workers:
@@ -86,7 +86,7 @@ class Fleet:
 
     def generate(self, submitted: Submitted, tokens: int = 1) -> None:
         """Its prefill has ended, and its answer grows."""
-        if not ((plan := _ticket(submitted).plan) and plan.answer):
+        if not ((plan := _queued(submitted).plan) and plan.answer):
             raise ValueError("the request is on no worker")
         if plan.prefill and not plan.prefill.flight.generated_tokens:
             self._scheduler.prefilled(plan)
@@ -94,7 +94,7 @@ class Fleet:
 
     def finish(self, submitted: Submitted) -> None:
         """Its answer ends, or its client leaves."""
-        self._scheduler.release(_ticket(submitted), completed=submitted.worker is not None)
+        self._scheduler.release(_queued(submitted), completed=submitted.worker is not None)
 
     def set_healthy(self, worker: Worker, up: bool) -> None:
         self._registry.set_healthy(self._registry.named[worker.name], up)
@@ -113,7 +113,7 @@ class Fleet:
                 submitted.warmed_tokens.append(outcome.prefill.flight.prompt_tokens)
                 self._warming.append((submitted, outcome))
 
-        self._scheduler.submit(_ticket(submitted), decided)
+        self._scheduler.submit(_queued(submitted), decided)
 
 
 def check_policy(make_policy: Callable[[], Policy]) -> None:
@@ -154,6 +154,6 @@ def _prompt(token_ids: Iterable[int]) -> Prompt:
     return Prompt(tokens := pack(token_ids), len(tokens) // TOKEN_BYTES)
 
 
-def _ticket(submitted: Submitted) -> Ticket:
-    assert isinstance(submitted.request, Ticket)
+def _queued(submitted: Submitted) -> QueuedRequest:
+    assert isinstance(submitted.request, QueuedRequest)
     return submitted.request

@@ -6,7 +6,7 @@ from kvrouter.fleet.ledger import Leg
 from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Worker
 from kvrouter.plugins import load_policy
-from kvrouter.scheduling.queue import Scheduler, Ticket
+from kvrouter.scheduling.queue import QueuedRequest, Scheduler
 from tests.support.stage import prompt_of
 
 
@@ -30,10 +30,10 @@ class Core:
 
     def submit(self, tokens, *, only=None, slo=None, **fields):
         fields = {"streamed": True, "plain": True, **fields}
-        ticket = Ticket("m", prompt_of(tokens), self.now, slo or SLO(), **fields)
-        ticket.excluded = tuple(w for n, w in enumerate(self.workers) if only not in (None, n))
-        self.scheduler.submit(ticket, self.outcomes.append)
-        return ticket
+        queued = QueuedRequest("m", prompt_of(tokens), self.now, slo or SLO(), **fields)
+        queued.excluded = tuple(w for n, w in enumerate(self.workers) if only not in (None, n))
+        self.scheduler.submit(queued, self.outcomes.append)
+        return queued
 
     def wait(self, seconds):
         self.now += seconds
@@ -46,10 +46,10 @@ class Core:
 
     def decoding(self, tokens, only, **options):
         """A stream past its first token, from which nothing is learned."""
-        ticket = self.submit(tokens, only=only, **options)
-        ticket.plan.answer.flight.timed = False
-        self.scheduler.progress(ticket.plan.answer, 1)
-        return ticket
+        queued = self.submit(tokens, only=only, **options)
+        queued.plan.answer.flight.timed = False
+        self.scheduler.progress(queued.plan.answer, 1)
+        return queued
 
     def cache(self, tokens, only):
         worker = self.workers[only]

@@ -3,7 +3,7 @@
 import pytest
 
 from kvrouter import SLO, Refuse
-from kvrouter.scheduling.queue import Ticket
+from kvrouter.scheduling.queue import QueuedRequest
 from kvrouter.vllm.reports import read_metrics
 from tests.routing.core import Core
 from tests.support.stage import ids, prompt_of
@@ -24,16 +24,16 @@ def busy(workers=1):
     return core, [core.submit(ids(15_000, 100 + number), only=number) for number in range(workers)]
 
 
-def slice_of(ticket):
-    return ticket.plan.prefill.flight.prompt_tokens if ticket.plan and not ticket.plan.answer else None
+def slice_of(queued):
+    return queued.plan.prefill.flight.prompt_tokens if queued.plan and not queued.plan.answer else None
 
 
-def order_of_service(core, blocker, tickets):
+def order_of_service(core, blocker, requests):
     served = [blocker]
-    while waiting := [ticket for ticket in tickets if ticket not in served]:
+    while waiting := [queued for queued in requests if queued not in served]:
         core.scheduler.release(served[-1])
         core.wait(0.2)
-        (sent,) = [ticket for ticket in waiting if ticket.plan]
+        (sent,) = [queued for queued in waiting if queued.plan]
         served.append(sent)
     return served[1:]
 
@@ -51,19 +51,19 @@ def test_without_an_slo_nothing_is_held():
 @pytest.mark.parametrize("freed", [0, 1])
 def test_a_request_is_bound_to_whichever_worker_comes_free(freed):
     core, blockers = busy(2)
-    ticket = core.submit(ids(3000), slo=TTFT)
-    assert ticket.plan is None
+    queued = core.submit(ids(3000), slo=TTFT)
+    assert queued.plan is None
     core.scheduler.release(blockers[freed])
     core.wait(0.2)
-    assert ticket.plan.answer.worker is core.workers[freed]
+    assert queued.plan.answer.worker is core.workers[freed]
 
 
 def test_priority_goes_first_then_the_deadline_and_what_is_late_goes_last():
     core, (blocker,) = busy()
     slos = SLO(ttft=0.01, priority=9), SLO(ttft=20), SLO(ttft=10), SLO(ttft=25, priority=1)
     late, patient, urgent, important = (core.submit(ids(3000, n), slo=slo) for n, slo in enumerate(slos))
-    tickets = [important, urgent, patient, late]
-    assert order_of_service(core, blocker, tickets) == tickets
+    requests = [important, urgent, patient, late]
+    assert order_of_service(core, blocker, requests) == requests
 
 
 @pytest.mark.parametrize(("slo", "seconds"), [(TTFT, 30), (SLO(ttft=3, max_wait=5), 5), (SLO(ttft=60), 60)])
@@ -82,8 +82,8 @@ def test_a_prefill_is_sliced_only_if_a_stream_could_not_bear_it():
         core = Core("colocated")
         stream = core.decoding(ids(100, 1), only=0, slo=STREAM)
         core.scheduler.progress(stream.plan.answer, generated)
-        ticket = core.submit(ids(20_000), slo=STREAM)
-        assert bool(slice_of(ticket)) == sliced and bool(ticket.plan.answer) != sliced
+        queued = core.submit(ids(20_000), slo=STREAM)
+        assert bool(slice_of(queued)) == sliced and bool(queued.plan.answer) != sliced
 
 
 def test_a_slice_fits_the_itl_target():
@@ -110,22 +110,22 @@ def test_what_cannot_be_sliced_waits_for_slack_and_goes_whole(why):
             read_metrics(b'vllm:cache_config_info{enable_prefix_caching="False"} 1'), 0
         )
     stream = core.decoding(ids(100, 1), only=0, slo=STREAM)
-    ticket = core.submit(ids(20_000), slo=STREAM, plain=why != "several sequences")
-    assert ticket.plan is None
+    queued = core.submit(ids(20_000), slo=STREAM, plain=why != "several sequences")
+    assert queued.plan is None
     core.scheduler.progress(stream.plan.answer, 40)
     core.wait(0.3)
-    assert ticket.plan.answer
+    assert queued.plan.answer
 
 
 def test_a_held_request_outlives_the_worker_that_it_was_meant_for():
     core, blockers = busy(2)
     core.cache(ids(9000), only=0)
-    ticket = core.submit(ids(9000), slo=TTFT)
+    queued = core.submit(ids(9000), slo=TTFT)
     core.registry.set_healthy(core.workers[0], False)
     for blocker in blockers:
         core.scheduler.release(blocker)
     core.wait(0.2)
-    assert ticket.plan.answer.worker is core.workers[1]
+    assert queued.plan.answer.worker is core.workers[1]
 
 
 def test_a_client_that_leaves_in_mid_slice_does_not_block_the_worker():
@@ -151,21 +151,21 @@ def fill_memory(core, number, leaving=0):
     worker.ledger.kv_correction += worker.free_kv_tokens - leaving
 
 
-def placed_within(core, ticket, seconds):
+def placed_within(core, queued, seconds):
     for _ in range(int(seconds / 0.2)):
-        if not ticket.plan:
+        if not queued.plan:
             core.wait(0.2)
-    return ticket.plan and core.workers.index((ticket.plan.prefill or ticket.plan.answer).worker)
+    return queued.plan and core.workers.index((queued.plan.prefill or queued.plan.answer).worker)
 
 
 @pytest.mark.parametrize("age", [4, 40])
 def test_a_retry_or_a_slow_upload_still_goes_whole_to_an_idle_worker(age):
     core = Core("colocated")
-    ticket = core.submit(ids(40_000), slo=TTFT)
+    queued = core.submit(ids(40_000), slo=TTFT)
     core.now += age
-    core.scheduler.release(ticket)
-    core.scheduler.submit(ticket, core.outcomes.append)
-    assert ticket.plan.answer
+    core.scheduler.release(queued)
+    core.scheduler.submit(queued, core.outcomes.append)
+    assert queued.plan.answer
 
 
 @pytest.mark.parametrize("cause", ["memory", "a tight stream"])
@@ -199,18 +199,18 @@ def test_late_requests_stuck_on_one_worker_do_not_keep_another_idle():
     blocker, late = core.submit(ids(15_000, 9), only=1), SLO(ttft=0.001)
     for seed in (1, 2):
         core.submit(ids(1000, seed), only=0, slo=late)
-    ticket = core.submit(ids(9000), only=1, slo=late)
+    queued = core.submit(ids(9000), only=1, slo=late)
     core.wait(0.2)
     core.scheduler.release(blocker)
-    assert placed_within(core, ticket, 0.4) == 1
+    assert placed_within(core, queued, 0.4) == 1
 
 
 def test_a_batch_need_not_fit_in_memory_at_once():
     core = Core("colocated")
     core.decoding(ids(100, 1), only=0)
-    ticket = Ticket("m", prompt_of(ids(100), batched_tokens=10**6), 0, SLO(ttft=600))
-    core.scheduler.submit(ticket, core.outcomes.append)
-    assert ticket.plan.answer
+    queued = QueuedRequest("m", prompt_of(ids(100), batched_tokens=10**6), 0, SLO(ttft=600))
+    core.scheduler.submit(queued, core.outcomes.append)
+    assert queued.plan.answer
 
 
 def test_a_priority_without_a_target_is_never_refused():

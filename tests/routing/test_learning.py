@@ -17,14 +17,14 @@ def true_prefill(tokens):
 
 def serve(core, rng, slowness, *, streamed=True, only=None):
     tokens, output = rng.randrange(100, 8000), rng.randrange(10, 300)
-    ticket = core.submit(ids(tokens, rng.randrange(10**6)), streamed=streamed, only=only)
+    queued = core.submit(ids(tokens, rng.randrange(10**6)), streamed=streamed, only=only)
     step = slowness * 0.7 * PRIOR.steps
     core.now += (slowness * (true_prefill(tokens) + PRIOR.requests) + step) * rng.uniform(0.9, 1.1)
-    core.scheduler.progress(ticket.plan.answer, 1)
+    core.scheduler.progress(queued.plan.answer, 1)
     core.now += (output - 1) * step * rng.uniform(0.9, 1.1)
-    core.scheduler.progress(ticket.plan.answer, output - 1)
-    worker = ticket.plan.answer.worker
-    core.scheduler.release(ticket, completed=True)
+    core.scheduler.progress(queued.plan.answer, output - 1)
+    worker = queued.plan.answer.worker
+    core.scheduler.release(queued, completed=True)
     return worker
 
 
@@ -71,12 +71,12 @@ def test_equal_workers_share_a_quiet_fleets_prompts_though_their_timings_are_noi
 def test_transfer_time_is_learned():
     core = Core("prefill", "decode", always_split=True)
     for seed in range(20):
-        ticket = core.submit(ids(2000, seed))
+        queued = core.submit(ids(2000, seed))
         core.now += 0.1
-        core.scheduler.prefilled(ticket.plan)
+        core.scheduler.prefilled(queued.plan)
         core.now += 0.5
-        core.scheduler.progress(ticket.plan.answer, 1)
-        core.scheduler.release(ticket, completed=True)
+        core.scheduler.progress(queued.plan.answer, 1)
+        core.scheduler.release(queued, completed=True)
     core.scheduler.release(request := core.submit(ids(2000, 99)))
     assert core.workers[1].transfer_seconds(request, core.workers[0]) == pytest.approx(0.5, rel=0.1)
 

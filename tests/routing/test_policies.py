@@ -96,9 +96,9 @@ def test_a_gain_within_the_models_error_loses_to_fewer_requests():
 def test_an_idle_fleet_shares_out_new_prefixes():
     core, chosen = Core(*["colocated"] * 4), []
     for seed in range(8):
-        ticket = core.submit(ids(1000, seed))
-        chosen.append(ticket.plan.answer.worker.name)
-        core.scheduler.release(ticket, completed=True)
+        queued = core.submit(ids(1000, seed))
+        chosen.append(queued.plan.answer.worker.name)
+        core.scheduler.release(queued, completed=True)
     assert set(Counter(chosen).values()) == {2}
 
 

@@ -9,7 +9,7 @@ from kvrouter.blocks import TOKEN_BYTES, Prompt, chain
 from kvrouter.fleet.entry import Entry
 from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Worker
-from kvrouter.scheduling.queue import Scheduler, Ticket
+from kvrouter.scheduling.queue import QueuedRequest, Scheduler
 from kvrouter.vllm.kv_events import Stored
 from kvrouter_loadtest.cpu_benchmark.canned import BLOCK_SIZE, BLOCKS
 from kvrouter_loadtest.output import Table
@@ -43,20 +43,20 @@ class _Core:
     def _cache(self, worker: Worker, tokens: bytes) -> None:
         worker.cache.apply(Stored(chain(0, tokens, BLOCK_SIZE), None, tokens, BLOCK_SIZE))
 
-    def _arrive(self, tokens: bytes, slo: SLO) -> tuple[Ticket, float]:
-        ticket = Ticket(
+    def _arrive(self, tokens: bytes, slo: SLO) -> tuple[QueuedRequest, float]:
+        queued = QueuedRequest(
             "m", Prompt(tokens, len(tokens) // TOKEN_BYTES), self._now, slo, streamed=True, plain=True
         )
-        ticket.prompt.keys(
+        queued.prompt.keys(
             "m", BLOCK_SIZE
         )  # hashing takes as long in any fleet, and would flatter the ratios
         began = time.perf_counter()
-        self._scheduler.submit(ticket, lambda outcome: None)
+        self._scheduler.submit(queued, lambda outcome: None)
         seconds = time.perf_counter() - began
-        if ticket.plan and ticket.plan.answer:
-            ticket.plan.answer.flight.timed = False
-            self._scheduler.progress(ticket.plan.answer, 1)
-        return ticket, seconds
+        if queued.plan and queued.plan.answer:
+            queued.plan.answer.flight.timed = False
+            self._scheduler.progress(queued.plan.answer, 1)
+        return queued, seconds
 
     def fill_the_queue(self, waiting: int) -> None:
         while len(self._scheduler.waiting) < waiting:
@@ -70,8 +70,8 @@ class _Core:
             history = self._system + self._tokens(HISTORY - SYSTEM)
             if number % 2:
                 self._cache(self._rng.choice(self._workers), history)
-            ticket, seconds = self._arrive(history + self._tokens(PROMPT - HISTORY), slo)
-            self._scheduler.release(ticket)
+            queued, seconds = self._arrive(history + self._tokens(PROMPT - HISTORY), slo)
+            self._scheduler.release(queued)
             times.append(seconds)
         return times
 

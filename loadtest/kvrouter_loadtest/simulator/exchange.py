@@ -6,7 +6,7 @@ from typing import cast
 
 from kvrouter.blocks import TOKEN_BYTES
 from kvrouter.scheduling import queue
-from kvrouter.scheduling.queue import Placement, Plan, Scheduler, Ticket
+from kvrouter.scheduling.queue import Placement, Plan, QueuedRequest, Scheduler
 from kvrouter_loadtest.engine import Pull, Sequence, VirtualClock
 from kvrouter_loadtest.measures import Outcome
 from kvrouter_loadtest.simulator.fleet import Network
@@ -20,26 +20,26 @@ CALL_SECONDS_PER_TOKEN = 2.5e-7
 class Exchange:
     def __init__(
         self,
-        ticket: Ticket,
+        queued: QueuedRequest,
         answer: bytes,
         scheduler: Scheduler,
         network: Network,
         clock: VirtualClock,
         on_end: Callable[[Outcome], object],
     ) -> None:
-        self._ticket, self._answer, self._on_end = ticket, answer, on_end
+        self._queued, self._answer, self._on_end = queued, answer, on_end
         self._scheduler, self._network, self._clock = scheduler, network, clock
         self._cached_tokens: int | None = None
-        scheduler.submit(ticket, self._decided)
+        scheduler.submit(queued, self._decided)
 
     def _decided(self, plan: queue.Outcome) -> None:
         if not isinstance(plan, Plan):
             self._on_end(
-                Outcome(self._ticket.arrival, prompt_tokens=self._ticket.prompt_tokens, error="HTTP 429")
+                Outcome(self._queued.arrival, prompt_tokens=self._queued.prompt_tokens, error="HTTP 429")
             )
         elif plan.prefill:
             length = plan.prefill.flight.prompt_tokens
-            tokens = self._ticket.prompt.tokens[: length * TOKEN_BYTES] + self._answer[:TOKEN_BYTES]
+            tokens = self._queued.prompt.tokens[: length * TOKEN_BYTES] + self._answer[:TOKEN_BYTES]
             prefilled = partial(self._prefilled, plan)
             self._send(plan.prefill, Sequence(tokens, length, keep_kv=bool(plan.answer), on_finish=prefilled))
         else:
@@ -63,15 +63,15 @@ class Exchange:
             link = self._network.link(prefiller.number, _worker(plan.answer).number)
             self._send_answer(plan, Pull(sequence.pin, link))
         else:
-            self._scheduler.release(self._ticket)
-            self._scheduler.submit(self._ticket, self._decided)
+            self._scheduler.release(self._queued)
+            self._scheduler.submit(self._queued, self._decided)
 
     def _send_answer(self, plan: Plan, pull: Pull | None) -> None:
         assert plan.answer
-        prompt = self._ticket.prompt
+        prompt = self._queued.prompt
         sequence = Sequence(prompt.tokens + self._answer, prompt.length, pull=pull)
         sequence.on_finish = partial(self._finished, plan.answer)
-        if self._ticket.streamed:
+        if self._queued.streamed:
             sequence.on_first_token = partial(self._first_token, plan.answer)
         self._send(plan.answer, sequence)
 
@@ -82,14 +82,14 @@ class Exchange:
         self._scheduler.progress(leg, 1)
 
     def _finished(self, leg: Placement, sequence: Sequence) -> None:
-        worker, ticket, times = _worker(leg), self._ticket, sequence.token_times
+        worker, queued, times = _worker(leg), self._queued, sequence.token_times
         worker.catch_up()
         seen = leg.flight.generated_tokens if worker.streams.pop(leg.flight, None) else 0
         self._scheduler.progress(leg, len(times) - seen)
-        self._scheduler.release(ticket, completed=True)
+        self._scheduler.release(queued, completed=True)
         self._note_hit(sequence)
         self._on_end(
-            Outcome(ticket.arrival, times, ticket.prompt_tokens, self._cached_tokens or 0, len(times))
+            Outcome(queued.arrival, times, queued.prompt_tokens, self._cached_tokens or 0, len(times))
         )
 
     def _note_hit(self, sequence: Sequence) -> None:

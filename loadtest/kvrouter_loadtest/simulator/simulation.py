@@ -13,7 +13,7 @@ from kvrouter import SLO, Policy
 from kvrouter.blocks import TOKEN_BYTES, Prompt
 from kvrouter.errors import InputError
 from kvrouter.fleet.ledger import Leg
-from kvrouter.scheduling.queue import TICK_SECONDS, Ticket
+from kvrouter.scheduling.queue import TICK_SECONDS, QueuedRequest
 from kvrouter.vllm.reports import SCRAPE_SECONDS
 from kvrouter_loadtest.engine import VirtualClock
 from kvrouter_loadtest.measures import Outcome, Slo
@@ -81,9 +81,9 @@ class Simulation:
             return
         prompt = Prompt(self._workload.prompt(turn), turn.input_length)
         slo = self._target(turn.input_length)
-        ticket = Ticket(MODEL, prompt, now, slo, streamed=self._streamed, plain=True, session=name)
+        queued = QueuedRequest(MODEL, prompt, now, slo, streamed=self._streamed, plain=True, session=name)
         Exchange(
-            ticket,
+            queued,
             self._answer(session, number),
             next(self._turns).scheduler,
             self._network,

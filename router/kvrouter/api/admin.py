@@ -55,9 +55,9 @@ class Admin:
 
     async def dry_run(self, request: Request) -> object:
         data = await _read_body(request, self._settings.max_payload_size)
-        ticket = await self._calls.imagine(request.query_params.get("path", CHAT), data)
-        self._scheduler.find_candidates(ticket)
-        return {"prompt_tokens": ticket.prompt_tokens, "candidates": candidates(ticket)}
+        queued = await self._calls.dry_run(request.query_params.get("path", CHAT), data)
+        self._scheduler.find_candidates(queued)
+        return {"prompt_tokens": queued.prompt_tokens, "candidates": candidates(queued)}
 
     async def _change(self, request: Request) -> None:
         roster = self._discovery.roster

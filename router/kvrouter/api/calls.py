@@ -23,7 +23,7 @@ from kvrouter.prompt.encoder import RESPONSES, RUNS_NO_MODEL
 from kvrouter.prompt.reader import PromptReader
 from kvrouter.protocols.body import Body, BodyError, check_nesting
 from kvrouter.scheduling.contract import SLO
-from kvrouter.scheduling.queue import Ticket
+from kvrouter.scheduling.queue import QueuedRequest
 
 COMPLETION_ROUTES = ("/v1/chat/completions", "/v1/completions")
 REALTIME = "/v1/realtime"
@@ -67,22 +67,22 @@ class CallReader:
         call.target = path.encode() + b"?" + exchange.query if exchange.query else path.encode()
         call.headers = self._keys.forwarded(exchange.headers, permit.key)
         call.tenant = tenant
-        ticket = call.ticket
-        ticket.arrival, ticket.journaled = exchange.arrival, True
+        queued = call.queued
+        queued.arrival, queued.journaled = exchange.arrival, True
         # What runs no model must not queue behind prefills.
         if path not in RUNS_NO_MODEL and response_id is None and not call.websocket:
-            ticket.slo = self._targets.slo(named, ticket.prompt_tokens, permit)
+            queued.slo = self._targets.slo(named, queued.prompt_tokens, permit)
         if session := named.get(b"x-session-id"):
-            ticket.session = xxh3_64_intdigest(session)
+            queued.session = xxh3_64_intdigest(session)
         elif call.body and not call.body.fields.keys().isdisjoint(_SESSION_FIELDS):
-            ticket.session = _session(call.body)
+            queued.session = _session(call.body)
         return call
 
-    async def imagine(self, path: str, data: bytes) -> Ticket:
+    async def dry_run(self, path: str, data: bytes) -> QueuedRequest:
         """For a dry run. Raises ApiError."""
         try:
             check_nesting(data)
-            return (await self._read_json(path, Body(data))).ticket
+            return (await self._read_json(path, Body(data))).queued
         except BodyError as error:
             raise ApiError(400, f"The request body cannot be parsed: {error}") from None
 
@@ -98,24 +98,24 @@ class CallReader:
         limit, stream = token_limit(path, body), body.get("stream", False)
         max_tokens = limit if type(limit) is int and limit > 0 else None
         plain = is_plain_generation(path, body, limit, stream)
-        ticket = Ticket(model.name, prompt, 0.0, _NO_TARGETS, max_tokens, stream is True, plain)
-        call = Call(ticket, b"POST", b"", [], body.data, body, path in COMPLETION_ROUTES)
+        queued = QueuedRequest(model.name, prompt, 0.0, _NO_TARGETS, max_tokens, stream is True, plain)
+        call = Call(queued, b"POST", b"", [], body.data, body, path in COMPLETION_ROUTES)
         if previous is not None:
             self._seek(call, str(previous))
         return call
 
     async def _read_other(self, exchange: Exchange, data: bytes, response_id: str | None) -> Call:
-        ticket = Ticket("", Prompt(), 0.0, _NO_TARGETS)
-        call = Call(ticket, exchange.method, b"", [], b"")
+        queued = QueuedRequest("", Prompt(), 0.0, _NO_TARGETS)
+        call = Call(queued, exchange.method, b"", [], b"")
         if response_id is not None:
             self._seek(call, response_id)
         elif exchange.path == REALTIME:
             name = dict(parse_qsl(exchange.query.decode(errors="replace"))).get("model")
-            call.websocket, ticket.streamed, ticket.model = True, True, self._model(name).name
+            call.websocket, queued.streamed, queued.model = True, True, self._model(name).name
         else:
             kind = find(exchange.headers, b"content-type")
             name, call.data = await asyncio.to_thread(read_form, kind, data, self.aliases)
-            ticket.model = self._model(name).name
+            queued.model = self._model(name).name
         return call
 
     def _seek(self, call: Call, response_id: str) -> None:
@@ -124,7 +124,7 @@ class CallReader:
         tag = tag_in(response_id)
         others = tuple(worker for worker in self._registry.workers if server_tag(worker) != tag)
         if len(others) < len(self._registry.workers):
-            call.ticket.excluded = others
+            call.queued.excluded = others
 
     def _model(self, name: object) -> Model:
         """Raises ApiError."""

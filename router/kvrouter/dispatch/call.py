@@ -8,7 +8,7 @@ from msgspec import Struct
 from kvrouter.fleet.worker import Worker
 from kvrouter.http.headers import Headers
 from kvrouter.protocols.body import Body
-from kvrouter.scheduling.queue import Ticket
+from kvrouter.scheduling.queue import QueuedRequest
 
 
 class Trace(Protocol):
@@ -20,7 +20,7 @@ class Trace(Protocol):
 
 
 class Call(Struct):
-    ticket: Ticket
+    queued: QueuedRequest
     method: bytes
     target: bytes
     headers: Headers

@@ -15,7 +15,7 @@ from kvrouter.dispatch.resume import Resumer
 from kvrouter.dispatch.retries import Failures, Retries
 from kvrouter.protocols.body import Body, BodyError
 from kvrouter.scheduling.contract import SLO, Refuse
-from kvrouter.scheduling.queue import TICK_SECONDS, Outcome, Plan, Scheduler, Ticket
+from kvrouter.scheduling.queue import TICK_SECONDS, Outcome, Plan, QueuedRequest, Scheduler
 
 log = logging.getLogger("kvrouter.dispatch")
 
@@ -48,7 +48,7 @@ class Dispatcher:
                         self._legs.answer(call, plan, client) if plan.answer else self._legs.warm(call, plan)
                     )
                 except WorkerFailed as error:
-                    failures = failures or Failures(excluded=call.ticket.excluded)
+                    failures = failures or Failures(excluded=call.queued.excluded)
                     if call.seeks and error.status == 404:
                         failure = failure or error  # the one that failed otherwise may be the one that has it
                         failures.excluded += (error.worker,)
@@ -62,9 +62,9 @@ class Dispatcher:
                     if plan.answer:
                         if completed := client.status == 200:
                             self.retries.served(plan, failures)
-                        self._scheduler.release(call.ticket, completed)
+                        self._scheduler.release(call.queued, completed)
                         return
-                self._scheduler.release(call.ticket)
+                self._scheduler.release(call.queued)
                 if retrying and client.status:
                     assert failure and failures
                     if client.transcript is None:
@@ -76,21 +76,21 @@ class Dispatcher:
                         call.trace = first.trace
                         call.tenant = first.tenant
                 if failures:
-                    call.ticket.excluded, call.ticket.unsplit = failures.excluded, failures.transfer_failed
+                    call.queued.excluded, call.queued.unsplit = failures.excluded, failures.transfer_failed
         finally:
-            self._scheduler.release(call.ticket)
+            self._scheduler.release(call.queued)
         if isinstance(plan, Refuse):
             if plan.retry_after is None:
-                raise Refused(self._expected_wait(call.ticket), estimated=True)
+                raise Refused(self._expected_wait(call.queued), estimated=True)
             raise Refused(plan.retry_after, estimated=False)
         _give_up(client, failure)
 
-    def _expected_wait(self, ticket: Ticket) -> float:
+    def _expected_wait(self, queued: QueuedRequest) -> float:
         """Until its workers would have prefilled all that waits now, if that were of the usual size."""
-        workers = ticket.workers or ticket.prefillers
+        workers = queued.workers or queued.prefillers
         latency = workers[0].ledger.latency
-        queued = len(self._scheduler.waiting) * latency.prefill(latency.model.mean_prefill_tokens, 0)
-        seconds = workers[0].backlog_seconds() + queued / len(workers)
+        waiting_seconds = len(self._scheduler.waiting) * latency.prefill(latency.model.mean_prefill_tokens, 0)
+        seconds = workers[0].backlog_seconds() + waiting_seconds / len(workers)
         return min(max(seconds, MIN_EXPECTED_WAIT), MAX_EXPECTED_WAIT)
 
     async def _resume(
@@ -118,9 +118,11 @@ class Dispatcher:
     async def _fetch(self, first: Call, failures: Failures, target: bytes, data: bytes) -> Body:
         """A call of the router's own, on behalf of a request. A reply that is not JSON reads as empty."""
         client = Client()
-        ticket = Ticket(first.ticket.model, Prompt(), time.monotonic(), SLO(), excluded=failures.excluded)
+        queued = QueuedRequest(
+            first.queued.model, Prompt(), time.monotonic(), SLO(), excluded=failures.excluded
+        )
         headers = [header for header in first.headers if header[0] != b"accept-encoding"]
-        await self.serve(Call(ticket, b"POST", target, headers, data), client)
+        await self.serve(Call(queued, b"POST", target, headers, data), client)
         try:
             return Body(client.body)
         except BodyError:
@@ -130,10 +132,10 @@ class Dispatcher:
         if call.trace:
             call.trace.leave()
             call.trace.enter("wait")
-        loop, ticket = asyncio.get_running_loop(), call.ticket
+        loop, queued = asyncio.get_running_loop(), call.queued
         outcome: asyncio.Future[Outcome] = loop.create_future()
         # A cancelled wait may be decided before its task runs again; `serve` then releases the plan.
-        self._scheduler.submit(ticket, lambda result: None if outcome.done() else outcome.set_result(result))
+        self._scheduler.submit(queued, lambda result: None if outcome.done() else outcome.set_result(result))
         if not outcome.done() and self._tick_timer is None:
             self._tick_timer = loop.call_later(TICK_SECONDS, self._tick)
         return outcome

@@ -164,7 +164,7 @@ class Handshake:
         """Free pinned blocks of which no decoder was told. vLLM has no route for that, so one reads them."""
         assert call.body
         if self._connector.pins and params is not None and len(self._releases) < MAX_RELEASES:
-            others = [worker for worker in call.ticket.decoders if worker is not decoder]
+            others = [worker for worker in call.queued.decoders if worker is not decoder]
             data = one_token(call.target, call.body, params)
             task = asyncio.create_task(self._read_once([decoder, *others], call.target, headers, data))
             self._releases.add(task)

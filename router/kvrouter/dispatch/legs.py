@@ -90,9 +90,9 @@ class Legs:
     async def warm(self, call: Call, plan: Plan) -> None:
         """Raises WorkerFailed."""
         assert plan.prefill
-        prompt = call.ticket.prompt
+        prompt = call.queued.prompt
         request = {
-            "model": call.ticket.model or None,
+            "model": call.queued.model or None,
             "prompt": prompt.token_ids(plan.prefill.flight.prompt_tokens),
             "max_tokens": 1,
             "cache_salt": prompt.salt or None,

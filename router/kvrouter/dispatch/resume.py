@@ -16,7 +16,7 @@ from kvrouter.prompt.encoder import COMPLETIONS
 from kvrouter.prompt.reader import PromptReader
 from kvrouter.protocols.body import Body
 from kvrouter.scheduling.contract import SLO
-from kvrouter.scheduling.queue import Ticket
+from kvrouter.scheduling.queue import QueuedRequest
 
 DEFAULT_COMPLETION_TOKENS = 16
 # These mean the same for the rest of an answer as for all of it.
@@ -122,7 +122,7 @@ class Resumer:
 
         `fetch` posts a body to a route of any worker that is left.
         """
-        body, ticket, prompt = call.body, call.ticket, call.ticket.prompt
+        body, queued, prompt = call.body, call.queued, call.queued.prompt
         if not (body and call.ends_with_done):
             raise NotResumable("only chat and completions can")
         if transcript is None:
@@ -133,9 +133,9 @@ class Resumer:
         answer = await asyncio.to_thread(read_answer, transcript)
         if body.get("ignore_eos") and not all(answer.pieces[1:]):
             raise NotResumable("some of its tokens show no text")
-        model = self._registry.models.get(ticket.model, self._registry.any_model)
+        model = self._registry.models.get(queued.model, self._registry.any_model)
         tokenizer = self._prompts.tokenizer(model.base)
-        if not (tokenizer and ticket.plain and prompt.exact == prompt.length):
+        if not (tokenizer and queued.plain and prompt.exact == prompt.length):
             raise NotResumable("its tokens are not known")
         generated = await asyncio.to_thread(tokenizer.encode_pieces, answer.pieces)
         chat = not call.target.startswith(COMPLETIONS.encode())
@@ -145,7 +145,7 @@ class Resumer:
             owed = isinstance(options, dict) and options.get("include_usage") and not answer.has_usage
             usage = splice.usage(answer.finish_reason == "stop")  # the stop token counts, but shows no text
             return (sse.encode({**answer.head, "choices": [], "usage": usage}) if owed else b"") + sse.DONE
-        ids, limit = prompt.token_ids(prompt.length), ticket.max_tokens
+        ids, limit = prompt.token_ids(prompt.length), queued.max_tokens
         if chat or b'"' in bytes(body.fields["prompt"]):
             # A wrong template only costs cache hits elsewhere. Here it would change the answer.
             seen = await fetch(b"/tokenize", _tokenize_body(body))
@@ -164,8 +164,8 @@ class Resumer:
             prompt.tokens + pack(generated), len(ids) + len(generated), prompt.adapter, prompt.salt
         )
         # Its client is in mid-answer. With no targets, it is neither held nor refused.
-        rest = Ticket(
-            ticket.model, longer, now, SLO(), left, streamed=True, plain=True, session=ticket.session
+        rest = QueuedRequest(
+            queued.model, longer, now, SLO(), left, streamed=True, plain=True, session=queued.session
         )
         return Call(rest, b"POST", COMPLETIONS.encode(), call.headers, data, Body(data), True, splice=splice)
 

@@ -11,7 +11,7 @@ from kvrouter.dispatch.failures import (
     WorkerFailed,
 )
 from kvrouter.fleet.ledger import Clock
-from kvrouter.fleet.outlier_detection import MAX_STRIKES, Standing
+from kvrouter.fleet.outlier_detection import MAX_CONSECUTIVE_FAILURES, OutlierDetection
 from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Worker
 from kvrouter.http.errors import ConnectError, StaleConnection
@@ -33,7 +33,7 @@ class Failures:
 
     count: int = 0
     excluded: tuple[Worker, ...] = ()
-    suspects: dict[Worker, Standing] = field(default_factory=dict)
+    suspects: dict[Worker, OutlierDetection] = field(default_factory=dict)
     transfer_failed: bool = False
 
     @property
@@ -83,9 +83,9 @@ class Retries:
             return failures.count <= MAX_RETRIES
         if not isinstance(failure.cause, StaleConnection):
             failures.excluded += (worker,)
-            self._registry.rest(worker, now)
+            self._registry.cool_down(worker, now)
             if status not in BUSY_STATUSES:
-                failures.suspects[worker] = worker.standing
+                failures.suspects[worker] = worker.outlier
         failures.count += 1
         if failures.count > MAX_RETRIES:
             return False
@@ -102,11 +102,11 @@ class Retries:
         """A request that another worker has served was not itself at fault, so only now is one blamed."""
         assert plan.answer
         decoder, prefiller = plan.answer.worker, plan.prefill and plan.prefill.worker
-        decoder.standing.strikes = 0
+        decoder.outlier.consecutive_failures = 0
         if prefiller:
-            prefiller.standing.strikes = 0
+            prefiller.outlier.consecutive_failures = 0
             decoder.sources.lift(prefiller)
         for worker, standing in failures.suspects.items() if failures else ():
-            standing.strikes += worker not in (prefiller, decoder)
-            if standing is worker.standing and standing.strikes >= MAX_STRIKES:
+            standing.consecutive_failures += worker not in (prefiller, decoder)
+            if standing is worker.outlier and standing.consecutive_failures >= MAX_CONSECUTIVE_FAILURES:
                 self._registry.eject(worker, "it fails requests that other workers serve")

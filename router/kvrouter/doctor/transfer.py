@@ -69,9 +69,9 @@ async def _check(
     data = msgspec.json.encode(
         {"model": state.model, "prompt": fresh_tokens(2 * state.block_size + 1), "max_tokens": 1}
     )
-    ticket, client = await router.calls.imagine(COMPLETIONS, data), Client()
-    ticket.arrival, connector.returned = time.monotonic(), None
-    ticket.excluded = tuple(
+    queued, client = await router.calls.dry_run(COMPLETIONS, data), Client()
+    queued.arrival, connector.returned = time.monotonic(), None
+    queued.excluded = tuple(
         worker for worker in router.registry.workers if worker not in (prefiller, decoder)
     )
     for worker, role in ((prefiller, Role.PREFILL), (decoder, Role.DECODE)):
@@ -80,7 +80,7 @@ async def _check(
         async with asyncio.timeout(REQUEST_SECONDS):
             await router.dispatcher.serve(
                 Call(
-                    ticket,
+                    queued,
                     b"POST",
                     COMPLETIONS.encode(),
                     router.keys.forwarded([(b"content-type", b"application/json")], None),
@@ -100,7 +100,7 @@ async def _check(
         remedy = "Start it with --kv-transfer-config, and name that connector with --kv-connector."
         return Finding("FAIL", subject, "the prefiller offers no KV", remedy)
     if client.status == 200 and client.served_by == (decoder.name, prefiller.name):
-        return Finding("ok", subject, f"a split request took {time.monotonic() - ticket.arrival:.2f} s")
+        return Finding("ok", subject, f"a split request took {time.monotonic() - queued.arrival:.2f} s")
     if len(both := {versions[worker.entry.url] for worker in (prefiller, decoder)}) > 1:
         return Finding(
             "FAIL",

@@ -73,7 +73,7 @@ class WorkerChecks:
 
     async def _check_tokens(self) -> Finding:
         request = {"model": self._model["id"], "messages": _CONVERSATION}
-        ours = (await self._router.calls.imagine(CHAT, msgspec.json.encode(request))).prompt
+        ours = (await self._router.calls.dry_run(CHAT, msgspec.json.encode(request))).prompt
         if not ours.exact:
             why = self._prompts.status().get(self._model["id"], "text")
             return Finding(

@@ -53,11 +53,11 @@ class ModelLatency:
         self._bias += BIAS_WEIGHT * own
         return own
 
-    def sated(self, now: float) -> bool:
+    def has_enough_samples(self, now: float) -> bool:
         return self._paid_until > now + 1
 
     def wants_timing(self, now: float) -> bool:
-        if self.sated(now):
+        if self.has_enough_samples(now):
             return False
         self._paid_until = max(self._paid_until, now) + 1 / MAX_TIMINGS_PER_SECOND
         return True

@@ -290,7 +290,9 @@ class Ledger:
             self._end_prefill(flight, now, True)
         context, others = self.context_tokens - flight.prompt_tokens, len(self.flights) - 1
         # Beside other prefills, or behind others' requests, the wait cannot be told from the work.
-        if flight.timed and not (self.prefilling or self.foreign_requests or self.latency.model.sated(now)):
+        if flight.timed and not (
+            self.prefilling or self.foreign_requests or self.latency.model.has_enough_samples(now)
+        ):
             seconds = now - flight.sent_at
             if flight.leg is Leg.DECODE:
                 self.latency.observe_transfer(
@@ -317,7 +319,7 @@ class Ledger:
         if (
             self.foreign_requests
             or (flight.streamed and steps < MIN_TIMED_STEPS)
-            or self.latency.model.sated(now)
+            or self.latency.model.has_enough_samples(now)
         ):
             return
         since, done_tokens, done_pairs, done_hidden, context, sequences = flight.mark

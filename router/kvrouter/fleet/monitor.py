@@ -202,10 +202,10 @@ class Monitor:
     async def _admit(self) -> None:
         """Bring in the ranks that are out."""
         out = [rank for rank in self.ranks if not rank.worker.healthy]
-        if all(rank.worker.standing.ejected for rank in self.ranks):
+        if all(rank.worker.outlier.ejected for rank in self.ranks):
             await asyncio.sleep(EJECTED_SECONDS)
         joining = [
-            rank for rank in out if not rank.worker.standing.ejected or await self._generates(rank.worker)
+            rank for rank in out if not rank.worker.outlier.ejected or await self._generates(rank.worker)
         ]
         if not joining:
             if not self._is_up():

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from kvrouter.fleet.entry import Entry, Role
 from kvrouter.fleet.latency import ModelLatency
 from kvrouter.fleet.models import Model, Models, base_entry
-from kvrouter.fleet.outlier_detection import Standing
+from kvrouter.fleet.outlier_detection import OutlierDetection
 from kvrouter.fleet.topology import Bandwidths, Place
 from kvrouter.fleet.worker import Worker
 
@@ -95,9 +95,9 @@ class Registry:
     def set_healthy(self, worker: Worker, healthy: bool) -> None:
         if worker.healthy != healthy:
             if healthy:
-                worker.standing, worker.coordinates = Standing(), {}
+                worker.outlier, worker.coordinates = OutlierDetection(), {}
                 if any(other.healthy and other.in_flight for other in self.workers):
-                    worker.standing.start_slowly()
+                    worker.outlier.start_slowly()
                     self.limited.add(worker)
             worker.healthy = healthy
             self.version += 1
@@ -107,20 +107,20 @@ class Registry:
         if not worker.healthy or self.models[base_entry(worker.models)["id"]].workers == [worker]:
             return False
         log.warning("%s is ejected: %s", worker.name, cause)
-        worker.standing.ejected = cause
+        worker.outlier.ejected = cause
         worker.ejections += 1
         self.set_healthy(worker, False)
         return True
 
-    def rest(self, worker: Worker, now: float) -> None:
-        worker.standing.rest(now)
+    def cool_down(self, worker: Worker, now: float) -> None:
+        worker.outlier.cool_down(now)
         self.limited.add(worker)
 
     def review(self, now: float) -> None:
         """Bring `spared` and `cut_off` up to date, which only `limited` workers can be in."""
         cut_off = set(filter(self._is_cut_off, self.limited))
-        self.limited = cut_off | {worker for worker in self.limited if worker.standing.limited(now)}
-        spared = {worker for worker in self.limited if worker.standing.spared(worker.in_flight, now)}
+        self.limited = cut_off | {worker for worker in self.limited if worker.outlier.limited(now)}
+        spared = {worker for worker in self.limited if worker.outlier.spared(worker.in_flight, now)}
         self.version += (spared, cut_off) != (self.spared, self.cut_off)
         self.spared, self.cut_off = spared, cut_off
 

@@ -22,11 +22,11 @@ class Scraper:
         self.failures = 0
         self._pages = pages
         self._large = large
-        self._rests_until = 0.0
+        self._cools_until = 0.0
 
     @property
     def due(self) -> bool:
-        return time.monotonic() >= self._rests_until
+        return time.monotonic() >= self._cools_until
 
     def close(self) -> None:
         self._large.discard(self)
@@ -78,5 +78,5 @@ class Scraper:
             return 0.0
         self._large.add(self)
         seconds = size * len(self._large) / LARGE_BYTES_PER_SECOND
-        self._rests_until = time.monotonic() + seconds
+        self._cools_until = time.monotonic() + seconds
         return seconds

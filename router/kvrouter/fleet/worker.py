@@ -10,7 +10,7 @@ from kvrouter.fleet.adapters import Adapters
 from kvrouter.fleet.entry import Entry
 from kvrouter.fleet.latency import Latency, ModelLatency
 from kvrouter.fleet.ledger import Clock, Flight, Ledger, Leg
-from kvrouter.fleet.outlier_detection import Standing
+from kvrouter.fleet.outlier_detection import OutlierDetection
 from kvrouter.fleet.topology import OVERLAP, BarredSources, Place, Reach
 from kvrouter.index.audit import Audit
 from kvrouter.index.cache import Hit, WorkerCache
@@ -45,7 +45,7 @@ class Worker:
         self.models: list[dict[str, Any]] = []  # its /v1/models entries
         self.cache = WorkerCache()
         self.audit = Audit(self.cache)
-        self.standing = Standing()
+        self.outlier = OutlierDetection()
         self.report = Report()
         self.ledger = Ledger(Latency(ModelLatency()), clock)
         self.dispatches: Counter[Leg] = Counter()

@@ -17,7 +17,7 @@ from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Worker
 from kvrouter.index.identity import same_fleet
 from kvrouter.scheduling.contract import SLO, Claim
-from kvrouter.scheduling.queue import Scheduler, Ticket
+from kvrouter.scheduling.queue import QueuedRequest, Scheduler
 
 # A leg's start, first token and end are reported at once; the growth of answers and queues, this often.
 PROGRESS_SECONDS = 0.05
@@ -144,7 +144,7 @@ class Peers:
                 if started and load.started and started != load.started:
                     load = WorkerReport()  # it speaks of another process
                 self._mirror(worker, peer.flights.setdefault(worker, {}), load.flights)
-                claims = [Claim(self._ticket(each.request), each.seconds, each.late) for each in load.claims]
+                claims = [Claim(self._queued(each.request), each.seconds, each.late) for each in load.claims]
                 self._claim(worker, peer, claims)
                 for keys in load.modelled:
                     worker.cache.credit_modelled(keys)
@@ -185,11 +185,11 @@ class Peers:
         for flight in worker.flights:
             if flight.mirrored:
                 continue
-            ticket: Ticket = flight.request
-            first, prefill = flight.first_token_at, ticket.plan and ticket.plan.prefill
+            queued: QueuedRequest = flight.request
+            first, prefill = flight.first_token_at, queued.plan and queued.plan.prefill
             report.flights.append(
                 FlightReport(
-                    _describe(ticket, now),
+                    _describe(queued, now),
                     flight.number,
                     flight.leg,
                     worker.ledger.was_sent(flight),
@@ -236,24 +236,24 @@ class Peers:
 
     def _open(self, worker: Worker, report: FlightReport) -> Flight:
         """Its owner estimates the progress of an answer that is not streamed, so here all count as seen."""
-        ticket, tokens = self._ticket(report.request), report.prompt_tokens
+        queued, tokens = self._queued(report.request), report.prompt_tokens
         flight = Flight(
-            ticket, report.leg, ticket.prompt, tokens, report.new_tokens, True, False, mirrored=True
+            queued, report.leg, queued.prompt, tokens, report.new_tokens, True, False, mirrored=True
         )
         worker.ledger.open(flight)
         if prefiller := self._workers.get(report.prefiller):
-            ticket.prefillers = (prefiller,)
+            queued.prefillers = (prefiller,)
             worker.expect_transfer(flight, prefiller)
         return flight
 
-    def _ticket(self, of: RequestReport) -> Ticket:
+    def _queued(self, of: RequestReport) -> QueuedRequest:
         slo = SLO(ttft=of.ttft, tpot=of.tpot, itl=of.itl, priority=of.priority, max_wait=of.max_wait)
-        return Ticket(
+        return QueuedRequest(
             "", Prompt(batched_tokens=of.prompt_tokens), self._clock() - of.age, slo, streamed=of.streamed
         )
 
 
-def _describe(ticket: Ticket, now: float) -> RequestReport:
-    slo, age = ticket.slo, now - ticket.arrival
+def _describe(queued: QueuedRequest, now: float) -> RequestReport:
+    slo, age = queued.slo, now - queued.arrival
     targets = slo.ttft, slo.tpot, slo.itl, slo.priority, slo.max_wait
-    return RequestReport(ticket.prompt_tokens, age, ticket.streamed, *targets)
+    return RequestReport(queued.prompt_tokens, age, queued.streamed, *targets)

@@ -55,7 +55,7 @@ _Candidates = tuple[Sequence[Worker], Sequence[Worker], Sequence[Worker]]
 _ARRIVAL = attrgetter("arrival")
 
 
-class Ticket(Struct, eq=False, weakref=True):
+class QueuedRequest(Struct, eq=False, weakref=True):
     """A request as scheduling knows it: the contract's `Request`, and the router's notes on it."""
 
     model: str
@@ -90,30 +90,30 @@ class Ticket(Struct, eq=False, weakref=True):
 
 class Scheduler:
     def __init__(self, policy: Policy, registry: Registry, clock: Clock, *, always_split: bool) -> None:
-        self.waiting: dict[Ticket, Callable[[Outcome], None]] = {}
+        self.waiting: dict[QueuedRequest, Callable[[Outcome], None]] = {}
         self._policy, self._registry, self._clock = policy, registry, clock
         self._always_split = always_split
         self._fleet_version = registry.version
         self._candidates: dict[tuple[str, bool], _Candidates] = {}  # for this version of the fleet
         self.policy_failures = 0
         self.on_load_change: Callable[[Worker], None] | None = None
-        self.before_first_decision: Callable[[Ticket, Decision], None] = lambda ticket, decision: None
+        self.before_first_decision: Callable[[QueuedRequest, Decision], None] = lambda queued, decision: None
 
-    def submit(self, ticket: Ticket, decided: Callable[[Outcome], None]) -> None:
+    def submit(self, queued: QueuedRequest, decided: Callable[[Outcome], None]) -> None:
         """`decided` is called once, now or from a later `run`. It must not call back in."""
         self._follow_fleet()
-        if not self.find_candidates(ticket):
+        if not self.find_candidates(queued):
             decided(Unavailable())
         elif len(self.waiting) >= MAX_WAITING:
-            decided(Refuse(ticket))
+            decided(Refuse(queued))
         else:
-            self.waiting[ticket] = decided
+            self.waiting[queued] = decided
             self._decide()
 
-    def release(self, ticket: Ticket, completed: bool = False) -> None:
-        """Give up whatever the ticket holds: its place in the queue, or its load. Safe at any time."""
-        self.waiting.pop(ticket, None)
-        plan, ticket.plan = ticket.plan, None
+    def release(self, queued: QueuedRequest, completed: bool = False) -> None:
+        """Give up whatever the queued holds: its place in the queue, or its load. Safe at any time."""
+        self.waiting.pop(queued, None)
+        plan, queued.plan = queued.plan, None
         if plan is not None:
             if prefill := plan.prefill:
                 if plan.answer:
@@ -148,9 +148,9 @@ class Scheduler:
         worker, flight = placement.worker, placement.flight
         first = flight.first_token_at is None or not flight.streamed
         worker.ledger.progress(flight, tokens)
-        worker.standing.relayed_tokens += tokens
+        worker.outlier.relayed_tokens += tokens
         if first:
-            worker.standing.answered()
+            worker.outlier.answered()
             if self.on_load_change:
                 self.on_load_change(worker)
             if decide and self.waiting:
@@ -174,11 +174,13 @@ class Scheduler:
                 return None
         return self._carry_out(_LeastLoaded(), self.waiting)
 
-    def claims(self, worker: Worker) -> list[tuple[Ticket, float, bool]]:
+    def claims(self, worker: Worker) -> list[tuple[QueuedRequest, float, bool]]:
         try:
             claims = islice(self._policy.claims(worker), MAX_CLAIMS)
             return [
-                (c.request, float(c.seconds), bool(c.late)) for c in claims if isinstance(c.request, Ticket)
+                (c.request, float(c.seconds), bool(c.late))
+                for c in claims
+                if isinstance(c.request, QueuedRequest)
             ]
         except Exception:
             self._count_failure()
@@ -200,32 +202,32 @@ class Scheduler:
     def _renew_candidates(self) -> None:
         """Waiting requests that are alike share one search of the fleet."""
         searched: dict[object, _Candidates] = {}
-        for ticket in list(self.waiting):
-            kind = (ticket.model, ticket.prompt.adapter, ticket.plain, ticket.unsplit, ticket.excluded)
+        for queued in list(self.waiting):
+            kind = (queued.model, queued.prompt.adapter, queued.plain, queued.unsplit, queued.excluded)
             if kind not in searched:
-                searched[kind] = self._candidates_of(ticket)
-            ticket.workers, ticket.prefillers, ticket.decoders = searched[kind]
+                searched[kind] = self._candidates_of(queued)
+            queued.workers, queued.prefillers, queued.decoders = searched[kind]
             if not any(searched[kind]):
-                self.waiting.pop(ticket)(Unavailable())
+                self.waiting.pop(queued)(Unavailable())
 
-    def find_candidates(self, ticket: Ticket) -> bool:
-        """Set the ticket's workers, prefillers and decoders. False if there are none."""
+    def find_candidates(self, queued: QueuedRequest) -> bool:
+        """Set the queued's workers, prefillers and decoders. False if there are none."""
         if self._fleet_version != self._registry.version:
             self._candidates = {}
         found: _Candidates | None
-        if ticket.excluded or ticket.unsplit or ticket.prompt.adapter:
-            found = self._candidates_of(ticket)
-        elif (found := self._candidates.get(kind := (ticket.model, ticket.plain))) is None:
-            found = self._candidates[kind] = self._candidates_of(ticket)
-        ticket.workers, ticket.prefillers, ticket.decoders = found
+        if queued.excluded or queued.unsplit or queued.prompt.adapter:
+            found = self._candidates_of(queued)
+        elif (found := self._candidates.get(kind := (queued.model, queued.plain))) is None:
+            found = self._candidates[kind] = self._candidates_of(queued)
+        queued.workers, queued.prefillers, queued.decoders = found
         return any(found)
 
-    def _candidates_of(self, ticket: Ticket) -> _Candidates:
-        model = self._registry.models.get(ticket.model) if ticket.model else self._registry.any_model
+    def _candidates_of(self, queued: QueuedRequest) -> _Candidates:
+        model = self._registry.models.get(queued.model) if queued.model else self._registry.any_model
         healthy = model.workers if model else ()
         workers, prefillers, decoders = [], [], []
         for worker in healthy:
-            if worker in ticket.excluded:
+            if worker in queued.excluded:
                 continue
             if (role := worker.role) is not Role.PREFILL:
                 workers.append(worker)
@@ -234,7 +236,7 @@ class Scheduler:
                     prefillers.append(worker)
                 if role is not Role.PREFILL:
                     decoders.append(worker)
-        spared, adapter = self._registry.spared, ticket.prompt.adapter
+        spared, adapter = self._registry.spared, queued.prompt.adapter
         if adapter:
             spared = spared | {worker for worker in healthy if not worker.adapters.has_room(adapter)}
         if spared:
@@ -243,51 +245,51 @@ class Scheduler:
                 for each in (workers, prefillers, decoders)
             )
         sources = tuple(worker for worker in prefillers if worker not in self._registry.cut_off)
-        if ticket.plain and sources and decoders and not ticket.unsplit:
+        if queued.plain and sources and decoders and not queued.unsplit:
             return () if self._always_split else tuple(workers), sources, tuple(decoders)
         # A prefiller answers only when nothing else is up: a busy decoder must not push its work there.
         if not workers and all(worker.role is Role.PREFILL for worker in healthy):
             workers = prefillers
         return tuple(workers), (), ()
 
-    def _carry_out(self, policy: Policy, tickets: Collection[Ticket]) -> None:
-        waiting = sorted(tickets, key=_ARRIVAL) if len(tickets) > 1 else [*tickets]
+    def _carry_out(self, policy: Policy, requests: Collection[QueuedRequest]) -> None:
+        waiting = sorted(requests, key=_ARRIVAL) if len(requests) > 1 else [*requests]
         for decision in policy.schedule(waiting, now := self._clock()):
-            ticket = decision.request
-            if not isinstance(ticket, Ticket) or ticket not in self.waiting:
+            queued = decision.request
+            if not isinstance(queued, QueuedRequest) or queued not in self.waiting:
                 raise ValueError("the decision is for a request that is not waiting")
             outcome: Outcome
-            if ticket.decided_at is None:
-                ticket.decided_at = now
-                self.before_first_decision(ticket, decision)
+            if queued.decided_at is None:
+                queued.decided_at = now
+                self.before_first_decision(queued, decision)
             if isinstance(decision, Refuse):
                 if not 0 <= (decision.retry_after or 0) < math.inf:
                     raise ValueError(f"cannot retry after {decision.retry_after} s")
                 outcome = decision
             else:
-                outcome = ticket.plan = (
-                    _send(ticket, decision) if isinstance(decision, Send) else _warm(ticket, decision)
+                outcome = queued.plan = (
+                    _send(queued, decision) if isinstance(decision, Send) else _warm(queued, decision)
                 )
                 if self.on_load_change:
                     self._announce(outcome)
-            self.waiting.pop(ticket)(outcome)
+            self.waiting.pop(queued)(outcome)
             if self.waiting:
                 self._follow_fleet()
 
 
-def _send(ticket: Ticket, send: Send) -> Plan:
+def _send(queued: QueuedRequest, send: Send) -> Plan:
     if send.prefiller is None or send.prefiller is send.worker:
-        candidates = ticket.workers if send.prefiller is None else (*ticket.workers, *ticket.decoders)
-        return Plan(_place(ticket, _among(send.worker, candidates), Leg.WHOLE, ticket.prompt))
-    prefiller, decoder = _among(send.prefiller, ticket.prefillers), _among(send.worker, ticket.decoders)
-    if decoder.is_barred(prefiller) or _may_deadlock(ticket, prefiller, decoder):
-        return Plan(_place(ticket, decoder, Leg.WHOLE, ticket.prompt))
-    answer = _place(ticket, decoder, Leg.DECODE, ticket.prompt)
+        candidates = queued.workers if send.prefiller is None else (*queued.workers, *queued.decoders)
+        return Plan(_place(queued, _among(send.worker, candidates), Leg.WHOLE, queued.prompt))
+    prefiller, decoder = _among(send.prefiller, queued.prefillers), _among(send.worker, queued.decoders)
+    if decoder.is_barred(prefiller) or _may_deadlock(queued, prefiller, decoder):
+        return Plan(_place(queued, decoder, Leg.WHOLE, queued.prompt))
+    answer = _place(queued, decoder, Leg.DECODE, queued.prompt)
     decoder.expect_transfer(answer.flight, prefiller)
-    return Plan(answer, _place(ticket, prefiller, Leg.PREFILL, ticket.prompt))
+    return Plan(answer, _place(queued, prefiller, Leg.PREFILL, queued.prompt))
 
 
-def _may_deadlock(ticket: Ticket, prefiller: Worker, decoder: Worker) -> bool:
+def _may_deadlock(queued: QueuedRequest, prefiller: Worker, decoder: Worker) -> bool:
     """A read needs free blocks, and pinned ones are freed only by a read.
 
     If no worker with pins of its own is given a read, those waits can form no cycle.
@@ -295,14 +297,14 @@ def _may_deadlock(ticket: Ticket, prefiller: Worker, decoder: Worker) -> bool:
     if decoder.pinned_tokens:
         return True
     pinned = prefiller.pinned_tokens if prefiller.role is Role.ANY else 0
-    return pinned > 0 and pinned + ticket.prompt_tokens > MAX_PINNED_SHARE * prefiller.kv_tokens
+    return pinned > 0 and pinned + queued.prompt_tokens > MAX_PINNED_SHARE * prefiller.kv_tokens
 
 
-def _warm(ticket: Ticket, warm: Warm) -> Plan:
-    worker = _among(warm.worker, (*ticket.workers, *ticket.prefillers, *ticket.decoders))
-    if not 0 < warm.tokens <= ticket.warmable_tokens:
-        raise ValueError(f"cannot warm {warm.tokens} of {ticket.warmable_tokens} known tokens")
-    return Plan(None, _place(ticket, worker, Leg.PREFILL, ticket.prompt.prefix(warm.tokens)))
+def _warm(queued: QueuedRequest, warm: Warm) -> Plan:
+    worker = _among(warm.worker, (*queued.workers, *queued.prefillers, *queued.decoders))
+    if not 0 < warm.tokens <= queued.warmable_tokens:
+        raise ValueError(f"cannot warm {warm.tokens} of {queued.warmable_tokens} known tokens")
+    return Plan(None, _place(queued, worker, Leg.PREFILL, queued.prompt.prefix(warm.tokens)))
 
 
 def _among(chosen: contract.Worker, candidates: Sequence[Worker]) -> Worker:
@@ -311,8 +313,8 @@ def _among(chosen: contract.Worker, candidates: Sequence[Worker]) -> Worker:
     return chosen
 
 
-def _place(ticket: Ticket, worker: Worker, leg: Leg, prompt: Prompt) -> Placement:
-    return Placement(worker, worker.open(ticket, prompt, leg, streamed=ticket.streamed, timed=ticket.plain))
+def _place(queued: QueuedRequest, worker: Worker, leg: Leg, prompt: Prompt) -> Placement:
+    return Placement(worker, worker.open(queued, prompt, leg, streamed=queued.streamed, timed=queued.plain))
 
 
 class _LeastLoaded(Policy):

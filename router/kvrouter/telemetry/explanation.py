@@ -5,7 +5,7 @@ import math
 from msgspec import Struct
 
 from kvrouter.fleet.worker import Worker
-from kvrouter.scheduling.queue import Ticket
+from kvrouter.scheduling.queue import QueuedRequest
 
 MAX_CANDIDATES = 16
 
@@ -22,25 +22,25 @@ class Candidate(Struct, gc=False):
     free_kv_tokens: int
 
 
-def candidates(ticket: Ticket, *chosen: object) -> list[Candidate]:
+def candidates(queued: QueuedRequest, *chosen: object) -> list[Candidate]:
     """Of a large fleet, the chosen workers and a sample."""
-    everyone = tuple(dict.fromkeys((*ticket.workers, *ticket.prefillers, *ticket.decoders)))
+    everyone = tuple(dict.fromkeys((*queued.workers, *queued.prefillers, *queued.decoders)))
     shown = dict.fromkeys(
-        [*ticket.shortlist(everyone, MAX_CANDIDATES), *(each for each in chosen if each in everyone)]
+        [*queued.shortlist(everyone, MAX_CANDIDATES), *(each for each in chosen if each in everyone)]
     )
-    prefillers = [worker for worker in shown if worker in ticket.prefillers]
-    return [_candidate(ticket, worker, prefillers if worker in ticket.decoders else []) for worker in shown]
+    prefillers = [worker for worker in shown if worker in queued.prefillers]
+    return [_candidate(queued, worker, prefillers if worker in queued.decoders else []) for worker in shown]
 
 
-def _candidate(ticket: Ticket, worker: Worker, prefillers: list[Worker]) -> Candidate:
-    transfers = (worker.transfer_seconds(ticket, each) for each in prefillers if each is not worker)
+def _candidate(queued: QueuedRequest, worker: Worker, prefillers: list[Worker]) -> Candidate:
+    transfers = (worker.transfer_seconds(queued, each) for each in prefillers if each is not worker)
     return Candidate(
         worker.name,
         worker.role,
-        worker.cached_tokens(ticket),
+        worker.cached_tokens(queued),
         worker.backlog_seconds(),
-        worker.prefill_seconds(ticket),
-        worker.step_seconds(ticket),
+        worker.prefill_seconds(queued),
+        worker.step_seconds(queued),
         min(filter(math.isfinite, transfers), default=None),
         worker.in_flight,
         worker.free_kv_tokens,

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from kvrouter.dispatch.client import Client
 from kvrouter.scheduling.contract import SLO, Decision, Refuse, Send
-from kvrouter.scheduling.queue import Ticket
+from kvrouter.scheduling.queue import QueuedRequest
 from kvrouter.telemetry.explanation import Candidate, candidates
 
 log = logging.getLogger("kvrouter.requests")
@@ -40,37 +40,39 @@ class Journal:
     def __init__(self, logged: bool) -> None:
         self.records: deque[Record] = deque(maxlen=MAX_RECORDS)
         self._logged = logged
-        self._candidates: dict[Ticket, list[Candidate]] = {}  # of requests that are still open
+        self._candidates: dict[QueuedRequest, list[Candidate]] = {}  # of requests that are still open
         self._paid_until = 0.0
 
-    def explain(self, ticket: Ticket, decision: Decision) -> None:
-        now = ticket.decided_at or 0.0
-        if ticket.journaled and self._paid_until < now + 1:
+    def explain(self, queued: QueuedRequest, decision: Decision) -> None:
+        now = queued.decided_at or 0.0
+        if queued.journaled and self._paid_until < now + 1:
             self._paid_until = max(self._paid_until, now) + 1 / EXPLAINED_PER_SECOND
             worker = None if isinstance(decision, Refuse) else decision.worker
-            self._candidates[ticket] = candidates(
-                ticket, worker, decision.prefiller if isinstance(decision, Send) else None
+            self._candidates[queued] = candidates(
+                queued, worker, decision.prefiller if isinstance(decision, Send) else None
             )
 
-    def add(self, name: str, path: str, tenant: str, status: int, ticket: Ticket, client: Client) -> Record:
-        arrival, first, decided = ticket.arrival, client.first_token_at, ticket.decided_at
+    def add(
+        self, name: str, path: str, tenant: str, status: int, queued: QueuedRequest, client: Client
+    ) -> Record:
+        arrival, first, decided = queued.arrival, client.first_token_at, queued.decided_at
         duration = time.monotonic() - arrival
-        offered = ticket.journaled and (status in (200, 429) or status >= 500)
+        offered = queued.journaled and (status in (200, 429) or status >= 500)
         record = Record(
             name,
             time.time(),
             path,
-            ticket.model,
+            queued.model,
             tenant,
             status,
             *client.served_by,
-            ticket.prompt_tokens,
+            queued.prompt_tokens,
             client.pace.tokens if client.pace else 0,
             decided and decided - arrival,
             first and first - arrival,
             duration,
-            (status == 200 and _meets(ticket.slo, client, arrival, duration)) if offered else None,
-            self._candidates.pop(ticket, None),
+            (status == 200 and _meets(queued.slo, client, arrival, duration)) if offered else None,
+            self._candidates.pop(queued, None),
         )
         self.records.append(record)
         if self._logged:

@@ -10,7 +10,7 @@ from kvrouter.dispatch.pace import Pace
 from kvrouter.errors import InputError
 from kvrouter.fleet.registry import Registry
 from kvrouter.scheduling.contract import SLO
-from kvrouter.scheduling.queue import Ticket
+from kvrouter.scheduling.queue import QueuedRequest
 from kvrouter.telemetry.journal import Journal
 from kvrouter.telemetry.recorder import Recorder, Tally
 from kvrouter.telemetry.request_metrics import RequestMetrics
@@ -30,7 +30,7 @@ class Observer:
         self._tracing = _tracing(traces_endpoint) if traces_endpoint else None
 
     def begin(self, call: Call, client: Client) -> None:
-        client.pace = Pace(self.metrics.of(call.ticket.model).gaps.counts, call.ticket.slo.itl)
+        client.pace = Pace(self.metrics.of(call.queued.model).gaps.counts, call.queued.slo.itl)
         if self._recorder:
             client.tally = Tally()
         if self._tracing:
@@ -47,11 +47,11 @@ class Observer:
         client: Client,
     ) -> None:
         """`call` is None for a request that was refused unread."""
-        ticket = call.ticket if call else Ticket("", Prompt(), arrival, SLO())
-        record = self.journal.add(name, path, tenant, status, ticket, client)
+        queued = call.queued if call else QueuedRequest("", Prompt(), arrival, SLO())
+        record = self.journal.add(name, path, tenant, status, queued, client)
         self.metrics.count(record)
         if self._recorder and isinstance(client.tally, Tally):
-            self._recorder.record(path, ticket, status, client.tally.tokens)
+            self._recorder.record(path, queued, status, client.tally.tokens)
         if call and call.trace:
             cast("RequestTrace", call.trace).end(record)
 

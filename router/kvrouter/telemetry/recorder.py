@@ -9,7 +9,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from kvrouter.blocks import TOKEN_BYTES, chain, root_key
-from kvrouter.scheduling.queue import Ticket
+from kvrouter.scheduling.queue import QueuedRequest
 from kvrouter.telemetry.appender import Appender
 from kvrouter.telemetry.trace_file import open_trace
 from kvrouter.telemetry.trace_lines import BLOCK_SIZE
@@ -75,21 +75,21 @@ class Recorder:
         """How many requests this router could not keep in the file."""
         return self._appender.lost
 
-    def record(self, route: str, ticket: Ticket, status: int, tokens: int) -> None:
+    def record(self, route: str, queued: QueuedRequest, status: int, tokens: int) -> None:
         """Call when a request has ended, with the tokens that its client was sent."""
         # Refusals and failures are load that was offered. A request that is at fault is not.
         invalid = 300 <= status < 500 and status not in (429, 499)
-        if invalid or route not in GENERATION_ROUTES or not 0 < ticket.prompt.length <= MAX_TOKENS:
+        if invalid or route not in GENERATION_ROUTES or not 0 < queued.prompt.length <= MAX_TOKENS:
             return
         if tokens and status == 200:
             self._last_answer = tokens
         elif not tokens or status >= 500:
-            tokens = max(tokens, min(self._last_answer, ticket.max_tokens or MAX_TOKENS))
+            tokens = max(tokens, min(self._last_answer, queued.max_tokens or MAX_TOKENS))
         line = {
-            "timestamp": round((ticket.arrival - self._origin) * 1000),
-            "input_length": ticket.prompt.length,
+            "timestamp": round((queued.arrival - self._origin) * 1000),
+            "input_length": queued.prompt.length,
             "output_length": tokens,
-            "hash_ids": self._block_ids(ticket),
+            "hash_ids": self._block_ids(queued),
         }
         if status != 200:
             line["status"] = status
@@ -102,9 +102,9 @@ class Recorder:
     def close(self) -> None:
         self._appender.close()
 
-    def _block_ids(self, ticket: Ticket) -> list[int]:
-        prompt = ticket.prompt
-        root = root_key(ticket.model, prompt.adapter, prompt.salt)
+    def _block_ids(self, queued: QueuedRequest) -> list[int]:
+        prompt = queued.prompt
+        root = root_key(queued.model, prompt.adapter, prompt.salt)
         keys = chain(root, prompt.tokens, BLOCK_SIZE)
         if rest := prompt.tokens[len(keys) * BLOCK_SIZE * TOKEN_BYTES :]:
             keys.append(xxh3_64_intdigest(rest, keys[-1] if keys else root))

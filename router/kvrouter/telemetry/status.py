@@ -108,7 +108,7 @@ def _worker(monitor: Monitor, rank: Rank) -> dict[str, object]:
         "node": worker.node,
         "healthy": worker.healthy,
         "draining": worker.entry.draining,
-        "problem": monitor.problem or worker.standing.ejected,
+        "problem": monitor.problem or worker.outlier.ejected,
         "models": [entry["id"] for entry in worker.models],
         "in_flight_requests": worker.own_requests,
         "replicas_requests": ledger.mirrored_count,

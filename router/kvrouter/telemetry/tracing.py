@@ -21,7 +21,7 @@ class RequestTrace:
     def __init__(self, tracer: trace.Tracer, call: Call) -> None:
         given = {name.decode(): value.decode("latin-1") for name, value in call.headers if name in _HEADERS}
         call.headers = [header for header in call.headers if header[0] not in _HEADERS]
-        began = time.time_ns() - int((time.monotonic() - call.ticket.arrival) * 1e9)
+        began = time.time_ns() - int((time.monotonic() - call.queued.arrival) * 1e9)
         self._root = tracer.start_span(
             "request", _PROPAGATOR.extract(given), trace.SpanKind.SERVER, start_time=began
         )
