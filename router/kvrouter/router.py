@@ -11,13 +11,13 @@ from weakref import WeakKeyDictionary
 
 from kvrouter.api.admin import Admin
 from kvrouter.api.admission import Admission
-from kvrouter.api.calls import CallReader
 from kvrouter.api.guard import OperatorGuard
 from kvrouter.api.isolation import Isolation
 from kvrouter.api.keys import Keys
 from kvrouter.api.operator import operator_app
 from kvrouter.api.probes import Probes
 from kvrouter.api.proxy import Proxy
+from kvrouter.api.requests import RequestReader
 from kvrouter.api.routes import PublicRoutes
 from kvrouter.api.targets import Targets
 from kvrouter.config.settings import ModelSettings, Settings
@@ -95,8 +95,9 @@ class Router:
         )
         scheduler.before_first_decision = observer.journal.explain
         sender = Sender(pools)
-        self._handshake = Handshake(scheduler, sender, connector, tls)
-        legs, retries = Legs(scheduler, sender, self._handshake), Retries(registry, time.monotonic)
+        self._handshake = Handshake(sender, connector, tls)
+        legs = Legs(sender, self._handshake)
+        retries = Retries(registry, time.monotonic)
         self.dispatcher = dispatcher = Dispatcher(scheduler, legs, retries, Resumer(prompts, registry))
         self._watchdog = Watchdog(pools, registry, settings.stall_timeout_secs, settings.idle_timeout_secs)
         channel = (
@@ -109,7 +110,7 @@ class Router:
         isolation = Isolation(settings)
         targets = Targets(settings)
         self._configurable = (keys, guard, admission, isolation, targets, self.discovery)
-        self.calls = calls = CallReader(registry, prompts, targets, keys, isolation)
+        self.requests = requests = RequestReader(registry, prompts, targets, keys, isolation)
         metrics = Metrics(
             observer,
             servers,
@@ -122,23 +123,14 @@ class Router:
         self.status = status = Status(
             settings.policy, servers, self.discovered, prompts, scheduler, gossip, redis, sibling
         )
-        proxy = Proxy(
-            keys,
-            admission,
-            calls,
-            dispatcher,
-            observer,
-            self.discovered,
-            settings.max_payload_size,
-            settings.request_timeout_secs,
-        )
+        proxy = Proxy(settings, keys, admission, requests, dispatcher, observer, self.discovered)
         self._siblings = SiblingMetrics(metrics.exposition, *sibling.sockets("metrics")) if sibling else None
         probes = Probes(status, (self._siblings or metrics).exposition)
         self.public_routes = PublicRoutes(
-            proxy, keys, guard, registry, self.discovered, probes, observer, calls.aliases
+            proxy, keys, guard, registry, self.discovered, probes, observer, requests.aliases
         )
         self.operator_app = operator_app(
-            status, probes, Admin(settings, self.discovery, observer.journal, calls, scheduler), guard
+            status, probes, Admin(settings, self.discovery, observer.journal, requests, scheduler), guard
         )
 
     def configure(self, settings: Settings) -> None:
@@ -146,8 +138,8 @@ class Router:
         self._settings = settings
         for part in self._configurable:
             part.configure(settings)
-        self.calls.aliases.clear()
-        self.calls.aliases.update(
+        self.requests.aliases.clear()
+        self.requests.aliases.update(
             (alias, name) for name, model in settings.models.items() for alias in model.aliases
         )
 

@@ -11,9 +11,9 @@ from functools import partial
 import uvicorn
 from starlette.types import ASGIApp
 
-from kvrouter.api.connection import HEAD_SECONDS, KEEP_ALIVE_SECONDS, ClientConnection, Handler
 from kvrouter.config.settings import Settings
 from kvrouter.errors import InputError
+from kvrouter.http.connection import HEAD_SECONDS, KEEP_ALIVE_SECONDS, ClientConnection, Handler
 from kvrouter.listeners import BACKLOG, Listeners
 from kvrouter.router import Router
 

@@ -3,14 +3,19 @@
 import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 
 from kvrouter.blocks import TOKEN_BYTES, Prompt, pack
+from kvrouter.dispatch.driver import Driver, Step
+from kvrouter.dispatch.retries import Retries
 from kvrouter.fleet import worker as engines
 from kvrouter.fleet.entry import Entry, Role
 from kvrouter.fleet.ledger import Leg
 from kvrouter.fleet.registry import Registry
 from kvrouter.scheduling.contract import SLO, Policy, Request, Worker
-from kvrouter.scheduling.queue import Outcome, Plan, QueuedRequest, Scheduler
+from kvrouter.scheduling.plans import Slice, Split, Whole
+from kvrouter.scheduling.queue import Scheduler
+from kvrouter.scheduling.request import QueuedRequest
 
 __all__ = ["Fleet", "Submitted", "check_policy"]
 
@@ -55,7 +60,9 @@ class Fleet:
             self._registry.set_models(worker, [{"id": _MODEL}])
             self._registry.set_healthy(worker, True)
         self._scheduler = _StrictScheduler(policy, self._registry, lambda: self.now, always_split=False)
-        self._warming: list[tuple[Submitted, Plan]] = []
+        self._retries = Retries(self._registry, lambda: self.now)
+        self._drivers: dict[Submitted, Driver] = {}
+        self._warming: list[Submitted] = []
 
     def cache(self, worker: Worker, token_ids: Iterable[int]) -> None:
         engine = self._registry.named[worker.name]
@@ -66,54 +73,61 @@ class Fleet:
     def submit(
         self, token_ids: Iterable[int], slo: SLO | None = None, session: int | None = None
     ) -> Submitted:
-        queued = QueuedRequest(
+        request = QueuedRequest(
             _MODEL, _prompt(token_ids), self.now, slo or SLO(), streamed=True, plain=True, session=session
         )
-        self._queue(submitted := Submitted(queued))
+        submitted = Submitted(request)
+        driver = Driver(request, self._scheduler, self._retries, partial(self._take_step, submitted))
+        self._drivers[submitted] = driver
+        driver.start()
         return submitted
 
     def wait(self, seconds: float) -> None:
         self.now += seconds
-        warming, self._warming = self._warming, []
-        for submitted, plan in warming:
-            if _queued(submitted).plan is plan:
-                self._scheduler.prefilled(plan)
-                self._scheduler.release(_queued(submitted))
-                self._queue(submitted)
+        warming = self._warming
+        self._warming = []
+        for submitted in warming:
+            driver = self._drivers[submitted]
+            if driver.request.plan:  # or its client has left
+                driver.prefilled()
         self._scheduler.run()
         for worker in self._registry.workers:
             self._scheduler.claims(worker)
 
     def generate(self, submitted: Submitted, tokens: int = 1) -> None:
         """Its prefill has ended, and its answer grows."""
-        if not ((plan := _queued(submitted).plan) and plan.answer):
+        driver = self._drivers[submitted]
+        plan = driver.request.plan
+        if not isinstance(plan, Whole | Split):
             raise ValueError("the request is on no worker")
-        if plan.prefill and not plan.prefill.flight.generated_tokens:
-            self._scheduler.prefilled(plan)
-        self._scheduler.progress(plan.answer, tokens)
+        if isinstance(plan, Split) and not plan.prefill.flight.generated_tokens:
+            driver.prefilled()
+        driver.streamed(tokens)
 
     def finish(self, submitted: Submitted) -> None:
         """Its answer ends, or its client leaves."""
-        self._scheduler.release(_queued(submitted), completed=submitted.worker is not None)
+        driver = self._drivers[submitted]
+        if isinstance(driver.request.plan, Whole | Split):
+            driver.finished(served=True)
+        driver.close()
 
     def set_healthy(self, worker: Worker, up: bool) -> None:
         self._registry.set_healthy(self._registry.named[worker.name], up)
 
-    def _queue(self, submitted: Submitted) -> None:
-        def decided(outcome: Outcome) -> None:
-            if not isinstance(outcome, Plan):
-                submitted.refused = True
-                return
-            for leg in filter(None, (outcome.prefill, outcome.answer)):
+    def _take_step(self, submitted: Submitted, step: Step) -> None:
+        if not isinstance(step, Whole | Split | Slice):
+            submitted.refused = True
+            return
+        for leg in (step.prefill, step.answer):
+            if leg:
                 leg.flight.timed = False  # a test's clock must not teach the latency model
-            if outcome.answer:
-                submitted.worker = outcome.answer.worker
-                submitted.prefiller = outcome.prefill.worker if outcome.prefill else None
-            elif outcome.prefill:
-                submitted.warmed_tokens.append(outcome.prefill.flight.prompt_tokens)
-                self._warming.append((submitted, outcome))
-
-        self._scheduler.submit(_queued(submitted), decided)
+        if isinstance(step, Slice):
+            submitted.warmed_tokens.append(step.prefill.flight.prompt_tokens)
+            self._warming.append(submitted)
+            return
+        submitted.worker = step.answer.worker
+        if isinstance(step, Split):
+            submitted.prefiller = step.prefill.worker
 
 
 def check_policy(make_policy: Callable[[], Policy]) -> None:
@@ -152,8 +166,3 @@ def check_policy(make_policy: Callable[[], Policy]) -> None:
 
 def _prompt(token_ids: Iterable[int]) -> Prompt:
     return Prompt(tokens := pack(token_ids), len(tokens) // TOKEN_BYTES)
-
-
-def _queued(submitted: Submitted) -> QueuedRequest:
-    assert isinstance(submitted.request, QueuedRequest)
-    return submitted.request

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from kvrouter import SLO
-from kvrouter.api.routes import FORWARDED_ROUTES
+from kvrouter.protocols.routes import ROUTES
 from tests.proxy.test_targets import Spy
 from tests.support.certificates import Certificates
 from tests.support.scripted import ScriptedWorker
@@ -33,7 +33,7 @@ def key(name):
 async def test_every_forwarded_route_needs_a_key_and_only_then_gets_the_workers(stage, serve, redis):
     worker = await stage.worker(key="secret-worker")
     router = await serve([worker], "--api-key", "secret-worker", "--log-level", "debug", config=CONFIG)
-    routes = [("POST", path) for path in (*FORWARDED_ROUTES, "/v1/responses/r/cancel")]
+    routes = [("POST", path) for path in (*ROUTES, "/v1/responses/r/cancel")]
     routes += [("GET", path) for path in ("/v1/responses/r", "/v1/models", "/metrics")]
     for headers in ({}, key("wrong"), key("worker"), {"authorization": "Basic secret-a"}):
         for method, path in routes:
@@ -133,7 +133,7 @@ async def test_one_tenant_cannot_take_all_the_open_bytes(stage, serve):
 async def test_the_workers_key_is_needed_on_every_route_and_lent_to_nobody(stage):
     worker = await stage.worker(key="secret-worker")
     router = await stage.router(worker, api_key="secret-worker")
-    routes = [("POST", path) for path in FORWARDED_ROUTES] + [("GET", "/v1/models"), ("GET", "/metrics")]
+    routes = [("POST", path) for path in ROUTES] + [("GET", "/v1/models"), ("GET", "/metrics")]
     for headers in ({}, key("wrong"), {"authorization": "Bearer"}):
         replies = [await router.http.request(*route, json=chat(), headers=headers) for route in routes]
         assert {reply.status_code for reply in replies} == {401}

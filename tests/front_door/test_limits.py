@@ -10,7 +10,7 @@ import zlib
 
 import pytest
 
-from kvrouter.api import connection
+from kvrouter.http import connection
 from tests.support.scripted import token
 from tests.support.stage import CHAT, chat, raw_post, until
 
@@ -126,13 +126,14 @@ async def test_a_connection_that_is_never_used_closes_in_silence(stage, monkeypa
 
 
 async def test_an_idle_connection_outlasts_a_load_balancers_ten_minutes():
-    async def handler(exchange):
-        exchange.reply(200, [], b"ok")
+    class Handler:
+        async def handle(self, exchange):
+            exchange.reply(200, [], b"ok")
 
     connections = set()
     near, far = socket.socketpair()
     transport, served = await asyncio.get_running_loop().connect_accepted_socket(
-        lambda: connection.ClientConnection(handler, connections), far
+        lambda: connection.ClientConnection(Handler(), connections), far
     )
     reader, writer = await asyncio.open_connection(sock=near)
     writer.write(b"GET / HTTP/1.1\r\n\r\n")

@@ -1,61 +1,47 @@
 """What must hold of our parsers, whatever the bytes. Each target has a few valid inputs to start from."""
 
-import asyncio
 import json
 from contextlib import suppress
 
 import msgspec
 
-from kvrouter.api.forms import read_form
-from kvrouter.api.sanitize import without_transfer_params
-from kvrouter.dispatch import sse, usage
-from kvrouter.dispatch.client import Client
-from kvrouter.dispatch.failures import ErrorReply, NotResumable
-from kvrouter.dispatch.relay import relay
-from kvrouter.dispatch.resume import Splice, read_answer
-from kvrouter.dispatch.splitting import is_plain_generation, one_token, token_limit
-from kvrouter.http.errors import UpstreamError
+from kvrouter.http import sse
+from kvrouter.http.headers import RequestHead
 from kvrouter.index.cache import WorkerCache
 from kvrouter.index.tiers import Changes
-from kvrouter.protocols.body import Body, BodyError, check_nesting
+from kvrouter.protocols.audio import AudioRequest
+from kvrouter.protocols.body import Body, BodyError
+from kvrouter.protocols.continuation import BrokenAnswer, NotResumable
+from kvrouter.protocols.events import Failed
+from kvrouter.protocols.routes import ROUTES
 from kvrouter.vllm.kv_events import decode_batch
 from tests.support.scripted import CLEARED, DONE, event, removed, stored, token
 
-_LOOP = asyncio.new_event_loop()
+_STREAMED = ("/v1/chat/completions", "/v1/messages", "/v1/responses", "/cohere/v2/chat")
 
 
-class _Reply:
-    status, headers = 200, ((b"content-type", b"text/event-stream"),)
-
-    def __init__(self, data, size):
-        self._chunks, self.done = [data[at : at + size] for at in range(0, len(data), size)] or [b""], False
-
-    def take(self):
-        self.done = len(self._chunks) == 1
-        return self._chunks.pop(0)
-
-    async def readable(self, sink):
-        while sink and len(self._chunks) > 1 and sink(self._chunks[0]):
-            del self._chunks[0]
+def _read(reader, data, size):
+    chunks = [data[at : at + size] for at in range(0, len(data), size)]
+    return [event for chunk in chunks for event in reader.feed(chunk)] + reader.end()
 
 
 def stream(data):
     """The first byte sets the size of the chunks in which the rest arrives."""
-    size, data, client = 1 + sum(data[:1]), data[1:], Client()
-    assert b"".join(sse.events(data)) == b"".join(sse.split_whole(data)) == data
-    try:
-        _LOOP.run_until_complete(relay(_Reply(data, size), client, lambda tokens: None, None, True))
-    except (UpstreamError, ErrorReply):
-        assert sse.split_whole(client.body)[1] == b""  # or the next worker's events would be garbled
-    else:
-        # A comment may overtake an opening event, and what follows [DONE] may be dropped.
-        assert sorted(client.body) in (sorted(data), sorted(sse.split_whole(data)[0]))
-        assert client.body.rstrip().endswith(b"[DONE]")
-    assert not client.transcript or client.transcript.read() == client.body
+    size, data = 1 + sum(data[:1]), data[1:]
+    framer = sse.Framer()
+    frames = b"".join(framer.feed(data))
+    assert frames + framer.partial == data
+    for path in _STREAMED:
+        request = ROUTES[path](Body(b"{}"))
+        read = _read(request.stream_reader(), data, size)
+        assert read == _read(request.stream_reader(), data, len(data) + 1)
+        if not any(isinstance(event, Failed) for event in read):
+            # Half an event would garble the next worker's.
+            assert b"".join(event.data for event in read) in (frames, data)
+        request.read_reply(data), request.read_tail(data, 1)
     with suppress(NotResumable):
-        answer = read_answer(data)
-        Splice(answer.head, True, 5, 2)(usage.with_cached_tokens(data, 1))
-    usage.cached_tokens(data), usage.completion_tokens(data)
+        broken = BrokenAnswer(ROUTES[_STREAMED[0]](Body(b'{"stream":true}')), data)
+        _read(broken.continuation([1], [2], 5).stream_reader(1), data, size)
 
 
 def events(data):
@@ -79,23 +65,24 @@ def _leaks(pairs, depth=2):
 
 def body(data):
     try:
-        check_nesting(data)
-        clean = without_transfer_params(Body(data))
+        ROUTES["/v1/responses"].read(RequestHead(""), data)
+        request = ROUTES["/v1/completions"].read(RequestHead(""), data)
     except BodyError:
         return
-    for path in ("/v1/responses", "/v1/completions"):
-        is_plain_generation(path, clean, token_limit(path, clean), clean.get("stream", False))
-    edited = Body(one_token(b"/v1/completions", clean, {}))
-    changed = {"max_tokens", "max_completion_tokens", "stream", "stream_options", "min_tokens"}
-    assert all(edited.fields[name] == value for name, value in clean.fields.items() if name not in changed)
+    clean = request.body
+    changed = {"max_tokens", "stream", "stream_options", "min_tokens"}
+    for edited in (Body(request.prefill_body("id", {})), Body(request.answer_body("id"))):
+        assert all(edited.fields[name] == clean.fields[name] for name in clean.fields.keys() - changed)
     with suppress(ValueError):  # then vLLM refuses it too
         assert not _leaks(json.loads(clean.data, object_pairs_hook=tuple))
 
 
 def form(data):
+    head = RequestHead("", named={b"content-type": b"multipart/form-data; boundary=b"})
     with suppress(BodyError):
-        model, clean = read_form(b"multipart/form-data; boundary=b", data, {})
-        assert read_form(b"multipart/form-data; boundary=b", clean, {}) == (model, clean)
+        first = AudioRequest.read(head, data)
+        again = AudioRequest.read(head, first.answer_body("id"))
+        assert (again.model, again.answer_body("id")) == (first.model, first.answer_body("id"))
 
 
 _ROLE = b'data: {"id":"a","choices":[{"delta":{"role":"assistant","content":""}}]}\n\n'

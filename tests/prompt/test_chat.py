@@ -5,9 +5,10 @@ import json
 import pytest
 
 from kvrouter.prompt.chat import MAX_MESSAGES
-from kvrouter.prompt.encoder import CHAT
 from kvrouter.prompt.template import Template
+from kvrouter.protocols.chat import CHAT
 from kvrouter.protocols.media import MEDIA_TOKENS
+from kvrouter.protocols.routes import ROUTES
 from tests.prompt.corpus import ANSWER, ASK, CHATS, PARTS_PROBE, STRING_PROBE, chat, said, text, tool
 from tests.prompt.models import STRING_TEMPLATE, body, encoder_for, spelled
 
@@ -22,13 +23,13 @@ IMAGES_FIRST_TEMPLATE = (
 
 
 def render(folder, template, fields, defaults=None):
-    return spelled(encoder_for(folder, template, defaults).encode(CHAT, body(fields)))
+    return spelled(encoder_for(folder, template, defaults).encode(ROUTES[CHAT](body(fields))))
 
 
 @pytest.mark.parametrize("template", [STRING_PROBE, PARTS_PROBE], ids=["string", "parts"])
 def test_the_whole_corpus_is_exact(tmp_path, template):
     encoder = encoder_for(tmp_path, template)
-    prompts = {name: encoder.encode(CHAT, body(fields)) for name, fields in CHATS.items()}
+    prompts = {name: encoder.encode(ROUTES[CHAT](body(fields))) for name, fields in CHATS.items()}
     assert [name for name, prompt in prompts.items() if not 0 < prompt.exact == prompt.length] == []
 
 
@@ -43,7 +44,7 @@ def test_the_whole_corpus_is_exact(tmp_path, template):
     ],
 )
 def test_messages_and_tools_are_reshaped(encoder, name, start):
-    assert spelled(encoder.encode(CHAT, body(CHATS[name]))).startswith(start)
+    assert spelled(encoder.encode(ROUTES[CHAT](body(CHATS[name])))).startswith(start)
 
 
 def test_tool_call_arguments_become_an_object_in_the_schemas_key_order(tmp_path):
@@ -104,7 +105,9 @@ def test_exact_up_to_the_first_image_then_by_its_digest(tmp_path, template, exac
 
     def showing(picture, *later):
         image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + picture * 9999}}
-        return encoder.encode(CHAT, body(chat(said("user", [text("Look: "), image, text("?")]), *later)))
+        return encoder.encode(
+            ROUTES[CHAT](body(chat(said("user", [text("Look: "), image, text("?")]), *later)))
+        )
 
     cat = showing("cat")
     assert spelled(cat) == exact
@@ -137,7 +140,7 @@ def deep_schema():
 def test_steps_down_to_text_and_says_so_once_without_the_prompt(tmp_path, caplog, template, fields):
     encoder = encoder_for(tmp_path, template)
     for _ in range(2):
-        prompt = encoder.encode(CHAT, body(fields))
+        prompt = encoder.encode(ROUTES[CHAT](body(fields)))
         assert prompt.exact == 0
         assert "Zür".encode() in prompt.tokens
     assert len(caplog.records) == 1

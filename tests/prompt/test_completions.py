@@ -1,7 +1,9 @@
 import pytest
 
-from kvrouter.prompt.encoder import COMPLETIONS, GENERATE, Encoder
+from kvrouter.prompt.encoder import Encoder
 from kvrouter.protocols.body import Body
+from kvrouter.protocols.completions import COMPLETIONS
+from kvrouter.protocols.routes import ROUTES
 from tests.prompt.models import BOS, END, body
 
 
@@ -22,31 +24,34 @@ from tests.prompt.models import BOS, END, body
     ],
 )
 def test_exact_ids(encoder, fields, ids, batched):
-    prompt = encoder.encode(COMPLETIONS, body(fields))
+    prompt = encoder.encode(ROUTES[COMPLETIONS](body(fields)))
     assert (prompt.token_ids(prompt.length), prompt.exact, prompt.batched_tokens) == (ids, len(ids), batched)
 
 
-@pytest.mark.parametrize(("path", "field"), [(COMPLETIONS, "prompt"), (GENERATE, "token_ids")])
+@pytest.mark.parametrize(
+    ("path", "field"), [(COMPLETIONS, "prompt"), ("/inference/v1/generate", "token_ids")]
+)
 def test_token_ids_need_no_tokenizer(path, field):
-    prompt = Encoder().encode(path, body({field: [5, 6, 7], "cache_salt": "pepper"}))
+    prompt = Encoder().encode(ROUTES[path](body({field: [5, 6, 7], "cache_salt": "pepper"})))
     assert (prompt.token_ids(prompt.exact), prompt.salt) == ([5, 6, 7], "pepper")
 
 
 def test_a_byte_order_mark_and_a_repeated_key_are_read_as_vllm_reads_them():
-    prompt = Encoder().encode(COMPLETIONS, Body(b'\xef\xbb\xbf{"prompt": [1], "prompt": [2]}'))
+    prompt = Encoder().encode(ROUTES[COMPLETIONS](Body(b'\xef\xbb\xbf{"prompt": [1], "prompt": [2]}')))
     assert prompt.token_ids(prompt.exact) == [2]
 
 
 @pytest.mark.parametrize("fields", [{"prompt": [-1]}, {"prompt": []}, {"prompt": "a", "prompt_embeds": "AA"}])
 def test_what_is_not_a_sequence_of_ids_is_never_called_exact(encoder, fields):
-    assert encoder.encode(COMPLETIONS, body(fields)).exact == 0
+    assert encoder.encode(ROUTES[COMPLETIONS](body(fields))).exact == 0
 
 
 def test_rendered_media_keep_equal_placeholder_ids_apart():
     def with_image(media_hash):
         places = {"image": [{"offset": 2, "length": 3}]}
         features = {"mm_hashes": {"image": [media_hash]}, "mm_placeholders": places}
-        return Encoder().encode(GENERATE, body({"token_ids": [1, 2, 9, 9, 9, 3], "features": features}))
+        fields = {"token_ids": [1, 2, 9, 9, 9, 3], "features": features}
+        return Encoder().encode(ROUTES["/inference/v1/generate"](body(fields)))
 
     cat, dog = with_image("cat"), with_image("dog")
     assert (cat.token_ids(cat.exact), cat.length) == ([1, 2], 6)

@@ -4,14 +4,17 @@ import json
 
 import pytest
 
-from kvrouter.prompt.encoder import CHAT, COMPLETIONS, load_encoder
+from kvrouter.prompt.encoder import load_encoder
 from kvrouter.prompt.reader import TokenizerSource
+from kvrouter.protocols.chat import CHAT
+from kvrouter.protocols.completions import COMPLETIONS
+from kvrouter.protocols.routes import ROUTES
 from tests.prompt.corpus import ASK, WEATHER, chat
 from tests.prompt.models import BOS, END, added_token, body, encoder_for, spelled, write_model
 
 
 def ids(encoder, prompt):
-    encoded = encoder.encode(COMPLETIONS, body({"prompt": prompt}))
+    encoded = encoder.encode(ROUTES[COMPLETIONS](body({"prompt": prompt})))
     return encoded.token_ids(encoded.exact)
 
 
@@ -47,7 +50,9 @@ def test_a_class_that_transformers_rebuilds_loses_the_files_pre_tokenizer(tmp_pa
 
 def test_older_models_name_special_tokens_in_a_file_of_their_own(tmp_path):
     (tmp_path / "special_tokens_map.json").write_text(json.dumps({"eos_token": {"content": "<|end|>"}}))
-    assert spelled(encoder_for(tmp_path, "{{ eos_token }}").encode(CHAT, body(chat(ASK)))) == "<|end|>"
+    assert (
+        spelled(encoder_for(tmp_path, "{{ eos_token }}").encode(ROUTES[CHAT](body(chat(ASK))))) == "<|end|>"
+    )
 
 
 NAMED = [{"name": "default", "template": "config"}, {"name": "tool_use", "template": "config tools"}]
@@ -72,7 +77,9 @@ def test_which_template_serves_chats_without_tools_and_with(tmp_path, files, giv
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(content)
     encoder = encoder_for(tmp_path, given, chat_template=NAMED)
-    assert [spelled(encoder.encode(CHAT, body(chat(ASK, tools=t)))) for t in (None, [WEATHER])] == expected
+    assert [
+        spelled(encoder.encode(ROUTES[CHAT](body(chat(ASK, tools=t))))) for t in (None, [WEATHER])
+    ] == expected
 
 
 @pytest.mark.parametrize(
@@ -88,7 +95,7 @@ def test_with_no_usable_template_only_chat_steps_down(tmp_path, caplog, files, t
     for name, content in files.items():
         (tmp_path / name).write_text(json.dumps(content))
     encoder = encoder_for(tmp_path, chat_template=template)
-    assert encoder.encode(CHAT, body(chat(ASK))).exact == 0
+    assert encoder.encode(ROUTES[CHAT](body(chat(ASK)))).exact == 0
     assert ids(encoder, "a") == [BOS, *b"a"]
     assert encoder.status.startswith("text: chat only") and why in encoder.status
     assert len(caplog.records) == 1

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from kvrouter.blocks import chain, root_key
 from kvrouter.prompt import history
-from kvrouter.prompt.encoder import CHAT
+from kvrouter.protocols.chat import CHAT
+from kvrouter.protocols.routes import ROUTES
 from tests.prompt.models import added_token, body, encoder_for
 
 PIECES = ["a", "b", " ", "\n", "é", "<|start|>", "<|end|>", "<|", "x" * 1500]
@@ -37,7 +38,7 @@ def test_tokens_and_keys_are_those_of_the_whole_text(encoders, turns):
     contents = ["x" * 2000]
     for kept, text, salt in turns:
         contents = [*contents[: 10 - kept], text]
-        quick, slow = (encoder.encode(CHAT, turn(contents, cache_salt=salt)) for encoder in encoders)
+        quick, slow = (encoder.encode(ROUTES[CHAT](turn(contents, cache_salt=salt))) for encoder in encoders)
         quick.adapter = "lora" * (kept == 1)
         assert (quick.tokens, quick.exact, quick.salt) == (slow.tokens, slow.length, salt)
         assert quick.keys("m", 16) == chain(root_key("m", quick.adapter, salt), slow.tokens, 16)
@@ -50,7 +51,7 @@ def test_only_new_text_is_tokenized_but_never_across_salts(tmp_path):
 
     def tokenized(*contents, **fields):
         sizes.clear()
-        encoder.encode(CHAT, turn(contents, **fields))
+        encoder.encode(ROUTES[CHAT](turn(contents, **fields)))
         return sum(sizes) // 1000
 
     system, first = "s" * 5000, "f" * 3000
@@ -62,7 +63,7 @@ def test_it_is_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(history, "MAX_TOKENS", 20_000)
     encoder = encoder_for(tmp_path)
     for number in range(20):
-        encoder.encode(CHAT, turn([f"{number}" * 3000]))
+        encoder.encode(ROUTES[CHAT](turn([f"{number}" * 3000])))
     assert 0 < sum(prompt.length for prompt, _ in encoder._history._known.values()) <= 20_000
 
 

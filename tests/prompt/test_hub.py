@@ -8,9 +8,11 @@ import pytest
 from huggingface_hub import file_download, hf_api
 
 from kvrouter.prompt import reader as reader_module
-from kvrouter.prompt.encoder import CHAT, load_encoder
+from kvrouter.prompt.encoder import load_encoder
 from kvrouter.prompt.hub import HubError
 from kvrouter.prompt.reader import PromptReader, TokenizerSource
+from kvrouter.protocols.chat import CHAT
+from kvrouter.protocols.routes import ROUTES
 from tests.prompt.corpus import ASK, WEATHER, chat
 from tests.prompt.models import body, spelled, write_model
 from tests.support.hub import MODEL, Hub
@@ -70,7 +72,9 @@ def attempt(reader, source=SOURCE):
 def chats(source=SOURCE):
     """How a chat without tools is rendered, and one with them."""
     encoder = load_encoder(source)
-    return [spelled(encoder.encode(CHAT, body(chat(ASK, tools=tools)))) for tools in (None, [WEATHER])]
+    return [
+        spelled(encoder.encode(ROUTES[CHAT](body(chat(ASK, tools=tools))))) for tools in (None, [WEATHER])
+    ]
 
 
 def remove_from_cache(tmp_path, name):
@@ -101,9 +105,9 @@ def test_a_whole_cache_works_with_the_hub_away_and_is_not_loaded_again_and_again
     assert chats() == ["plain", "tools"]
     reader = PromptReader()
     assert attempt(reader) == "exact"
-    first = reader.tokenizer("m")
+    first = reader.encoder("m")
     assert attempt(reader) == "exact"
-    assert reader.tokenizer("m") is first
+    assert reader.encoder("m") is first
     assert caplog.text.count("The cached one is used") == 1
 
 

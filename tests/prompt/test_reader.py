@@ -7,8 +7,11 @@ import pytest
 
 from kvrouter.blocks import Prompt
 from kvrouter.prompt import reader as reader_module
-from kvrouter.prompt.encoder import CHAT, COMPLETIONS, Encoder, load_encoder
+from kvrouter.prompt.encoder import Encoder, load_encoder
 from kvrouter.prompt.reader import MAX_QUEUED, THREADS, PromptReader, TokenizerSource
+from kvrouter.protocols.chat import CHAT
+from kvrouter.protocols.completions import COMPLETIONS
+from kvrouter.protocols.routes import ROUTES
 from tests.prompt.models import body, spelled, write_model
 
 SOURCE = TokenizerSource("anywhere")
@@ -36,9 +39,9 @@ class Stalling(Encoder):
         super().__init__()
         self.gate, self.stalls = gate, []
 
-    def encode(self, path, request):
-        if request is LONG:
-            self.stalls.append(path)
+    def encode(self, request):
+        if request.body is LONG:
+            self.stalls.append(request)
             self.gate.wait()
         return Prompt(b"\1\0\0\0", exact=1)
 
@@ -46,8 +49,8 @@ class Stalling(Encoder):
 async def test_a_short_prompt_is_read_without_yielding_and_a_long_one_in_a_thread(tmp_path):
     reader = await loaded(source=TokenizerSource(write_model(tmp_path)))
     with pytest.raises(StopIteration) as finished:
-        reader.read(COMPLETIONS, SHORT, "m", "lora").send(None)
-    short, long = finished.value.value, await reader.read(COMPLETIONS, LONG, "m", "lora")
+        reader.read(ROUTES[COMPLETIONS](SHORT), "m", "lora").send(None)
+    short, long = finished.value.value, await reader.read(ROUTES[COMPLETIONS](LONG), "m", "lora")
     assert (spelled(short), short.adapter, short.salt) == ("<s>Hello there", "lora", "pepper")
     assert (long.exact, long.adapter, long.salt) == (150_001, "lora", "pepper")
     assert reader.status() == {"m": "exact"}
@@ -57,9 +60,9 @@ async def test_a_short_prompt_is_read_without_yielding_and_a_long_one_in_a_threa
 async def test_a_stalled_tokenizer_holds_up_nothing_else(gate, monkeypatch, caplog):
     monkeypatch.setattr(reader_module, "DEADLINE_SECONDS", 0.2)
     reader = await loaded(lambda source: Stalling(gate))
-    stalled = asyncio.create_task(reader.read(COMPLETIONS, LONG, "m", ""))
+    stalled = asyncio.create_task(reader.read(ROUTES[COMPLETIONS](LONG), "m", ""))
     await asyncio.sleep(0)
-    assert (await reader.read(COMPLETIONS, SHORT, "m", "")).exact == 1
+    assert (await reader.read(ROUTES[COMPLETIONS](SHORT), "m", "")).exact == 1
     assert not stalled.done()
     prompt = await stalled
     assert (prompt.exact, prompt.tokens[:9], prompt.salt) == (0, b"word word", "pepper")
@@ -72,14 +75,14 @@ async def test_a_backlog_is_bounded_and_abandoned_work_is_skipped(gate, monkeypa
     reader = await loaded(lambda source: encoder)
 
     def start(count):
-        return [asyncio.create_task(reader.read(COMPLETIONS, LONG, "m", "")) for _ in range(count)]
+        return [asyncio.create_task(reader.read(ROUTES[COMPLETIONS](LONG), "m", "")) for _ in range(count)]
 
     running = start(THREADS)
     while len(encoder.stalls) < THREADS:
         await asyncio.sleep(0.001)
     queued = start(MAX_QUEUED)
     await asyncio.sleep(0)
-    assert (await reader.read(COMPLETIONS, LONG, "m", "")).exact == 0
+    assert (await reader.read(ROUTES[COMPLETIONS](LONG), "m", "")).exact == 0
     for task in queued[:-1]:
         task.cancel()
     await asyncio.wait(queued[:-1])
@@ -92,9 +95,9 @@ async def test_only_text_waits_for_the_first_load(gate, tmp_path, monkeypatch):
     monkeypatch.setattr(reader_module, "FIRST_LOAD_SECONDS", 60)
     reader = PromptReader(lambda source: gate.wait() and load_encoder(source))
     reader.prepare("m", TokenizerSource(write_model(tmp_path)))
-    waiting = asyncio.create_task(reader.read(COMPLETIONS, SHORT, "m", ""))
+    waiting = asyncio.create_task(reader.read(ROUTES[COMPLETIONS](SHORT), "m", ""))
     await asyncio.sleep(0)
-    assert (await reader.read(COMPLETIONS, body({"prompt": [1, 2]}), "m", "")).exact == 2
+    assert (await reader.read(ROUTES[COMPLETIONS](body({"prompt": [1, 2]})), "m", "")).exact == 2
     assert reader.loading and reader.status() == {"m": "loading"}
     gate.set()
     assert spelled(await waiting) == "<s>Hello there"
@@ -104,7 +107,7 @@ async def test_a_load_that_drags_on_is_not_waited_for(gate, monkeypatch):
     monkeypatch.setattr(reader_module, "FIRST_LOAD_SECONDS", 0.02)
     reader = PromptReader(lambda source: gate.wait() and Encoder())
     reader.prepare("m", SOURCE)
-    assert (await reader.read(COMPLETIONS, SHORT, "m", "")).tokens == b"Hello th"
+    assert (await reader.read(ROUTES[COMPLETIONS](SHORT), "m", "")).tokens == b"Hello th"
     assert reader.loading
 
 
@@ -142,7 +145,7 @@ async def test_equal_sources_share_a_load_and_models_long_gone_are_forgotten(mon
 
 
 async def test_an_unprepared_model_is_matched_as_text():
-    prompt = await PromptReader().read(CHAT, body({"messages": [{"role": "user"}]}), "other", "")
+    prompt = await PromptReader().read(ROUTES[CHAT](body({"messages": [{"role": "user"}]})), "other", "")
     assert prompt == Prompt(b"user")
 
 
@@ -163,7 +166,7 @@ reader.DEADLINE_SECONDS = 0.01
 prompts = reader.PromptReader(lambda source: Stuck() if source.location == "a" else threading.Event().wait())
 for name in "ab":
     prompts.prepare(name, reader.TokenizerSource(name))
-asyncio.run(prompts.read("/v1/completions", Body(b'{"prompt": "%s"}' % (b"x" * 99999)), "a", ""))
+asyncio.run(prompts.read(ROUTES["/v1/completions"](Body(b'{"prompt": "%s"}' % (b"x" * 99999))), "a", ""))
 """
 
 

@@ -5,10 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvrouter.blocks import TOKEN_BYTES, Prompt
-from kvrouter.prompt.encoder import CHAT, COMPLETIONS, GENERATE, RUNS_NO_MODEL, Encoder
-from kvrouter.prompt.text import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_TEXT
+from kvrouter.prompt.encoder import Encoder
 from kvrouter.protocols.body import Body
+from kvrouter.protocols.chat import CHAT
+from kvrouter.protocols.completions import COMPLETIONS
 from kvrouter.protocols.media import MEDIA_TOKENS
+from kvrouter.protocols.routes import ROUTES
+from kvrouter.protocols.text import MAX_DECODED_BYTES, MAX_TEXT
 from tests.prompt.corpus import AGAIN, ANSWER, ASK, HEADER, PARTS_PROBE, WEATHER, chat, said, text
 from tests.prompt.models import body, encoder_for
 
@@ -17,7 +20,7 @@ PICTURE = "iVBORw0K" * 10_000
 
 
 def as_text(path, fields):
-    prompt = Encoder().encode(path, body(fields))
+    prompt = Encoder().encode(ROUTES[path](body(fields)))
     assert prompt.exact == 0
     return prompt
 
@@ -61,9 +64,9 @@ def test_each_routes_prompt_fields(path, fields, tokens, batched):
     assert as_text(path, fields) == Prompt(tokens, batched_tokens=batched)
 
 
-@pytest.mark.parametrize("path", RUNS_NO_MODEL)
+@pytest.mark.parametrize("path", ["/tokenize", "/detokenize", "/v1/messages/count_tokens"])
 def test_routes_that_run_no_model_have_no_prompt(encoder, path):
-    assert encoder.encode(path, body(chat(ASK, prompt="abcd"))) == Prompt()
+    assert encoder.encode(ROUTES[path](body(chat(ASK, prompt="abcd")))) == Prompt()
 
 
 @pytest.mark.parametrize(
@@ -86,15 +89,14 @@ def test_media_count_by_digest_not_by_size(part):
     ("make", "most"),
     [
         (lambda: "word " * (MAX_TEXT // 4), MAX_TEXT),
-        (lambda: "w" * MAX_BODY_BYTES, MAX_TEXT),
-        (lambda: [text("")] * MAX_CONTAINERS, MAX_TEXT),
+        (lambda: "w" * MAX_DECODED_BYTES, MAX_TEXT),
         (lambda: [{"image_url": "a"}] * 50_000, MAX_TEXT),
-        (lambda: [{"image_url": "data:image/png;base64," + "A" * MAX_BODY_BYTES}], 2000),
+        (lambda: [{"image_url": "data:image/png;base64," + "A" * MAX_DECODED_BYTES}], 2000),
     ],
-    ids=["long text", "huge body", "many parts", "many images", "huge image"],
+    ids=["long text", "huge body", "many images", "huge image"],
 )
 def test_absurd_bodies_give_a_bounded_prompt(encoder, make, most):
-    prompt = encoder.encode(CHAT, body(chat(said("user", make()))))
+    prompt = encoder.encode(ROUTES[CHAT](body(chat(said("user", make())))))
     assert prompt.exact == 0
     assert 0 < len(prompt.tokens) <= most
 
@@ -102,7 +104,7 @@ def test_absurd_bodies_give_a_bounded_prompt(encoder, make, most):
 @pytest.mark.parametrize("value", ["[" * 900 + "]" * 900, "1e999", "9" * 5000, '{"image_url": 1e999}'])
 def test_json_at_the_decoders_limits(encoder, value):
     data = f'{{"system": "abcd", "messages": {value}, "cache_salt": {value}}}'
-    assert encoder.encode(CHAT, Body(data.encode())).tokens == b"abcd"
+    assert encoder.encode(ROUTES[CHAT](Body(data.encode()))).tokens == b"abcd"
 
 
 NAMES = (
@@ -122,8 +124,8 @@ def test_any_json_gives_a_consistent_prompt(tmp_path):
     @settings(deadline=None, derandomize=True)
     @given(st.dictionaries(KEYS, VALUES, max_size=4))
     def check(fields):
-        for path in (CHAT, COMPLETIONS, GENERATE, "/v1/responses"):
-            prompt = encoder.encode(path, Body(json.dumps(fields).encode()))
+        for path in (CHAT, COMPLETIONS, "/inference/v1/generate", "/v1/responses"):
+            prompt = encoder.encode(ROUTES[path](Body(json.dumps(fields).encode())))
             assert len(prompt.tokens) == prompt.length * TOKEN_BYTES
             assert 0 <= prompt.exact <= prompt.length
             assert isinstance(prompt.salt, str)

@@ -66,11 +66,11 @@ async def test_cancellation_at_any_await_releases_everything(stage, tmp_path, sp
     workers = await stage.workers(3, script, root=write_model(tmp_path))
     fleet = {"prefill": workers[:1], "decode": workers[1:]} if split else {}
     router = await stage.router(*([] if split else workers), **fleet, policy=Winding())
-    router.inner.registry.eject = router.inner.registry.rest = lambda *args: None
+    router.inner.registry.eject = router.inner.registry.cool_down = lambda *args: None
     forward, reached = router.inner.public_routes._proxy.forward, []
 
-    async def cancelled(exchange):
-        reached.append(await cancelled_at(forward(exchange), number, late))
+    async def cancelled(exchange, api):
+        reached.append(await cancelled_at(forward(exchange, api), number, late))
 
     router.inner.public_routes._proxy.forward = cancelled
     for number in count():  # noqa: B007

@@ -106,7 +106,7 @@ async def test_a_busy_holder_of_a_stored_response_is_not_a_404(stage):
 
 async def test_a_fault_in_the_router_has_openais_shape_and_is_logged(stage, monkeypatch, caplog):
     router = await stage.router(await stage.worker())
-    monkeypatch.setattr("kvrouter.api.calls.is_plain_generation", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("kvrouter.protocols.request.check_nesting", lambda *arguments: 1 / 0)
     reply = await router.post(CHAT, json=chat())
     assert (reply.status_code, reply.json()["error"]["type"]) == (500, "server_error")
     assert "ZeroDivisionError" in caplog.text

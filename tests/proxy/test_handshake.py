@@ -95,6 +95,7 @@ async def test_one_prompt_is_split_in_any_form(stage, prompt):
 @pytest.mark.parametrize("streamed", [False, True])
 async def test_the_client_sees_the_prefillers_cached_tokens(stage, streamed):
     quoted = json.dumps(usage(500))
+    asks_usage = {"stream": True, "stream_options": {"include_usage": True}}
 
     def reply(cached):
         return token(quoted) + event({"choices": [], "usage": usage(cached)}) + DONE
@@ -109,7 +110,7 @@ async def test_the_client_sees_the_prefillers_cached_tokens(stage, streamed):
         return exchange.write(b"")
 
     router, *_ = await split(stage, script)
-    response = await router.post(CHAT, json=chat(stream=streamed))
+    response = await router.post(CHAT, json=chat(**asks_usage if streamed else {}))
     assert response.content == (
         reply(32) if streamed else json.dumps({"text": quoted, "usage": usage(32)}).encode()
     )

@@ -7,11 +7,11 @@ import re
 
 import pytest
 
-from kvrouter.api.routes import FORWARDED_ROUTES
+from kvrouter.protocols.routes import ROUTES
 from tests.support.stage import CHAT, chat, until
 
-FORMS = [path for path in FORWARDED_ROUTES if "audio" in path]
-JSON_ROUTES = [path for path in (*FORWARDED_ROUTES, "/v1/responses/resp_1/cancel") if path not in FORMS]
+FORMS = [path for path in ROUTES if "audio" in path]
+JSON_ROUTES = [path for path in (*ROUTES, "/v1/responses/resp_1/cancel") if path not in FORMS]
 TRANSFER = {"do_remote_decode": True, "remote_host": "elsewhere.invalid"}
 
 
@@ -96,8 +96,8 @@ async def test_headers_pass_but_for_hop_by_hop_ones_and_the_routers_own(stage):
     }
     responses = [await router.post(CHAT, json=chat(), headers=headers) for _ in range(2)]
     first, second = (seen.headers for seen in worker.requests)
-    assert (first["x-custom"], first["accept-encoding"]) == ("1", "gzip")
-    assert not {"x-data-parallel-rank", "x-private", "connection"} & first.keys()
+    assert first["x-custom"] == "1"
+    assert not {"accept-encoding", "x-data-parallel-rank", "x-private", "connection"} & first.keys()
     assert len({"mine", first["x-request-id"], second["x-request-id"]}) == 3
     response = responses[0]
     assert (response.status_code, response.text, response.headers["content-encoding"]) == (

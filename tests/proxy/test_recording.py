@@ -10,11 +10,11 @@ import pytest
 
 from kvrouter.errors import InputError
 from kvrouter.telemetry import appender
-from kvrouter.telemetry.recorder import Recorder, Tally
+from kvrouter.telemetry.recorder import Recorder
 from kvrouter.telemetry.trace_file import open_trace
 from kvrouter_loadtest.trace import read_trace
 from tests.support.processes import RouterProcess
-from tests.support.scripted import DONE, event, token
+from tests.support.scripted import DONE, token
 from tests.support.stage import CHAT, COMPLETIONS, chat, ids, until
 
 LINE = b'{"timestamp":90000,"input_length":600,"output_length":5,"hash_ids":[10,20]}\n'
@@ -76,24 +76,6 @@ async def test_a_file_that_is_no_trace_is_left_alone(stage, path):
     assert path.read_text() == "port: 1\n"
     with pytest.raises(InputError, match="No such file"):
         await stage.router(worker, record=str(path.parent / "missing" / "trace"))
-
-
-@pytest.mark.parametrize("size", [1, 7, 1000])
-@pytest.mark.parametrize(
-    ("reply", "tokens"),
-    [
-        (ROLE + token() + token('\ndata: "completion_tokens": 99') + DONE, 2),
-        (token("two words") + event({"usage": {"completion_tokens": 123}}) + DONE, 123),
-        (event({"usage": {"output_tokens": 0}}) + token() + event({"usage": {"output_tokens": 45}}), 45),
-        (json.dumps({"usage": {"completion_tokens": 67}, "prompt_token_ids": ids(500)}).encode(), 67),
-    ],
-    ids=["events", "usage", "messages", "whole"],
-)
-def test_tokens_are_counted_however_the_reply_is_cut(reply, tokens, size):
-    tally = Tally()
-    for start in range(0, len(reply), size):
-        tally(reply[start : start + size])
-    assert tally.tokens == tokens
 
 
 async def test_refused_failed_and_abandoned_requests_are_offered_load(stage, path):

@@ -26,12 +26,17 @@ BEGUN = delta(role="assistant", content="") + delta(content="a") + delta(content
 class Scene:
     """Each of `cuts` is what one worker sends before it fails. The next one finishes."""
 
-    def __init__(self, *cuts, tokens=PROMPT, ending="drop"):
+    def __init__(self, *cuts, tokens=PROMPT, ending="drop", limit=None):
+        """`limit` is the most tokens that the workers state for the answer, if they state it."""
         self.cuts, self.tokens, self.ending, self.continuations = list(cuts), tokens, ending, []
+        self.limit = limit
 
     async def __call__(self, exchange):
         if exchange.target == "/tokenize":
             return exchange.reply({"tokens": self.tokens, "max_model_len": 100})
+        if not exchange.json["stream"]:
+            stated = f"min_tokens must be less than or equal to max_tokens={self.limit}, got 999."
+            return exchange.reply({"error": {"message": stated}}, 400)
         if exchange.target == COMPLETIONS:
             self.continuations.append(exchange.json)
         if not self.cuts:
@@ -111,22 +116,44 @@ async def test_a_chat_goes_on_from_its_token_ids(stage, tmp_path, tail, ending):
 
 async def test_a_stream_outlives_two_workers_and_may_run_to_the_end_of_the_context(stage, tmp_path):
     scene = Scene(BEGUN, text("b"))
-    events = parsed(await scene.play(stage, tmp_path, chat()))
+    events = parsed(await scene.play(stage, tmp_path, chat(**USAGE)))
     assert "".join(each["choices"][0]["delta"]["content"] for each in events[:-1]) == "aébz"
     assert [each["max_tokens"] for each in scene.continuations] == [77, 76]
     assert events[-1]["usage"]["completion_tokens"] == 5
+
+
+@pytest.mark.parametrize("asked", [None, 70])
+async def test_a_continuation_keeps_to_the_limit_that_a_worker_states(stage, tmp_path, asked):
+    scene = Scene(BEGUN, limit=30)
+    data = await scene.play(stage, tmp_path, chat(max_tokens=asked))
+    assert [each["max_tokens"] for each in scene.continuations] == [27]
+    assert parsed(data) == parsed(
+        BEGUN + delta("stop", content="z")
+    )  # with no usage, which it did not ask for
+
+
+@pytest.mark.parametrize(("asked", "left"), [(None, [27]), (20, [17]), (70, [])])
+async def test_where_none_states_it_the_models_own_limit_holds_or_the_answer_fails(
+    stage, tmp_path, asked, left
+):
+    (tmp_path / "generation_config.json").write_text('{"max_new_tokens": 30}')
+    scene = Scene(BEGUN)
+    data = await scene.play(stage, tmp_path, chat(max_tokens=asked))
+    assert [each["max_tokens"] for each in scene.continuations] == left
+    assert (b"its limit is not known" in data) == (not left)
 
 
 async def test_a_worker_that_was_busy_at_first_may_continue_the_stream(stage, tmp_path):
     scene = Scene(BEGUN)
 
     async def busy_at_first(exchange):
-        return exchange.reply({}, 503) if exchange.target == CHAT else await scene(exchange)
+        first = exchange.target == CHAT and exchange.json["stream"]
+        return exchange.reply({}, 503) if first else await scene(exchange)
 
     workers = [await stage.worker(script, root=write_model(tmp_path)) for script in (busy_at_first, scene)]
     router = await stage.router(*workers, policy="round_robin")
     assert (await router.post(CHAT, json=chat(stream=True))).content.endswith(DONE)
-    assert [seen.target for seen in workers[0].requests] == [CHAT, "/tokenize", COMPLETIONS]
+    assert [seen.target for seen in workers[0].requests] == [CHAT, "/tokenize", CHAT, COMPLETIONS]
 
 
 async def test_an_aborted_anthropic_message_does_not_pass_for_a_whole_one(stage):

@@ -8,7 +8,7 @@ import pytest
 
 from kvrouter import Policy
 from kvrouter.http import upstream
-from tests.support.scripted import DONE, event, token
+from tests.support.scripted import DONE, token
 from tests.support.stage import CHAT, chat, raw_post, until
 
 
@@ -131,20 +131,6 @@ async def test_an_answer_cut_short_is_an_explicit_error(stage, ending):
         with pytest.raises(openai.APIError, match="worker failed"):
             async for _ in await client.chat.completions.create(**chat(stream=True)):
                 pass
-
-
-async def test_a_stream_of_named_events_ends_without_done_or_with_a_named_error(stage):
-    stop = b"event: message_stop\n" + event({"type": "message_stop"})
-
-    async def script(exchange):
-        exchange.start_stream()
-        exchange.write(stop)
-        exchange.drop() if exchange.json.get("fail") else exchange.write(b"")
-
-    router = await stage.router(await stage.worker(script))
-    assert (await router.post("/v1/messages", json=chat(stream=True))).content == stop
-    failed = await router.post("/v1/messages", json=chat(stream=True, fail=True))
-    assert failed.content.startswith(stop + b'event: error\ndata: {"type":"error"')
 
 
 @pytest.mark.parametrize("held", [True, False])

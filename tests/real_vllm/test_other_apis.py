@@ -7,6 +7,7 @@ import pytest
 
 from kvrouter.prompt.encoder import load_encoder
 from kvrouter.prompt.files import TokenizerSource
+from kvrouter.protocols.routes import ROUTES
 from tests.prompt.models import body
 from tests.real_vllm.test_routing import BLOCK, conversation, since, sources
 from tests.real_vllm.workers import MODEL
@@ -97,7 +98,7 @@ CASES = {
 def test_its_tokens_are_vllms(vllm_pair, path):
     request = {"model": MODEL, **CASES[path]}
     rendered = httpx.post(f"{vllm_pair[1].url}{path}/render", json=request, trust_env=False, timeout=60)
-    prompt = load_encoder(TokenizerSource(MODEL)).encode(path, body(request))
+    prompt = load_encoder(TokenizerSource(MODEL)).encode(ROUTES[path](body(request)))
     assert prompt.token_ids(prompt.exact) == rendered.raise_for_status().json()["token_ids"]
 
 

@@ -10,10 +10,13 @@ import pytest
 import xxhash
 
 import kvrouter
-from kvrouter.prompt.encoder import CHAT, COMPLETIONS, load_encoder
+from kvrouter.prompt.encoder import load_encoder
 from kvrouter.prompt.reader import TokenizerSource
 from kvrouter.prompt.template import Template
 from kvrouter.protocols.body import Body
+from kvrouter.protocols.chat import CHAT
+from kvrouter.protocols.completions import COMPLETIONS
+from kvrouter.protocols.routes import ROUTES
 from tests.prompt.corpus import CHATS, COMPLETION_BODIES, PARTS_PROBE, STRING_PROBE
 from tests.real_vllm.workers import MODEL, required_path, vllm_python
 
@@ -55,7 +58,7 @@ def engine_ids(worker, path, body):
 
 
 def our_ids(encoder, path, body):
-    prompt = encoder.encode(path, Body(json.dumps(body).encode()))
+    prompt = encoder.encode(ROUTES[path](Body(json.dumps(body).encode())))
     return prompt.token_ids(prompt.exact)
 
 
@@ -74,7 +77,7 @@ def compare_chats(worker, template):
 def test_completions(worker, encoder, name):
     body = COMPLETION_BODIES[name]
     first, *others = engine_ids(worker, COMPLETIONS, body)
-    prompt = encoder.encode(COMPLETIONS, Body(json.dumps(body).encode()))
+    prompt = encoder.encode(ROUTES[COMPLETIONS](Body(json.dumps(body).encode())))
     assert prompt.token_ids(prompt.exact) == first
     assert prompt.batched_tokens == sum(map(len, others))
 
@@ -108,10 +111,12 @@ ENCODE_STDIN = """
 import json, sys, tokenizers
 from kvrouter.protocols.body import Body
 from kvrouter.prompt.encoder import load_encoder
+from kvrouter.protocols.routes import ROUTES
 from kvrouter.prompt.reader import TokenizerSource
 
 encoder = load_encoder(TokenizerSource(sys.argv[1]))
-prompts = [encoder.encode(path, Body(json.dumps(body).encode())) for path, body in json.load(sys.stdin)]
+requests = [ROUTES[path](Body(json.dumps(body).encode())) for path, body in json.load(sys.stdin)]
+prompts = list(map(encoder.encode, requests))
 assert not {"torch", "transformers", "vllm"} & set(sys.modules)
 print(json.dumps([tokenizers.__version__, [prompt.token_ids(prompt.exact) for prompt in prompts]]))
 """

@@ -6,7 +6,8 @@ from kvrouter.fleet.ledger import Leg
 from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Worker
 from kvrouter.plugins import load_policy
-from kvrouter.scheduling.queue import QueuedRequest, Scheduler
+from kvrouter.scheduling.queue import Scheduler
+from kvrouter.scheduling.request import QueuedRequest
 from tests.support.stage import prompt_of
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from kvrouter import Policy, Refuse, Send, Warm
 from kvrouter.scheduling import queue
+from kvrouter.scheduling.plans import Whole
 from kvrouter_loadtest.emulator import emulated_fleet
 from tests.routing.core import Core
 from tests.support.stage import CHAT, chat, ids, until
@@ -42,7 +43,7 @@ def test_the_queue_is_bounded(monkeypatch):
     core = Core("colocated", policy=ShortestWhenIdle())
     for _ in range(4):
         core.submit([1])
-    assert [type(outcome) for outcome in core.outcomes] == [queue.Plan, Refuse]
+    assert [type(outcome) for outcome in core.outcomes] == [Whole, Refuse]
 
 
 @pytest.mark.parametrize(

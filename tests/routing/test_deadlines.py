@@ -3,7 +3,7 @@
 import pytest
 
 from kvrouter import SLO, Refuse
-from kvrouter.scheduling.queue import QueuedRequest
+from kvrouter.scheduling.request import QueuedRequest
 from kvrouter.vllm.reports import read_metrics
 from tests.routing.core import Core
 from tests.support.stage import ids, prompt_of
@@ -81,7 +81,7 @@ def test_a_prefill_is_sliced_only_if_a_stream_could_not_bear_it():
     for generated, sliced in ((5, True), (100, False)):
         core = Core("colocated")
         stream = core.decoding(ids(100, 1), only=0, slo=STREAM)
-        core.scheduler.progress(stream.plan.answer, generated)
+        core.scheduler.progress(stream.plan.answer, 1 + generated)
         queued = core.submit(ids(20_000), slo=STREAM)
         assert bool(slice_of(queued)) == sliced and bool(queued.plan.answer) != sliced
 
@@ -112,7 +112,7 @@ def test_what_cannot_be_sliced_waits_for_slack_and_goes_whole(why):
     stream = core.decoding(ids(100, 1), only=0, slo=STREAM)
     queued = core.submit(ids(20_000), slo=STREAM, plain=why != "several sequences")
     assert queued.plan is None
-    core.scheduler.progress(stream.plan.answer, 40)
+    core.scheduler.progress(stream.plan.answer, 41)
     core.wait(0.3)
     assert queued.plan.answer
 
@@ -176,7 +176,7 @@ def test_a_request_gives_up_its_cache_on_a_worker_that_stays_full(cause):
         fill_memory(core, 0, leaving=29_000)
     else:
         stream = core.decoding(ids(20_000, 1), only=0, slo=SLO(tpot=0.01))
-        core.scheduler.progress(stream.plan.answer, 2000)
+        core.scheduler.progress(stream.plan.answer, 2001)
     assert placed_within(core, core.submit(ids(30_000), slo=STREAM), 15) == 1
 
 

@@ -22,7 +22,7 @@ def serve(core, rng, slowness, *, streamed=True, only=None):
     core.now += (slowness * (true_prefill(tokens) + PRIOR.requests) + step) * rng.uniform(0.9, 1.1)
     core.scheduler.progress(queued.plan.answer, 1)
     core.now += (output - 1) * step * rng.uniform(0.9, 1.1)
-    core.scheduler.progress(queued.plan.answer, output - 1)
+    core.scheduler.progress(queued.plan.answer, output)
     worker = queued.plan.answer.worker
     core.scheduler.release(queued, completed=True)
     return worker

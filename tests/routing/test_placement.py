@@ -151,11 +151,11 @@ async def test_a_stalled_tokenizer_holds_up_nothing(stage):
     stage.stack.callback(resume.set)
 
     class Stalling(Encoder):
-        def encode(self, path, body):
-            if len(body.data) > 100_000:
+        def encode(self, request):
+            if request.size > 100_000:
                 entered.set()
                 resume.wait()
-            return super().encode(path, body)
+            return super().encode(request)
 
     router = await stage.router(await stage.worker(), prompts=PromptReader(lambda source: Stalling()))
     huge = asyncio.create_task(router.post(CHAT, json=chat("word " * 30_000)))

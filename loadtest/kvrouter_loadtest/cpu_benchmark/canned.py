@@ -11,6 +11,7 @@ import httptools
 from kvrouter.blocks import TOKEN_BYTES, chain
 from kvrouter.prompt.encoder import Encoder
 from kvrouter.protocols.body import Body
+from kvrouter.protocols.routes import ROUTES
 from kvrouter_loadtest.emulator.publisher import Publisher
 from kvrouter_loadtest.engine import CacheEvent, Sequence
 from kvrouter_loadtest.engine.cache import BlockCache
@@ -108,7 +109,7 @@ class CannedWorker(CannedServer):
             for step, event in enumerate(prepared):
                 loop.call_later(step * STEP_SECONDS, self.publisher.publish, [event])
             return len(prepared) * STEP_SECONDS
-        tokens = self._encoder.encode(path.decode(), Body(body)).tokens
+        tokens = self._encoder.encode(ROUTES[path.decode()](Body(body))).tokens
         sequence = Sequence(tokens, len(tokens) // TOKEN_BYTES, hashes=chain(0, tokens, BLOCK_SIZE))
         cache.admit(sequence)
         seconds = (sequence.length - sequence.computed) * SECONDS_PER_TOKEN

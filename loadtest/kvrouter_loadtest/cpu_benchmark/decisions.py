@@ -9,7 +9,8 @@ from kvrouter.blocks import TOKEN_BYTES, Prompt, chain
 from kvrouter.fleet.entry import Entry
 from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Worker
-from kvrouter.scheduling.queue import QueuedRequest, Scheduler
+from kvrouter.scheduling.queue import Scheduler
+from kvrouter.scheduling.request import QueuedRequest
 from kvrouter.vllm.kv_events import Stored
 from kvrouter_loadtest.cpu_benchmark.canned import BLOCK_SIZE, BLOCKS
 from kvrouter_loadtest.output import Table

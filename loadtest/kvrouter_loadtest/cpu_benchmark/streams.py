@@ -9,8 +9,9 @@ from itertools import pairwise, repeat
 from statistics import median, quantiles
 
 from kvrouter.blocks import TOKEN_BYTES, chain
-from kvrouter.prompt.encoder import CHAT
 from kvrouter.protocols.body import Body
+from kvrouter.protocols.chat import CHAT
+from kvrouter.protocols.routes import ROUTES
 from kvrouter_loadtest.cpu_benchmark import traffic
 from kvrouter_loadtest.cpu_benchmark.canned import BLOCK_SIZE, BLOCKS, STEP_SECONDS
 from kvrouter_loadtest.cpu_benchmark.rig import OURS, Contender, Rig, resident_bytes
@@ -38,7 +39,7 @@ def _steps(tokens: bytes) -> list[CacheEvent]:
 def _long_prompts(rig: Rig, router: Contender) -> _Work:
     bodies = [traffic.chat(traffic.text(128_000)) for _ in range(SECONDS * LONG_PROMPTS_PER_SECOND)]
     bodies = list({len(body) + n: body + b" " * n for n, body in enumerate(bodies)}.values())
-    prepared = {len(body): _steps(rig.encoder.encode(CHAT, Body(body)).tokens) for body in bodies}
+    prepared = {len(body): _steps(rig.encoder.encode(ROUTES[CHAT](Body(body))).tokens) for body in bodies}
     for worker in rig.workers:
         worker.prepared = prepared
 

@@ -8,6 +8,7 @@ import msgspec
 from kvrouter.blocks import pack
 from kvrouter.prompt.encoder import Encoder
 from kvrouter.protocols.body import Body
+from kvrouter.protocols.routes import ROUTES
 from kvrouter_loadtest.emulator.protocol import (
     CHAT_PATH,
     COMPLETIONS_PATH,
@@ -33,7 +34,7 @@ class Renderer:
         if chat and not params.messages:
             raise ApiError(400, "messages must not be empty", "messages")
         if chat:
-            return [self._encoder.encode(CHAT_PATH, Body(data)).tokens]
+            return [self._encoder.encode(ROUTES[CHAT_PATH](Body(data))).tokens]
         return [
             self._encode(prompt) if isinstance(prompt, str) else pack(prompt) for prompt in params.prompts()
         ]
@@ -46,4 +47,6 @@ class Renderer:
         return msgspec.json.encode(prompts[0] if chat else prompts)
 
     def _encode(self, text: str) -> bytes:
-        return self._encoder.encode(COMPLETIONS_PATH, Body(msgspec.json.encode({"prompt": text}))).tokens
+        return self._encoder.encode(
+            ROUTES[COMPLETIONS_PATH](Body(msgspec.json.encode({"prompt": text})))
+        ).tokens

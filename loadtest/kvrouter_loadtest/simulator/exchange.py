@@ -1,15 +1,17 @@
-"""One simulated request, from the router's queue through its legs: what `kvrouter.dispatch` does live."""
+"""Sends one simulated request's legs to the engine model, as its driver hands them out."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import cast
 
 from kvrouter.blocks import TOKEN_BYTES
-from kvrouter.scheduling import queue
-from kvrouter.scheduling.queue import Placement, Plan, QueuedRequest, Scheduler
+from kvrouter.dispatch.driver import Driver, Step
+from kvrouter.scheduling.plans import Placement, Slice, Split, Whole
+from kvrouter.scheduling.request import QueuedRequest
 from kvrouter_loadtest.engine import Pull, Sequence, VirtualClock
 from kvrouter_loadtest.measures import Outcome
 from kvrouter_loadtest.simulator.fleet import Network
+from kvrouter_loadtest.simulator.replicas import Replica
 from kvrouter_loadtest.simulator.worker import SimulatedWorker
 
 # From the router's decision until the engine has the request: HTTP, parsing and block hashes. An estimate.
@@ -20,30 +22,30 @@ CALL_SECONDS_PER_TOKEN = 2.5e-7
 class Exchange:
     def __init__(
         self,
-        queued: QueuedRequest,
+        request: QueuedRequest,
         answer: bytes,
-        scheduler: Scheduler,
+        replica: Replica,
         network: Network,
         clock: VirtualClock,
         on_end: Callable[[Outcome], object],
     ) -> None:
-        self._queued, self._answer, self._on_end = queued, answer, on_end
-        self._scheduler, self._network, self._clock = scheduler, network, clock
+        self._request = request
+        self._answer = answer
+        self._network = network
+        self._clock = clock
+        self._on_end = on_end
         self._cached_tokens: int | None = None
-        scheduler.submit(queued, self._decided)
+        self._driver = Driver(request, replica.scheduler, replica.retries, self._take_step)
+        self._driver.start()
 
-    def _decided(self, plan: queue.Outcome) -> None:
-        if not isinstance(plan, Plan):
-            self._on_end(
-                Outcome(self._queued.arrival, prompt_tokens=self._queued.prompt_tokens, error="HTTP 429")
-            )
-        elif plan.prefill:
-            length = plan.prefill.flight.prompt_tokens
-            tokens = self._queued.prompt.tokens[: length * TOKEN_BYTES] + self._answer[:TOKEN_BYTES]
-            prefilled = partial(self._prefilled, plan)
-            self._send(plan.prefill, Sequence(tokens, length, keep_kv=bool(plan.answer), on_finish=prefilled))
+    def _take_step(self, step: Step) -> None:
+        if isinstance(step, Whole):
+            self._send_answer(step.answer, None)
+        elif isinstance(step, Split | Slice):
+            self._send_prefill(step)
         else:
-            self._send_answer(plan, None)
+            request = self._request
+            self._on_end(Outcome(request.arrival, prompt_tokens=request.prompt_tokens, error="HTTP 429"))
 
     def _send(self, leg: Placement, sequence: Sequence) -> None:
         worker = _worker(leg)
@@ -53,43 +55,49 @@ class Exchange:
         delay = CALL_SECONDS + CALL_SECONDS_PER_TOKEN * sequence.prompt_length
         self._clock.call_at(self._clock.now + delay, partial(worker.engine.submit, sequence))
 
-    def _prefilled(self, plan: Plan, sequence: Sequence) -> None:
-        assert plan.prefill
+    def _send_prefill(self, plan: Split | Slice) -> None:
+        length = plan.prefill.flight.prompt_tokens
+        tokens = self._request.prompt.tokens[: length * TOKEN_BYTES] + self._answer[:TOKEN_BYTES]
+        prefilled = partial(self._prefilled, plan)
+        self._send(
+            plan.prefill, Sequence(tokens, length, keep_kv=isinstance(plan, Split), on_finish=prefilled)
+        )
+
+    def _prefilled(self, plan: Split | Slice, sequence: Sequence) -> None:
         prefiller = _worker(plan.prefill)
         prefiller.catch_up()
         self._note_hit(sequence)
-        self._scheduler.prefilled(plan)
-        if plan.answer and sequence.pin:
+        self._driver.prefilled()
+        if isinstance(plan, Split):
+            assert sequence.pin
             link = self._network.link(prefiller.number, _worker(plan.answer).number)
-            self._send_answer(plan, Pull(sequence.pin, link))
-        else:
-            self._scheduler.release(self._queued)
-            self._scheduler.submit(self._queued, self._decided)
+            self._send_answer(plan.answer, Pull(sequence.pin, link))
 
-    def _send_answer(self, plan: Plan, pull: Pull | None) -> None:
-        assert plan.answer
-        prompt = self._queued.prompt
+    def _send_answer(self, leg: Placement, pull: Pull | None) -> None:
+        prompt = self._request.prompt
         sequence = Sequence(prompt.tokens + self._answer, prompt.length, pull=pull)
-        sequence.on_finish = partial(self._finished, plan.answer)
-        if self._queued.streamed:
-            sequence.on_first_token = partial(self._first_token, plan.answer)
-        self._send(plan.answer, sequence)
+        sequence.on_finish = partial(self._finished, leg)
+        if self._request.streamed:
+            sequence.on_first_token = partial(self._first_token, leg)
+        self._send(leg, sequence)
 
     def _first_token(self, leg: Placement, sequence: Sequence) -> None:
         worker = _worker(leg)
         worker.catch_up()
         worker.streams[leg.flight] = sequence
-        self._scheduler.progress(leg, 1)
+        self._driver.streamed(1)
 
     def _finished(self, leg: Placement, sequence: Sequence) -> None:
-        worker, queued, times = _worker(leg), self._queued, sequence.token_times
+        worker = _worker(leg)
         worker.catch_up()
-        seen = leg.flight.generated_tokens if worker.streams.pop(leg.flight, None) else 0
-        self._scheduler.progress(leg, len(times) - seen)
-        self._scheduler.release(queued, completed=True)
+        worker.streams.pop(leg.flight, None)
+        times = sequence.token_times
+        self._driver.counted(len(times), all_streamed=False)
+        self._driver.finished(served=True)
         self._note_hit(sequence)
+        request = self._request
         self._on_end(
-            Outcome(queued.arrival, times, queued.prompt_tokens, self._cached_tokens or 0, len(times))
+            Outcome(request.arrival, times, request.prompt_tokens, self._cached_tokens or 0, len(times))
         )
 
     def _note_hit(self, sequence: Sequence) -> None:

@@ -13,7 +13,8 @@ from kvrouter import SLO, Policy
 from kvrouter.blocks import TOKEN_BYTES, Prompt
 from kvrouter.errors import InputError
 from kvrouter.fleet.ledger import Leg
-from kvrouter.scheduling.queue import TICK_SECONDS, QueuedRequest
+from kvrouter.scheduling.queue import TICK_SECONDS
+from kvrouter.scheduling.request import QueuedRequest
 from kvrouter.vllm.reports import SCRAPE_SECONDS
 from kvrouter_loadtest.engine import VirtualClock
 from kvrouter_loadtest.measures import Outcome, Slo
@@ -85,7 +86,7 @@ class Simulation:
         Exchange(
             queued,
             self._answer(session, number),
-            next(self._turns).scheduler,
+            next(self._turns),
             self._network,
             self.clock,
             ended,

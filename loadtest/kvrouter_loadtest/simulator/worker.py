@@ -44,15 +44,14 @@ class SimulatedWorker(Worker):
         """Streams advance in step. `scrape` puts right those that were preempted."""
         for oldest, sequence in self.streams.items():
             if tokens := self.engine.generated(sequence) - oldest.generated_tokens:
-                progress = self.ledger.progress
                 for flight in self.streams:
-                    progress(flight, tokens)
+                    self.ledger.set_tokens(flight, flight.generated_tokens + tokens)
             return
 
     def scrape(self) -> None:
         engine = self.engine
         for flight, sequence in self.streams.items():
-            self.ledger.progress(flight, engine.generated(sequence) - flight.generated_tokens)
+            self.ledger.set_tokens(flight, engine.generated(sequence))
         report = Report(engine.num_running, engine.num_waiting, engine.kv_usage, deferred=engine.num_pulling)
         self.take_report(report, self.ledger.ended_count)
 

@@ -5,13 +5,13 @@ from itertools import islice
 import msgspec
 from starlette.requests import Request
 
-from kvrouter.api.calls import CallReader
-from kvrouter.api.errors import ApiError
+from kvrouter.api.requests import RequestReader
 from kvrouter.config.addresses import DNS_SCHEME, worker_url
 from kvrouter.config.settings import Settings
 from kvrouter.discovery.sources import Discovery
 from kvrouter.errors import InputError
-from kvrouter.prompt.encoder import CHAT
+from kvrouter.http.errors import HttpError
+from kvrouter.protocols.chat import CHAT
 from kvrouter.scheduling.queue import Scheduler
 from kvrouter.telemetry.explanation import candidates
 from kvrouter.telemetry.journal import MAX_RECORDS, Journal
@@ -26,22 +26,22 @@ class Admin:
         settings: Settings,
         discovery: Discovery,
         journal: Journal,
-        calls: CallReader,
+        reader: RequestReader,
         scheduler: Scheduler,
     ) -> None:
         self._settings, self._discovery = settings, discovery
-        self._journal, self._calls, self._scheduler = journal, calls, scheduler
+        self._journal, self._reader, self._scheduler = journal, reader, scheduler
 
     async def workers(self, request: Request) -> dict[str, object]:
-        """Raises ApiError."""
+        """Raises HttpError."""
         roster, shared = self._discovery.roster, self._discovery.shared
         if request.method in ("POST", "DELETE"):
             if self._settings.processes > 1 and not shared:
-                raise ApiError(409, "With --processes, changes to the fleet need --redis-url.")
+                raise HttpError(409, "With --processes, changes to the fleet need --redis-url.")
             try:
                 await self._change(request)
             except (InputError, msgspec.DecodeError) as error:
-                raise ApiError(400, str(error)) from None
+                raise HttpError(400, str(error)) from None
         return {"workers": list(roster.wanted.values()), "shared": bool(shared and await shared.sync())}
 
     async def requests(self, request: Request) -> object:
@@ -51,25 +51,25 @@ class Admin:
         for record in self._journal.records:
             if record.id == request.path_params["id"]:
                 return record
-        raise ApiError(404, f"It is not among the last {MAX_RECORDS} requests that this process has ended.")
+        raise HttpError(404, f"It is not among the last {MAX_RECORDS} requests that this process has ended.")
 
     async def dry_run(self, request: Request) -> object:
         data = await _read_body(request, self._settings.max_payload_size)
-        queued = await self._calls.dry_run(request.query_params.get("path", CHAT), data)
-        self._scheduler.find_candidates(queued)
+        queued = await self._reader.dry_run(request.query_params.get("path", CHAT), data)
+        self._scheduler.assign_candidates(queued)
         return {"prompt_tokens": queued.prompt_tokens, "candidates": candidates(queued)}
 
     async def _change(self, request: Request) -> None:
         roster = self._discovery.roster
         if request.method == "DELETE":
             if (url := worker_url(request.query_params.get("url", ""))) not in roster.wanted:
-                raise ApiError(404, f"{url} is not a worker.")
+                raise HttpError(404, f"{url} is not a worker.")
             return roster.remove(url)
         fields = msgspec.json.decode(await _read_body(request, MAX_BODY_BYTES), type=dict[str, object])
         if (url := worker_url(str(fields.pop("url", "")))).startswith(DNS_SCHEME):
             raise InputError("a DNS name goes in the config file")
         if fields.get("draining") and url not in roster.wanted:
-            raise ApiError(404, f"{url} is not a worker.")
+            raise HttpError(404, f"{url} is not a worker.")
         return roster.put(url, fields)
 
 
@@ -78,5 +78,5 @@ async def _read_body(request: Request, limit: int) -> bytes:
     async for chunk in request.stream():
         body += chunk
         if len(body) > limit:
-            raise ApiError(413, f"The request body is over the limit of {limit} bytes.")
+            raise HttpError(413, f"The request body is over the limit of {limit} bytes.")
     return bytes(body)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from kvrouter.api.errors import ApiError
 from kvrouter.config.settings import ClientKey, Settings
+from kvrouter.http.errors import HttpError
 
 # With no more open requests than this, a tenant is never over its share.
 MIN_SHARE = 4
@@ -26,13 +26,13 @@ class KeyUsage:
     paid_until: float = -math.inf
 
     def take_turn(self, key: ClientKey, now: float) -> None:
-        """Raises ApiError. The rate may come as a burst of one second's worth."""
+        """Raises HttpError. The rate may come as a burst of one second's worth."""
         if self.requests >= key.max_concurrent_requests:
-            raise ApiError.busy(f"This key has its limit of {key.max_concurrent_requests} requests open.")
+            raise HttpError.busy(f"This key has its limit of {key.max_concurrent_requests} requests open.")
         if rate := key.requests_per_second:
             wait = self.paid_until - now - max(1 - 1 / rate, 0)
             if wait > 1e-9:
-                raise ApiError.busy(f"This key is over its limit of {rate:g} requests a second.", wait)
+                raise HttpError.busy(f"This key is over its limit of {rate:g} requests a second.", wait)
             self.paid_until = max(self.paid_until, now) + 1 / rate
 
 
@@ -50,16 +50,16 @@ class Permit(Struct, gc=False):
     held_bytes: int = 0
 
     def check_room(self, size: int) -> None:
-        """Raises ApiError."""
+        """Raises HttpError."""
         if self.held_bytes + size > self.max_tenant_bytes:
             # No retry could succeed.
-            raise ApiError(413, f"The request body is over the limit of {self.max_tenant_bytes} bytes.")
+            raise HttpError(413, f"The request body is over the limit of {self.max_tenant_bytes} bytes.")
         router_full = self.total.held_bytes + size > self.max_total_bytes
         if router_full or (self.tenant and self.tenant.held_bytes + size > self.max_tenant_bytes):
-            raise ApiError.busy("The router holds too many request bytes.")
+            raise HttpError.busy("The router holds too many request bytes.")
 
     def hold(self, size: int) -> None:
-        """Raises ApiError."""
+        """Raises HttpError."""
         self.check_room(size)
         self.held_bytes += size
         self.total.held_bytes += size
@@ -84,7 +84,7 @@ class Admission:
         }
 
     def admit(self, key: ClientKey | None, now: float) -> Permit:
-        """Raises ApiError."""
+        """Raises HttpError."""
         permit = Permit(self.total, self._max_bytes, self._max_bytes)
         if key:
             self._admit_tenant(permit, key, now)

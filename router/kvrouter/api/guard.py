@@ -4,10 +4,10 @@ import hmac
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from kvrouter.api.errors import ApiError
 from kvrouter.api.keys import token
 from kvrouter.config.addresses import is_loopback
 from kvrouter.config.settings import Settings
+from kvrouter.http.errors import HttpError
 
 
 class OperatorGuard:
@@ -21,15 +21,15 @@ class OperatorGuard:
         self._has_keys = bool(settings.admin_key or settings.api_key) or settings.client_keys is not None
 
     def check(self, headers: Mapping[bytes, bytes]) -> None:
-        """For the operator's port. Raises ApiError."""
+        """For the operator's port. Raises HttpError."""
         if self._admin_key:
             given = token(headers.get(b"authorization", b""))
             if not hmac.compare_digest(given, self._admin_key.encode()):
-                raise ApiError.unauthorized("Give --admin-key, as `Authorization: Bearer KEY`.")
+                raise HttpError.unauthorized("Give --admin-key, as `Authorization: Bearer KEY`.")
         elif is_loopback(self.operator_host):
             _check_local(headers)
         else:
-            raise ApiError(403, "Off loopback, the operator's port needs --admin-key.")
+            raise HttpError(403, "Off loopback, the operator's port needs --admin-key.")
 
     def check_metrics(self, headers: Mapping[bytes, bytes], *, public: bool) -> None:
         """They name the workers and count all traffic, so they are open only if all else is."""
@@ -39,7 +39,7 @@ class OperatorGuard:
         elif self._admin_key or not public:
             self.check(headers)
         else:
-            raise ApiError.unauthorized("Read /metrics on the operator's port, or set --admin-key.")
+            raise HttpError.unauthorized("Read /metrics on the operator's port, or set --admin-key.")
 
 
 def _check_local(headers: Mapping[bytes, bytes]) -> None:
@@ -51,4 +51,4 @@ def _check_local(headers: Mapping[bytes, bytes]) -> None:
     except ValueError:
         local = False
     if not local or origin not in ("", own_origin):
-        raise ApiError(403, "Without --admin-key, call this by a loopback address, from no other site.")
+        raise HttpError(403, "Without --admin-key, call this by a loopback address, from no other site.")

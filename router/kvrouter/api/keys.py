@@ -2,8 +2,8 @@
 
 from hashlib import sha256
 
-from kvrouter.api.errors import ApiError
 from kvrouter.config.settings import ClientKey, Settings
+from kvrouter.http.errors import HttpError
 from kvrouter.http.headers import Headers
 
 _CREDENTIALS = (b"authorization", b"x-api-key")
@@ -33,13 +33,13 @@ class Keys:
             self._worker_key = [(b"authorization", f"Bearer {settings.api_key}".encode())]
 
     def authenticate(self, headers: Headers) -> ClientKey | None:
-        """None if the router has no client keys, and so no tenants. Raises ApiError."""
+        """None if the router has no client keys, and so no tenants. Raises HttpError."""
         if not self._required:
             return None
         for name, value in headers:
             if name in _CREDENTIALS and (digest := _digest(token(value))) in self._accepted:
                 return self._accepted[digest]
-        raise ApiError.unauthorized("Give a valid API key, as `Authorization: Bearer KEY`.")
+        raise HttpError.unauthorized("Give a valid API key, as `Authorization: Bearer KEY`.")
 
     def forwarded(self, headers: Headers, key: ClientKey | None) -> Headers:
         """For a caller that was authenticated. Its key stays here, and the workers' own goes in its place."""

@@ -11,9 +11,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from kvrouter.api.admin import Admin
-from kvrouter.api.errors import ApiError
 from kvrouter.api.guard import OperatorGuard
 from kvrouter.api.probes import JSON, Page, Probes
+from kvrouter.http.errors import HttpError
+from kvrouter.protocols.request import ApiRequest
 from kvrouter.telemetry.status import Status
 
 _DASHBOARD = (
@@ -36,7 +37,7 @@ def operator_app(status: Status, probes: Probes, admin: Admin, guard: OperatorGu
     def guarded(path: str, answer: Callable[[Request], Awaitable[object]], *methods: str) -> Route:
         async def endpoint(request: Request) -> Response:
             guard.check(dict(request.headers.raw))
-            return json_response(await answer(request))
+            return Response(msgspec.json.encode(await answer(request)), media_type=JSON)
 
         return Route(path, endpoint, methods=methods)
 
@@ -52,11 +53,7 @@ def operator_app(status: Status, probes: Probes, admin: Admin, guard: OperatorGu
         _page_route("/ready", lambda request: probes.ready()),
         *(_file_route(path, name, kind) for path, name, kind in _DASHBOARD),
     ]
-    return Starlette(routes=routes, exception_handlers={HTTPException: _refuse, ApiError: _refuse})
-
-
-def json_response(content: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(content), status, media_type=JSON)
+    return Starlette(routes=routes, exception_handlers={HTTPException: _refuse, HttpError: _refuse})
 
 
 def _file_route(path: str, name: str, kind: str) -> Route:
@@ -75,8 +72,8 @@ def _page_route(path: str, page: Callable[[Request], Awaitable[Page]]) -> Route:
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         headers = [(name.lower().encode(), value.encode()) for name, value in (error.headers or {}).items()]
-        error = ApiError(error.status_code, error.detail, headers=headers)
-    assert isinstance(error, ApiError)
-    response = json_response({"error": error.detail()}, error.status)
+        error = HttpError(error.status_code, error.detail, headers=headers)
+    assert isinstance(error, HttpError)
+    response = Response(ApiRequest.error_body(error), error.status, media_type=JSON)
     response.raw_headers += error.headers
     return response

@@ -2,9 +2,8 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 
-import msgspec
-
-from kvrouter.api.errors import ApiError
+from kvrouter.http.errors import HttpError
+from kvrouter.protocols.request import ApiRequest
 from kvrouter.telemetry.status import Status
 
 JSON = "application/json"
@@ -35,4 +34,4 @@ class Probes:
 
 
 def _unavailable(reason: str) -> Page:
-    return 503, JSON, msgspec.json.encode({"error": ApiError(503, reason).detail()})
+    return 503, JSON, ApiRequest.error_body(HttpError(503, reason))

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from msgspec import structs
 
 from kvrouter.api.admission import Permit
-from kvrouter.api.errors import ApiError
 from kvrouter.config.settings import Settings, SloClass
+from kvrouter.http.errors import HttpError
 from kvrouter.scheduling.contract import SLO
 
 _CLASS_HEADER = b"x-slo-class"
@@ -32,7 +32,7 @@ class Targets:
         self._usual = self._slo(self._default, 0)
 
     def slo(self, asked: Mapping[bytes, bytes], prompt_tokens: int, permit: Permit) -> SLO:
-        """`asked` are its headers. Raises ApiError."""
+        """`asked` are its headers. Raises HttpError."""
         if _ASKING.isdisjoint(asked) and not (permit.key or self._default.ttft_ms_per_token):
             return self._usual
         granted = permit.key and permit.key.slo_class
@@ -41,7 +41,7 @@ class Targets:
         )
         if (name := asked.get(_CLASS_HEADER)) is not None:
             if name.lower() not in self._classes:
-                raise ApiError(400, "X-SLO-Class names no class of this router.")
+                raise HttpError(400, "X-SLO-Class names no class of this router.")
             targets = self._classes[name.lower()]
         own = {
             _HEADERS[name]: _milliseconds(name, value) for name, value in asked.items() if name in _HEADERS
@@ -69,4 +69,4 @@ def _milliseconds(name: bytes, value: bytes) -> float:
             return number
     except ValueError:
         pass
-    raise ApiError(400, f"The header {name.decode()} must be a number of milliseconds above 0.")
+    raise HttpError(400, f"The header {name.decode()} must be a number of milliseconds above 0.")

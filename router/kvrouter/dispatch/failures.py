@@ -1,12 +1,16 @@
-"""The ways in which an attempt fails."""
+"""The ways in which an attempt fails. No I/O."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from kvrouter.fleet.worker import Worker
+from kvrouter.http.errors import ConnectError, StaleConnection
 from kvrouter.http.headers import Headers
+from kvrouter.scheduling.plans import Plan, Split
+from kvrouter.vllm.ranks import is_rank_refusal
 
-# Another worker may do better. A busy one is never taken out.
 BUSY_STATUSES = frozenset({429, 503, 504})
+# Another worker may do better.
 RETRIED_STATUSES = BUSY_STATUSES | {500, 502}
 
 
@@ -23,26 +27,64 @@ class ErrorReply(Exception):
         return f"it answered {self.status}"
 
 
+class Aborted(ErrorReply):
+    def __init__(self) -> None:
+        super().__init__(502, [], b"")
+
+    def __str__(self) -> str:
+        return "it aborted the answer"
+
+
 class TransferFailed(Exception):
     """The connector failed, before a decode leg was sent."""
+
+
+class NotStoredHere(ErrorReply):
+    """It lacks the stored response that the request names."""
 
 
 class WorkerFailed(Exception):
     def __init__(self, worker: Worker, cause: Exception) -> None:
         super().__init__(str(cause))
-        self.worker, self.cause = worker, cause
+        self.worker = worker
+        self.cause = cause
         self.status = cause.status if isinstance(cause, ErrorReply) else None
 
 
-class Refused(Exception):
-    def __init__(self, retry_after: float, *, estimated: bool) -> None:
-        self.retry_after = retry_after
-        self.estimated = estimated  # by the router, since the policy gave no time
+class Fault(Enum):
+    NOT_STORED_HERE = auto()
+    WRONG_RANK = auto()  # the server numbers its ranks in the other way
+    BAD_REQUEST = auto()
+    UNREACHABLE = auto()  # nothing was sent
+    TRANSFER = auto()  # each of the pair may be sound, as when they run different versions
+    STALE_CONNECTION = auto()
+    BUSY = auto()
+    BROKEN = auto()
 
 
-class NoWorker(Exception):
-    pass
+def classify(failure: WorkerFailed, plan: Plan) -> Fault:
+    cause = failure.cause
+    if isinstance(cause, NotStoredHere):
+        return Fault.NOT_STORED_HERE
+    if isinstance(cause, ErrorReply):
+        if failure.worker.numbering and is_rank_refusal(cause.body):
+            return Fault.WRONG_RANK
+        if cause.status not in RETRIED_STATUSES:
+            return Fault.BAD_REQUEST
+    if isinstance(cause, ConnectError):
+        return Fault.UNREACHABLE
+    if _is_failed_transfer(failure, plan):
+        return Fault.TRANSFER
+    if isinstance(cause, StaleConnection):
+        return Fault.STALE_CONNECTION
+    if failure.status in BUSY_STATUSES:
+        return Fault.BUSY
+    return Fault.BROKEN
 
 
-class NotResumable(Exception):
-    """The message is a fixed phrase, safe to log and to show."""
+def _is_failed_transfer(failure: WorkerFailed, plan: Plan) -> bool:
+    if not isinstance(plan, Split) or failure.worker is not plan.answer.worker:
+        return False
+    return (
+        failure.status == 500 or isinstance(failure.cause, TransferFailed) or not plan.prefill.worker.healthy
+    )

@@ -7,18 +7,20 @@ from contextlib import suppress
 from typing import Any
 
 import httpx
+from msgspec import Struct
 
-from kvrouter.dispatch import sse, usage
-from kvrouter.dispatch.call import Call
-from kvrouter.dispatch.failures import TransferFailed, WorkerFailed
-from kvrouter.dispatch.sender import MAX_REPLY_BYTES, Sender, error_reply
-from kvrouter.dispatch.splitting import one_token, with_params
+from kvrouter.dispatch.context import RequestContext
+from kvrouter.dispatch.driver import Driver
+from kvrouter.dispatch.failures import ErrorReply, TransferFailed, WorkerFailed
+from kvrouter.dispatch.relay import as_error
+from kvrouter.dispatch.sender import Sender, read_prefill
 from kvrouter.fleet.worker import Worker
 from kvrouter.http.errors import ConnectError, OutOfSockets, UpstreamError
 from kvrouter.http.upstream import Connection
-from kvrouter.prompt.encoder import RESPONSES
-from kvrouter.protocols.body import Body, BodyError
-from kvrouter.scheduling.queue import Plan, Scheduler
+from kvrouter.protocols.body import BodyError
+from kvrouter.protocols.events import Failed
+from kvrouter.protocols.request import Prefilled
+from kvrouter.scheduling.plans import Split
 from kvrouter.vllm.connectors import Connector, Transfer
 
 MAX_RELEASES = 1024
@@ -26,11 +28,19 @@ RELEASE_SECONDS = 30.0  # by then the prefiller's lease has run out
 QUERY_SECONDS = 2.0
 
 
+class Attempt(Struct):
+    """One try at a plan. Its legs carry the same id, by which some connectors pair them."""
+
+    context: RequestContext
+    driver: Driver
+    id: str
+    headers: bytes
+
+
 class Handshake:
-    def __init__(
-        self, scheduler: Scheduler, sender: Sender, connector: Connector, tls: Callable[[str], ssl.SSLContext]
-    ) -> None:
-        self._scheduler, self._sender, self._connector = scheduler, sender, connector
+    def __init__(self, sender: Sender, connector: Connector, tls: Callable[[str], ssl.SSLContext]) -> None:
+        self._sender = sender
+        self._connector = connector
         self._tls = tls
         self._releases: set[asyncio.Task[None]] = set()
 
@@ -38,156 +48,156 @@ class Handshake:
         if self._releases:
             await asyncio.wait(self._releases, timeout=2)
 
-    async def split(
-        self, call: Call, plan: Plan, request_id: str, headers: bytes
-    ) -> tuple[Connection, int | None]:
+    async def split(self, attempt: Attempt, plan: Split) -> tuple[Connection, int | None]:
         """The decode leg's reply, and the prefiller's hit if the decoder's would mislead.
 
         Raises WorkerFailed, or for the decoder, UpstreamError.
         """
-        assert plan.prefill and plan.answer and call.body
-        prefiller, decoder, connector = plan.prefill.worker, plan.answer.worker, self._connector
-        entry = prefiller.entry
-        transfer = Transfer(
+        request = attempt.context.request
+        prefiller = plan.prefill.worker
+        transfer = self._transfer(attempt.id, prefiller)
+        try:
+            data = request.prefill_body(attempt.id, self._connector.prefill_params(transfer))
+            concurrent_params = await self._connector.concurrent_params(transfer)
+        except Exception as error:
+            raise _connector_failed(plan, error) from None
+        if concurrent_params is None:
+            return await self._one_after_the_other(attempt, plan, transfer, data)
+        if prefiller.numbering and not request.obeys_rank:
+            # Any rank might prefill, so the decoder could wait for the wrong one.
+            attempt.driver.prefilled(skipped=True)
+            return await self._send_without_params(attempt, plan.answer.worker), None
+        return await self._side_by_side(attempt, plan, data, concurrent_params)
+
+    async def prefill(
+        self,
+        attempt: Attempt,
+        worker: Worker,
+        data: bytes,
+        abandoned: Callable[[Connection], None] | None = None,
+    ) -> Prefilled:
+        """Raises WorkerFailed."""
+        context = attempt.context
+        headers = attempt.headers + context.enter_leg("prefill", worker)
+        try:
+            reply = await self._sender.call(worker, b"POST", context.target, headers, data, abandoned)
+            prefilled = context.request.read_prefill(await read_prefill(reply))
+        except (UpstreamError, ErrorReply, BodyError) as error:
+            raise WorkerFailed(worker, error) from None
+        if isinstance(prefilled, Failed):
+            raise WorkerFailed(worker, as_error(prefilled))
+        if context.trace:
+            context.trace.leave("prefill")
+        attempt.driver.prefilled()
+        return prefilled
+
+    def _transfer(self, request_id: str, prefiller: Worker) -> Transfer:
+        return Transfer(
             id=request_id,
-            prefiller_url=entry.url,
+            prefiller_url=prefiller.entry.url,
             prefiller_rank=prefiller.rank,
             prefiller_local_rank=prefiller.local_rank,
-            bootstrap_port=entry.bootstrap_port,
+            bootstrap_port=prefiller.entry.bootstrap_port,
             known=prefiller.coordinates,
             get_json=self._get_json,
         )
-        try:
-            data = one_token(call.target, call.body, connector.prefill_params(transfer))
-            concurrent = await connector.concurrent_params(transfer)
-        except Exception as error:
-            raise _pair_failed(decoder, error) from None
-        if concurrent is not None and prefiller.numbering and call.target.startswith(RESPONSES.encode()):
-            # Before 0.35 any rank may prefill on this route, so the decoder could wait for the wrong one.
-            self._scheduler.prefilled(plan, skipped=True)
-            return await self._sender.exchange(decoder, b"POST", call.target, headers, call.data), None
-        if concurrent is not None:
-            return await self._side_by_side(call, plan, headers, data, concurrent)
+
+    async def _one_after_the_other(
+        self, attempt: Attempt, plan: Split, transfer: Transfer, data: bytes
+    ) -> tuple[Connection, int | None]:
+        connector = self._connector
+        decoder = plan.answer.worker
 
         def abandoned(reply: Connection) -> None:
             # The client left just as the reply came: closing the connection no longer frees the blocks.
             if reply.done and reply.status == 200:
                 with suppress(BodyError):
-                    self._release(
-                        call,
-                        decoder,
-                        headers,
-                        connector.decode_params(transfer, _returned(Body(reply.take()))),
-                    )
+                    late = attempt.context.request.read_prefill(reply.take())
+                    if isinstance(late, Prefilled):
+                        self._release(
+                            attempt, decoder, connector.decode_params(transfer, late.transfer_params)
+                        )
 
-        prefilled = await self.prefill(call, plan, call.target, headers, data, abandoned)
-        headers += call.enter("decode", decoder)
+        prefilled = await self.prefill(attempt, plan.prefill.worker, data, abandoned)
         try:
-            params = connector.decode_params(transfer, _returned(prefilled))
+            params = connector.decode_params(transfer, prefilled.transfer_params)
         except Exception as error:
-            raise _pair_failed(decoder, error) from None
+            raise _connector_failed(plan, error) from None
         if params is None:
-            reply = await self._sender.exchange(decoder, b"POST", call.target, headers, call.data)
-            return reply, None if connector.pins else usage.cached_tokens(prefilled.data)
+            reply = await self._send_without_params(attempt, decoder)
+            # With no handle to pinned blocks, the decoder does the prefill itself.
+            return reply, None if connector.pins else prefilled.cached_tokens
         try:
             if not decoder.healthy:
                 raise ConnectError("it went down during the prefill")
-            # At most once: a decoder that failed may have read, and so freed, the blocks.
-            reply = await self._sender.once(decoder, call.target, headers, with_params(call.body, params))
+            return await self._send_with_params(attempt, decoder, params), prefilled.cached_tokens
         except BaseException:
-            self._release(call, decoder, headers, params)
+            self._release(attempt, decoder, params)
             raise
-        return reply, usage.cached_tokens(prefilled.data)
-
-    async def prefill(
-        self,
-        call: Call,
-        plan: Plan,
-        target: bytes,
-        headers: bytes,
-        data: bytes,
-        abandoned: Callable[[Connection], None] | None = None,
-    ) -> Body:
-        """Raises WorkerFailed."""
-        assert plan.prefill
-        worker = plan.prefill.worker
-        headers += call.enter("prefill", worker)
-        try:
-            reply = await self._sender.exchange(worker, b"POST", target, headers, data, abandoned)
-            try:
-                if reply.status != 200:
-                    raise WorkerFailed(worker, await error_reply(reply))
-                prefilled = Body(await reply.read_all(MAX_REPLY_BYTES))
-                if usage.was_aborted(prefilled.data):
-                    raise WorkerFailed(worker, sse.aborted())
-            finally:
-                reply.release()
-        except (UpstreamError, BodyError) as error:
-            raise WorkerFailed(worker, error) from None
-        if call.trace:
-            call.trace.leave("prefill")
-        self._scheduler.prefilled(plan)
-        return prefilled
 
     async def _side_by_side(
-        self, call: Call, plan: Plan, headers: bytes, data: bytes, params: object
+        self, attempt: Attempt, plan: Split, data: bytes, params: object
     ) -> tuple[Connection, int | None]:
         """Each leg would wait minutes for the other, so the failure of either ends both."""
-        assert plan.answer and call.body
-        reply = await self._sender.once(
-            plan.answer.worker,
-            call.target,
-            headers + call.enter("decode", plan.answer.worker),
-            with_params(call.body, params),
-        )
-        prefill = asyncio.create_task(self.prefill(call, plan, call.target, headers, data))
-        decode = asyncio.create_task(reply.shows(lambda data: sse.cut_at_failure(data)[1]))
+        reply = await self._send_with_params(attempt, plan.answer.worker, params)
+        prefill = asyncio.create_task(self.prefill(attempt, plan.prefill.worker, data))
+        decode_fails = asyncio.create_task(reply.shows(attempt.context.request.stream_has_failed))
         try:
-            await asyncio.wait([prefill, decode], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([prefill, decode_fails], return_when=asyncio.FIRST_COMPLETED)
             if not prefill.done():
                 plan.answer.flight.timed = False
                 return reply, None
-            return reply, usage.cached_tokens((await prefill).data)
+            return reply, (await prefill).cached_tokens
         except BaseException:
             reply.close()
             raise
         finally:
-            decode.cancel()
+            decode_fails.cancel()
             if not (prefill.cancel() or prefill.cancelled()):
                 prefill.exception()  # or asyncio would log it
+
+    async def _send_without_params(self, attempt: Attempt, decoder: Worker) -> Connection:
+        context = attempt.context
+        headers = attempt.headers + context.enter_leg("decode", decoder)
+        data = context.request.answer_body(attempt.id)
+        return await self._sender.call(decoder, b"POST", context.target, headers, data)
+
+    async def _send_with_params(self, attempt: Attempt, decoder: Worker, params: object) -> Connection:
+        """At most once: a decoder that failed may have read, and so freed, the blocks."""
+        context = attempt.context
+        headers = attempt.headers + context.enter_leg("decode", decoder)
+        data = context.request.answer_body(attempt.id, params)
+        return await self._sender.send_once(decoder, context.target, headers, data)
 
     async def _get_json(self, url: str) -> Any:
         async with httpx.AsyncClient(trust_env=False, timeout=QUERY_SECONDS, verify=self._tls(url)) as client:
             return (await client.get(url)).raise_for_status().json()
 
-    def _release(self, call: Call, decoder: Worker, headers: bytes, params: object) -> None:
+    def _release(self, attempt: Attempt, decoder: Worker, params: object) -> None:
         """Free pinned blocks of which no decoder was told. vLLM has no route for that, so one reads them."""
-        assert call.body
-        if self._connector.pins and params is not None and len(self._releases) < MAX_RELEASES:
-            others = [worker for worker in call.queued.decoders if worker is not decoder]
-            data = one_token(call.target, call.body, params)
-            task = asyncio.create_task(self._read_once([decoder, *others], call.target, headers, data))
-            self._releases.add(task)
-            task.add_done_callback(self._releases.discard)
+        if not self._connector.pins or params is None or len(self._releases) >= MAX_RELEASES:
+            return
+        others = [worker for worker in attempt.context.queued.decoders if worker is not decoder]
+        data = attempt.context.request.prefill_body(attempt.id, params)
+        task = asyncio.create_task(self._read_once([decoder, *others], attempt, data))
+        self._releases.add(task)
+        task.add_done_callback(self._releases.discard)
 
-    async def _read_once(self, decoders: list[Worker], target: bytes, headers: bytes, data: bytes) -> None:
-        with suppress(TimeoutError, UpstreamError, OutOfSockets):
+    async def _read_once(self, decoders: list[Worker], attempt: Attempt, data: bytes) -> None:
+        target = attempt.context.target
+        with suppress(TimeoutError, UpstreamError, ErrorReply, OutOfSockets):
             async with asyncio.timeout(RELEASE_SECONDS):
                 for decoder in sorted(decoders, key=lambda worker: not worker.healthy):
                     try:
-                        reply = await self._sender.once(decoder, target, headers, data, fresh=True)
+                        reply = await self._sender.send_once(
+                            decoder, target, attempt.headers, data, fresh=True
+                        )
                     except ConnectError:
                         continue
-                    try:
-                        await reply.read_all(MAX_REPLY_BYTES)
-                    finally:
-                        reply.release()
+                    await reply.readable()
+                    await read_prefill(reply)
                     return
 
 
-def _pair_failed(decoder: Worker, error: Exception) -> WorkerFailed:
-    return WorkerFailed(decoder, TransferFailed(f"the connector raised {error!r}"))
-
-
-def _returned(prefilled: Body) -> bytes | None:
-    return bytes(prefilled.fields["kv_transfer_params"]) if prefilled.get("kv_transfer_params") else None
+def _connector_failed(plan: Split, error: Exception) -> WorkerFailed:
+    return WorkerFailed(plan.answer.worker, TransferFailed(f"the connector raised {error!r}"))

@@ -1,119 +1,119 @@
-"""One attempt at a plan: the prefill leg if there is one, and the answer."""
+"""Sends a plan's legs over HTTP, and tells its driver how each goes."""
 
-from collections.abc import Callable
 from functools import partial
 
-import msgspec
+from msgspec import structs
 
-from kvrouter.dispatch import usage
-from kvrouter.dispatch.call import Call
-from kvrouter.dispatch.client import Client
-from kvrouter.dispatch.failures import RETRIED_STATUSES, ErrorReply, WorkerFailed
-from kvrouter.dispatch.handshake import Handshake
+from kvrouter.dispatch.answer import Answer
+from kvrouter.dispatch.context import RequestContext
+from kvrouter.dispatch.driver import Driver
+from kvrouter.dispatch.failures import RETRIED_STATUSES, ErrorReply, NotStoredHere, WorkerFailed
+from kvrouter.dispatch.handshake import Attempt, Handshake
 from kvrouter.dispatch.headers import for_worker
 from kvrouter.dispatch.relay import relay
 from kvrouter.dispatch.request_ids import new_request_id, opaque_name
-from kvrouter.dispatch.sender import Sender, error_reply
-from kvrouter.dispatch.tunnel import tunnel
+from kvrouter.dispatch.sender import Sender, read_error
+from kvrouter.fleet.worker import Worker
 from kvrouter.http.errors import UpstreamError
-from kvrouter.prompt.encoder import RESPONSES
-from kvrouter.protocols.body import Body
-from kvrouter.scheduling.queue import Plan, Scheduler
-
-_RESPONSES = RESPONSES.encode()
+from kvrouter.http.headers import JSON_HEADERS
+from kvrouter.http.tunnel import Refused, tunnel
+from kvrouter.http.upstream import Connection
+from kvrouter.protocols.audio import RealtimeRequest
+from kvrouter.protocols.completions import COMPLETIONS, CompletionRequest
+from kvrouter.scheduling.plans import Slice, Split, Whole
 
 
 class Legs:
-    def __init__(self, scheduler: Scheduler, sender: Sender, handshake: Handshake) -> None:
-        self._scheduler, self._sender, self._handshake = scheduler, sender, handshake
+    def __init__(self, sender: Sender, handshake: Handshake) -> None:
+        self._sender = sender
+        self._handshake = handshake
 
-    async def answer(self, call: Call, plan: Plan, client: Client) -> None:
+    async def send_slice(self, plan: Slice, context: RequestContext, driver: Driver) -> None:
         """Raises WorkerFailed."""
-        assert plan.answer
-        worker, cached_tokens, pools = plan.answer.worker, call.cached_tokens, self._sender.pools
-        edited = bool(plan.prefill or call.splice) or cached_tokens is not None
-        # Both legs carry the same id, by which some connectors pair them.
-        request_id = new_request_id(worker, call.tenant)
-        headers = for_worker(call.headers, request_id, readable_reply=edited)
-        if call.body and call.target.startswith(_RESPONSES):  # this route reads no such header
-            call.body = Body(call.body.edited({"request_id": f"resp_{request_id}"}))
-            call.data = call.body.data
-        client.served_by = worker.name, plan.prefill.worker.name if plan.prefill else ""
-        client.shown_as = client.served_by
-        if call.tenant:
-            client.shown_as = opaque_name(worker), opaque_name(plan.prefill.worker) if plan.prefill else ""
-        leg, scheduler, pace = plan.answer, self._scheduler, client.pace
+        prompt = context.queued.prompt
+        request = CompletionRequest.for_one_token(
+            context.queued.model,
+            prompt.token_ids(plan.prefill.flight.prompt_tokens),
+            cache_salt=prompt.salt or None,
+            priority=context.request.priority,
+        )
+        own = structs.replace(context, request=request, target=COMPLETIONS.encode())
+        worker = plan.prefill.worker
+        prefilled = await self._handshake.prefill(_attempt(own, driver, worker), worker, request.body.data)
+        if context.cached_tokens is None:
+            context.cached_tokens = prefilled.cached_tokens
 
-        def progress(tokens: int) -> None:
-            scheduler.progress(leg, tokens)
-            if pace:
-                pace.count(tokens)
-
+    async def send_answer(
+        self, plan: Whole | Split, context: RequestContext, driver: Driver, answer: Answer
+    ) -> None:
+        """Raises WorkerFailed."""
+        worker = plan.answer.worker
+        attempt = _attempt(context, driver, worker)
+        _name_workers(answer, plan, hidden=bool(context.tenant))
         try:
-            if call.websocket:
-                return await tunnel(
-                    pools[worker], call.target, headers + worker.rank_header, client, progress
-                )
-            if plan.prefill:
-                reply, hit = await self._handshake.split(call, plan, request_id, headers)
-                cached_tokens = hit if cached_tokens is None else cached_tokens
-                pools[plan.prefill.worker].readers[reply] = partial(
-                    worker.ledger.awaits_prefill, plan.answer.flight
-                )
+            if isinstance(plan, Split):
+                await self._split(attempt, plan, answer)
+            elif isinstance(context.request, RealtimeRequest):
+                await self._tunnel(attempt, worker, answer)
             else:
-                headers += call.enter("whole", worker)
-                reply = await self._sender.exchange(worker, call.method, call.target, headers, call.data)
-            try:
-                if plan.prefill:
-                    await reply.readable()
-                # With ranks, a 400 may be the router's own fault.
-                if not (served := reply.status == 200) and reply.status in (
-                    *RETRIED_STATUSES,
-                    call.seeks and 404,
-                    worker.numbering and 400,
-                ):
-                    raise await error_reply(reply)
-                await relay(
-                    reply,
-                    client,
-                    progress if served else _ignore,
-                    _editor(call, cached_tokens) if edited else None,
-                    call.ends_with_done,
-                )
-            finally:
-                if plan.prefill:
-                    pools[plan.prefill.worker].readers.pop(reply, None)
-                reply.release()
+                headers = attempt.headers + context.enter_leg("whole", worker)
+                data = context.request.answer_body(attempt.id)
+                reply = await self._sender.call(worker, context.method, context.target, headers, data)
+                await _pass_on(reply, attempt, worker, answer, context.cached_tokens)
         except (UpstreamError, ErrorReply) as error:
             raise WorkerFailed(worker, error) from None
 
-    async def warm(self, call: Call, plan: Plan) -> None:
-        """Raises WorkerFailed."""
-        assert plan.prefill
-        prompt = call.queued.prompt
-        request = {
-            "model": call.queued.model or None,
-            "prompt": prompt.token_ids(plan.prefill.flight.prompt_tokens),
-            "max_tokens": 1,
-            "cache_salt": prompt.salt or None,
-            "priority": call.body.get("priority", 0) if call.body else 0,
-        }
-        headers = for_worker(
-            call.headers, new_request_id(plan.prefill.worker, call.tenant), readable_reply=True
-        )
-        warmed = await self._handshake.prefill(
-            call, plan, b"/v1/completions", headers, msgspec.json.encode(request)
-        )
-        if call.cached_tokens is None:
-            call.cached_tokens = usage.cached_tokens(warmed.data)
+    async def _split(self, attempt: Attempt, plan: Split, answer: Answer) -> None:
+        reply, cached_tokens = await self._handshake.split(attempt, plan)
+        if attempt.context.cached_tokens is not None:
+            cached_tokens = attempt.context.cached_tokens
+        decoder = plan.answer.worker
+        # If the prefiller dies, the decoder would wait in vain for its KV.
+        dependents = self._sender.pools[plan.prefill.worker].dependents
+        dependents[reply] = partial(decoder.ledger.awaits_prefill, plan.answer.flight)
+        try:
+            await _pass_on(reply, attempt, decoder, answer, cached_tokens)
+        finally:
+            dependents.pop(reply, None)
+
+    async def _tunnel(self, attempt: Attempt, worker: Worker, answer: Answer) -> None:
+        headers = attempt.headers + worker.rank_header
+        opened = partial(attempt.driver.streamed, 0)
+        try:
+            await tunnel(self._sender.pools[worker], attempt.context.target, headers, answer.writer, opened)
+        except Refused as refusal:
+            raise ErrorReply(refusal.status, JSON_HEADERS, answer.api.error_body(refusal)) from None
 
 
-def _editor(call: Call, cached_tokens: int | None) -> Callable[[bytes], bytes] | None:
-    if cached_tokens is None or not call.ends_with_done:
-        return call.splice
-    splice = call.splice or bytes
-    return lambda data: splice(usage.with_cached_tokens(data, cached_tokens))
+def _attempt(context: RequestContext, driver: Driver, worker: Worker) -> Attempt:
+    request_id = new_request_id(worker, context.tenant)
+    return Attempt(context, driver, request_id, for_worker(context, request_id))
 
 
-def _ignore(tokens: int) -> None:
-    pass
+def _name_workers(answer: Answer, plan: Whole | Split, *, hidden: bool) -> None:
+    def shown(worker: Worker) -> bytes:
+        return (opaque_name(worker) if hidden else worker.name).encode()
+
+    answer.worker = plan.answer.worker.name
+    answer.prefiller = ""
+    answer.worker_headers = [(b"x-kvrouter-worker", shown(plan.answer.worker))]
+    if isinstance(plan, Split):
+        answer.prefiller = plan.prefill.worker.name
+        answer.worker_headers.append((b"x-kvrouter-prefiller", shown(plan.prefill.worker)))
+
+
+async def _pass_on(
+    reply: Connection, attempt: Attempt, worker: Worker, answer: Answer, cached_tokens: int | None
+) -> None:
+    request = attempt.context.request
+    try:
+        if reply.status < 200:  # a decode leg is only sent so far
+            await reply.readable()
+        # With ranks, a 400 may be the router's own fault.
+        if reply.status in RETRIED_STATUSES or (reply.status == 400 and worker.numbering):
+            raise await read_error(reply)
+        if reply.status == 404 and request.stored_response is not None:
+            raise await read_error(reply, NotStoredHere)
+        await relay(reply, request, answer, attempt.driver, cached_tokens)
+    finally:
+        reply.release()

@@ -1,130 +1,178 @@
 """Passes a worker's reply to the client as it arrives, at the pace at which the client reads."""
 
-import time
-from collections.abc import Callable
-
-from kvrouter.dispatch import sse, usage
-from kvrouter.dispatch.client import Client
-from kvrouter.dispatch.failures import ErrorReply
+from kvrouter.dispatch.answer import Answer
+from kvrouter.dispatch.driver import Driver
+from kvrouter.dispatch.failures import RETRIED_STATUSES, Aborted, ErrorReply
 from kvrouter.dispatch.headers import for_client
 from kvrouter.dispatch.transcript import Transcript
 from kvrouter.http.errors import UpstreamError
-from kvrouter.http.headers import Headers
+from kvrouter.http.headers import JSON_HEADERS, readable_type
 from kvrouter.http.upstream import Connection
+from kvrouter.protocols.continuation import can_be_continued
+from kvrouter.protocols.events import Delta, Event, Failed, Finished, KeepAlive, Opened, Usage
+from kvrouter.protocols.replies import StreamReader
+from kvrouter.protocols.request import ApiRequest
+from kvrouter.vllm.ranks import is_rank_refusal
 
-# Up to these sizes a JSON reply, or an event, is passed on only once it is whole, so that another worker
-# can take over cleanly.
-MAX_HELD_REPLY_BYTES = 8 << 20
-MAX_HELD_EVENT_BYTES = 1 << 20
-# /v1/responses sends these before the engine has done anything.
-_PREAMBLES = (b"event: response.created\n", b"event: response.in_progress\n")
-# These come with the engine's first output, even if that is a failure.
-_OPENINGS = (*_PREAMBLES, b"event: message_start\n", b'"role":"assistant","content":""')
+# Up to this size a JSON reply, or all that precedes a stream's first token, is held back. Until it goes
+# out, another worker can take over unseen.
+MAX_HELD_BYTES = 8 << 20
+# Of a larger JSON reply only the end is read, for its usage.
+TAIL_BYTES = 64 << 10
 
 
 async def relay(
-    reply: Connection,
-    client: Client,
-    progress: Callable[[int], None],
-    edit: Callable[[bytes], bytes] | None,
-    ends_with_done: bool,
+    reply: Connection, request: ApiRequest, answer: Answer, driver: Driver, cached_tokens: int | None
 ) -> None:
-    """Calls `progress` with each number of new tokens. Raises UpstreamError or ErrorReply."""
-    headers, kind = for_client(reply.headers)
-    if reply.status == 200 and kind.startswith(b"text/event-stream"):
-        await _relay_events(reply, client, headers, progress, edit, ends_with_done)
+    """Raises UpstreamError or ErrorReply."""
+    kind = readable_type(reply.headers)
+    is_stream = reply.status == 200 and kind.startswith(b"text/event-stream")
+    if is_stream and (reader := request.stream_reader(cached_tokens)):
+        if answer.transcript is None and can_be_continued(request):
+            answer.transcript = Transcript()
+        await _StreamRelay(reply, reader, answer, driver).run()
         return
-    if reply.done:
-        chunk = reply.take()
-    else:
-        chunk = await reply.read_up_to(MAX_HELD_REPLY_BYTES if kind.startswith(b"application/json") else 0)
-    if client.status:
-        raise ErrorReply(reply.status, headers, chunk)
-    if reply.done:
-        if usage.was_aborted(chunk):
-            raise sse.aborted()
-        progress(usage.completion_tokens(chunk))
-        client.reply(reply.status, headers, edit(chunk) if edit else chunk)
+    is_json = kind.startswith(b"application/json")
+    body = reply.take() if reply.done else await reply.read_up_to(MAX_HELD_BYTES if is_json else 0)
+    if answer.headers_sent:
+        raise ErrorReply(reply.status, for_client(reply.headers), body)
+    if not reply.done:
+        await _relay_in_parts(reply, body, request if is_json else None, answer, driver, cached_tokens)
         return
-    client.start(reply.status, headers)
-    last = False
-    while not last:
-        client.write(chunk)
-        await client.drained()
-        chunk, last = await reply.read_up_to(0), reply.done
-    progress(usage.completion_tokens(chunk))
-    client.write(edit(chunk) if edit else chunk, True)
+    if reply.status == 200:
+        _count(request.read_reply(body), answer, driver)
+        if cached_tokens is not None:
+            body = request.with_cached_tokens(body, cached_tokens)
+    answer.reply(reply.status, for_client(reply.headers), body)
 
 
-async def _relay_events(
+async def _relay_in_parts(
     reply: Connection,
-    client: Client,
-    headers: Headers,
-    progress: Callable[[int], None],
-    edit: Callable[[bytes], bytes] | None,
-    ends_with_done: bool,
+    held: bytes,
+    request: ApiRequest | None,
+    answer: Answer,
+    driver: Driver,
+    cached_tokens: int | None,
 ) -> None:
-    def write(events: bytes) -> None:
-        assert client.transcript
-        client.tail = events = edit(events) if edit else events
-        client.transcript.add(events)
-        client.write(events)
+    """For a reply that is too large to hold; or with no `request`, one that cannot be read."""
+    answer.begun = True
+    answer.start(reply.status, for_client(reply.headers))
+    tail_bytes = TAIL_BYTES if request else 0
+    while not reply.done or reply.unread_bytes:
+        cut = max(len(held) - tail_bytes, 0)
+        answer.writer.write(held[:cut])
+        await answer.writer.drained()
+        held = held[cut:] + await reply.read_up_to(0)
+    if request:
+        usage, held = request.read_tail(held, cached_tokens)
+        _count(usage, answer, driver)
+    answer.writer.write(held, last=True)
 
-    def pass_on(events: bytes) -> bool:
-        """Most chunks go from socket to socket this way, which saves waking a task for each."""
-        if client.blocked or not events.endswith(b"\n\n") or _may_fail(events):
-            return False
-        progress(events.count(b"data:") - events.endswith(sse.DONE))
-        write(events)
-        return True
 
-    partial = opening = b""
-    while True:
-        chunk, last, failure = partial + reply.take(), reply.done, None
-        partial, torn = b"", False
-        if not chunk.endswith(b"\n\n") and not (last and (_is_done(chunk) or not ends_with_done)):
-            chunk, partial = sse.split_whole(chunk)
-            if torn := len(partial) > MAX_HELD_EVENT_BYTES:
-                chunk, partial = chunk + partial, b""
-        if _may_fail(chunk):
-            chunk, failure = sse.cut_at_failure(chunk)
-        # An event is about a token; keep-alive comments are none.
-        tokens = chunk.count(b"data:") - chunk.endswith(sse.DONE)
-        if client.first_token_at is None:
-            tokens -= sum(map(chunk.count, _PREAMBLES))
-            chunk, opening = _hold_opening(opening, chunk, last and not failure and not ends_with_done)
-            client.first_token_at = time.monotonic() if b"data:" in chunk else None
-        if chunk or (last and not (failure or ends_with_done)):
-            if client.transcript is None:
-                client.transcript = Transcript()
-                client.start(200, headers)
-            write(chunk)
-            if torn:
-                client.transcript.give_up()
-        if tokens > 0:
-            progress(tokens)
+def _count(events: list[Event], answer: Answer, driver: Driver) -> None:
+    """Raises ErrorReply."""
+    output_tokens = 0
+    for event in events:
+        if isinstance(event, Failed):
+            raise as_error(event)
+        if isinstance(event, Usage):
+            output_tokens = event.output_tokens
+    driver.counted(output_tokens, all_streamed=False)
+    answer.output_tokens = output_tokens
+
+
+def as_error(failed: Failed) -> ErrorReply:
+    if not failed.body:
+        return Aborted()
+    return ErrorReply(failed.status, JSON_HEADERS, failed.body, failed.data)
+
+
+class _StreamRelay:
+    """Chunks go from socket to socket in the connection's callback. The task wakes only to wait or to end."""
+
+    def __init__(self, reply: Connection, reader: StreamReader, answer: Answer, driver: Driver) -> None:
+        self._reply = reply
+        self._reader = reader
+        self._answer = answer
+        self._driver = driver
+        self._unsent = b""
+        self._has_output = False  # among what is unsent
+        self._usage: Usage | None = None
+
+    async def run(self) -> None:
+        answer = self._answer
+        cause = UpstreamError("the stream ended early")
+        try:
+            try:
+                while not await self._reply.pipe(self._take):
+                    await answer.writer.drained()
+            except UpstreamError as error:
+                cause = error
+            self._pass_on(self._reader.end())
+        finally:
+            if answer.begun:
+                answer.output_tokens += self._driver.output_tokens
         # A stream that ends politely but early must not pass for a whole answer.
-        if last and not failure and (not ends_with_done or _is_done(client.tail)):
-            client.write(b"", True)
+        if not answer.finished:
+            raise cause
+        answer.writer.write(b"", last=True)
+
+    def _take(self, chunk: bytes) -> bool:
+        """False if the client must catch up first."""
+        self._pass_on(self._reader.feed(chunk))
+        return not self._answer.writer.blocked
+
+    def _pass_on(self, events: list[Event]) -> None:
+        answer = self._answer
+        try:
+            for event in events:
+                if isinstance(event, Delta):
+                    answer.begun = True
+                    self._driver.streamed(1)
+                    self._has_output = True
+                    self._unsent += event.data
+                else:
+                    self._handle(event)
+        finally:
+            if answer.begun and self._unsent:
+                self._flush()
+
+    def _handle(self, event: Event) -> None:
+        answer = self._answer
+        if isinstance(event, KeepAlive) and not answer.begun:
+            self._write(event.data)
             return
-        if failure or last:
-            raise failure or UpstreamError("the stream ended early")
-        await client.drained()
-        await reply.readable(None if partial or client.first_token_at is None else pass_on)
+        if isinstance(event, Failed) and not answer.finished:
+            if event.status in RETRIED_STATUSES or is_rank_refusal(event.body):
+                raise as_error(event)
+            answer.error_status = event.status  # the request itself is at fault
+        elif answer.error_status:
+            return  # the error's data has closed the stream
+        if isinstance(event, Opened):
+            self._driver.streamed(0)
+        elif isinstance(event, Usage):
+            self._usage = event
+        elif isinstance(event, Finished | Failed):
+            answer.begun = answer.finished = True
+            if usage := self._usage:
+                self._driver.counted(usage.output_tokens, all_streamed=not usage.has_hidden_tokens)
+        self._unsent += event.data
+        if len(self._unsent) > MAX_HELD_BYTES:
+            answer.begun = True
 
+    def _flush(self) -> None:
+        answer = self._answer
+        if self._has_output:
+            self._has_output = False
+            answer.time_output()
+        if answer.transcript:
+            answer.transcript.add(self._unsent)
+        self._write(self._unsent)
+        self._unsent = b""
 
-def _hold_opening(held: bytes, chunk: bytes, last: bool) -> tuple[bytes, bytes]:
-    """What to send and what to hold. Until an answer follows its opening, another worker can start over."""
-    if not (last or b"data:" in chunk):
-        return chunk, held  # a keep-alive comment
-    held += chunk
-    answered = held.count(b"data:") > sum(map(held.count, _OPENINGS))
-    return (held, b"") if answered or last or len(held) > MAX_HELD_EVENT_BYTES else (b"", held)
-
-
-def _is_done(events: bytes) -> bool:
-    return events.rstrip().endswith((b"data: [DONE]", b"data:[DONE]"))
-
-
-def _may_fail(events: bytes) -> bool:
-    return events.find(b'"error"') >= 0 or events.find(b'"abort"') >= 0 or events.find(sse.NO_REASON) >= 0
+    def _write(self, data: bytes) -> None:
+        answer = self._answer
+        if not answer.is_stream:
+            answer.is_stream = True
+            answer.start(200, for_client(self._reply.headers))
+        answer.writer.write(data)

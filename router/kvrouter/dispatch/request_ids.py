@@ -9,6 +9,7 @@ from functools import lru_cache
 from hashlib import blake2b
 
 from kvrouter.fleet.worker import Worker
+from kvrouter.protocols.responses import ID_PREFIX
 
 _TAG_DIGITS = 8
 _SEAL_DIGITS = 16
@@ -40,7 +41,7 @@ def tag_in(response_id: str) -> str:
 
 def belongs_to(response_id: str, tenant: str) -> bool:
     """The seal needs no secret: with another tenant's in its place, an id is no longer the stored one."""
-    request_id = response_id.removeprefix("resp_")
+    request_id = response_id.removeprefix(ID_PREFIX)
     return request_id[-_SEAL_DIGITS:] == _seal(request_id[:-_SEAL_DIGITS], tenant)
 
 

@@ -1,45 +1,67 @@
-"""What a failed attempt means for its worker, and whether the request may try again. No I/O."""
+"""What failed attempts mean for their workers, and whether their request may try again. No I/O."""
 
 import logging
-from dataclasses import dataclass, field
 
-from kvrouter.dispatch.failures import (
-    BUSY_STATUSES,
-    RETRIED_STATUSES,
-    ErrorReply,
-    TransferFailed,
-    WorkerFailed,
-)
+from msgspec import Struct
+
+from kvrouter.dispatch.failures import Fault, WorkerFailed
 from kvrouter.fleet.ledger import Clock
 from kvrouter.fleet.outlier_detection import MAX_CONSECUTIVE_FAILURES, OutlierDetection
 from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Worker
-from kvrouter.http.errors import ConnectError, StaleConnection
-from kvrouter.scheduling.queue import Plan
-from kvrouter.vllm.ranks import REFUSAL
+from kvrouter.scheduling.plans import Plan, Split, Whole
 
 log = logging.getLogger("kvrouter.dispatch")
 
 MAX_RETRIES = 2
-# Error replies are retried out of a fund, to which each request adds a little.
-MAX_FUND, FUND_PER_REQUEST = 50.0, 0.1
-# An attempt that had run this long was lost with its worker. Its retry replaces load, and adds none.
+MAX_BUDGET = 50.0
+BUDGET_PER_REQUEST = 0.1
+# An attempt that had run this long was lost with its worker.
 LOST_WORK_SECONDS = 1.0
 
 
-@dataclass(slots=True)
-class Failures:
+class RetryBudget:
+    """Each request earns a part of a retry, so that retries cannot multiply an overload."""
+
+    def __init__(self) -> None:
+        self.denied = 0
+        self._balance = MAX_BUDGET
+
+    def deposit(self) -> None:
+        if self._balance < MAX_BUDGET:
+            self._balance += BUDGET_PER_REQUEST
+
+    def try_spend(self) -> bool:
+        if self._balance < 1:
+            self.denied += 1
+            return False
+        self._balance -= 1
+        return True
+
+
+class FailedAttempts(Struct):
     """Those of one request."""
 
-    count: int = 0
-    excluded: tuple[Worker, ...] = ()
-    suspects: dict[Worker, OutlierDetection] = field(default_factory=dict)
+    excluded: tuple[Worker, ...]
+    count: int = 0  # of those that a worker had in hand
+    # Each with its state at the time, which a restart replaces.
+    suspects: dict[Worker, OutlierDetection] = {}
     transfer_failed: bool = False
 
     @property
     def may_harm(self) -> bool:
-        """A worker failed with the request in hand, and was not merely busy or out of reach."""
+        """The request may be what made a worker fail."""
         return bool(self.suspects) or self.transfer_failed
+
+    def add(self, fault: Fault, worker: Worker) -> None:
+        if fault not in (Fault.NOT_STORED_HERE, Fault.UNREACHABLE):
+            self.count += 1
+        if fault in (Fault.NOT_STORED_HERE, Fault.UNREACHABLE, Fault.BUSY, Fault.BROKEN):
+            self.excluded += (worker,)
+        if fault is Fault.BROKEN:
+            self.suspects[worker] = worker.outlier
+        if fault is Fault.TRANSFER:
+            self.transfer_failed = True
 
     def forgive_busy(self) -> None:
         """By the time that a stream breaks, workers that turned it away may have room."""
@@ -47,66 +69,65 @@ class Failures:
 
 
 class Retries:
+    """What all requests' drivers share."""
+
     def __init__(self, registry: Registry, clock: Clock) -> None:
-        self.made = self.denied = 0
-        self._registry, self._clock = registry, clock
-        self._fund = MAX_FUND
+        self.budget = RetryBudget()
+        self.made = 0
+        self._registry = registry
+        self._clock = clock
 
-    def count_request(self) -> None:
-        if self._fund < MAX_FUND:
-            self._fund += FUND_PER_REQUEST
-
-    def allow(self, failures: Failures, failure: WorkerFailed, plan: Plan) -> bool:
-        """Take in a failure, and say whether another attempt may follow."""
-        worker, status, now = failure.worker, failure.status, self._clock()
-        leg = plan.answer if plan.answer and plan.answer.worker is worker else plan.prefill
-        assert leg
-        if worker.numbering and isinstance(failure.cause, ErrorReply) and REFUSAL.search(failure.cause.body):
-            failures.count += 1
-            return worker.numbering.refused(leg.flight.sent_at or now, now) and failures.count <= MAX_RETRIES
-        if status is not None and status not in RETRIED_STATUSES:
-            return False
-        if isinstance(failure.cause, ConnectError):
+    def record_failure(self, fault: Fault, failure: WorkerFailed, plan: Plan) -> None:
+        """Keep other requests from the same fault."""
+        worker = failure.worker
+        now = self._clock()
+        if fault is Fault.UNREACHABLE:
             if worker.healthy:
                 log.warning("%s is down: %s", worker.name, failure)
             self._registry.set_healthy(worker, False)
-            failures.excluded += (worker,)
-            return True  # nothing was sent
-        log.log(logging.DEBUG if status else logging.WARNING, "%s failed a request: %s", worker.name, failure)
-        source = plan.prefill.worker if plan.prefill and leg is plan.answer else None
-        if source and (status == 500 or isinstance(failure.cause, TransferFailed) or not source.healthy):
-            # Each may be sound, as when they run different versions. The retry needs no transfer.
-            source.coordinates, failures.transfer_failed = {}, True
-            if source.healthy:
-                self._registry.bar(source, worker, now)
-            failures.count += 1  # a decoder that the request has crashed answers 500 too
-            return failures.count <= MAX_RETRIES
-        if not isinstance(failure.cause, StaleConnection):
-            failures.excluded += (worker,)
+            return
+        level = logging.DEBUG if failure.status else logging.WARNING
+        log.log(level, "%s failed a request: %s", worker.name, failure)
+        if fault is Fault.WRONG_RANK and worker.numbering:
+            worker.numbering.switch(_sent_at(plan, worker) or now, now)
+        elif fault is Fault.TRANSFER and isinstance(plan, Split):
+            prefiller = plan.prefill.worker
+            prefiller.coordinates = {}
+            if prefiller.healthy:
+                self._registry.bar(prefiller, worker, now)
+        elif fault in (Fault.BUSY, Fault.BROKEN):
             self._registry.cool_down(worker, now)
-            if status not in BUSY_STATUSES:
-                failures.suspects[worker] = worker.outlier
-        failures.count += 1
-        if failures.count > MAX_RETRIES:
+
+    def try_retry(self, fault: Fault, failure: WorkerFailed, plan: Plan, attempts: FailedAttempts) -> bool:
+        """False if the request must give up. A retry that adds load is paid for from the budget."""
+        if fault is Fault.BAD_REQUEST or attempts.count > MAX_RETRIES:
             return False
-        lost = status is None or (
-            status not in BUSY_STATUSES and now - leg.flight.sent_at > LOST_WORK_SECONDS
-        )
-        if not lost and self._fund < 1:
-            self.denied += 1
-            return False
-        self._fund -= not lost
+        if fault is Fault.WRONG_RANK:
+            return bool(failure.worker.numbering and failure.worker.numbering.is_ambiguous)
+        if fault is Fault.BUSY or (fault is Fault.BROKEN and not self._lost_work(failure, plan)):
+            return self.budget.try_spend()
         return True
 
-    def served(self, plan: Plan, failures: Failures | None) -> None:
+    def _lost_work(self, failure: WorkerFailed, plan: Plan) -> bool:
+        """Its retry then replaces load, and adds none."""
+        if failure.status is None:
+            return True
+        return self._clock() - _sent_at(plan, failure.worker) > LOST_WORK_SECONDS
+
+    def record_success(self, plan: Whole | Split, attempts: FailedAttempts) -> None:
         """A request that another worker has served was not itself at fault, so only now is one blamed."""
-        assert plan.answer
-        decoder, prefiller = plan.answer.worker, plan.prefill and plan.prefill.worker
-        decoder.outlier.consecutive_failures = 0
-        if prefiller:
-            prefiller.outlier.consecutive_failures = 0
-            decoder.sources.lift(prefiller)
-        for worker, standing in failures.suspects.items() if failures else ():
-            standing.consecutive_failures += worker not in (prefiller, decoder)
-            if standing is worker.outlier and standing.consecutive_failures >= MAX_CONSECUTIVE_FAILURES:
+        serving = [plan.answer.worker]
+        if isinstance(plan, Split):
+            serving.append(plan.prefill.worker)
+            plan.answer.worker.sources.lift(plan.prefill.worker)
+        for worker in serving:
+            worker.outlier.consecutive_failures = 0
+        for worker, outlier in attempts.suspects.items():
+            if worker not in serving:
+                outlier.consecutive_failures += 1
+            if outlier is worker.outlier and outlier.consecutive_failures >= MAX_CONSECUTIVE_FAILURES:
                 self._registry.eject(worker, "it fails requests that other workers serve")
+
+
+def _sent_at(plan: Plan, worker: Worker) -> float:
+    return next(leg.flight.sent_at for leg in (plan.answer, plan.prefill) if leg and leg.worker is worker)

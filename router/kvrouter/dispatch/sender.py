@@ -15,7 +15,7 @@ class Sender:
     def __init__(self, pools: Mapping[Worker, Pool]) -> None:
         self.pools = pools
 
-    async def once(
+    async def send_once(
         self, worker: Worker, target: bytes, headers: bytes, data: bytes, fresh: bool = False
     ) -> Connection:
         """If this raises, nothing was sent."""
@@ -23,7 +23,7 @@ class Sender:
         connection.send(b"POST", target, headers + worker.rank_header, data)
         return connection
 
-    async def exchange(
+    async def call(
         self,
         worker: Worker,
         method: bytes,
@@ -33,18 +33,19 @@ class Sender:
         abandoned: Callable[[Connection], None] | None = None,
     ) -> Connection:
         """Returns once the reply's body has begun. A stale connection is retried once, on a fresh one."""
-        fresh = False
+        sent_before = False
         while True:
             try:
-                connection = await self.pools[worker].acquire(fresh=fresh)
+                connection = await self.pools[worker].acquire(fresh=sent_before)
             except ConnectError as error:
-                # If it was sent before, it may be what killed the worker, and must not try every other.
-                raise UpstreamError(str(error)) if fresh else error from None
+                if sent_before:  # it may be what killed the worker, and must not try every other
+                    raise UpstreamError(str(error)) from None
+                raise
             connection.send(method, target, headers + worker.rank_header, data)
             try:
                 await connection.readable()
             except StaleConnection:
-                fresh = True
+                sent_before = True
             except BaseException:
                 if abandoned:
                     abandoned(connection)
@@ -54,5 +55,15 @@ class Sender:
                 return connection
 
 
-async def error_reply(reply: Connection) -> ErrorReply:
-    return ErrorReply(reply.status, for_client(reply.headers)[0], await reply.read_all(MAX_REPLY_BYTES))
+async def read_error(reply: Connection, kind: type[ErrorReply] = ErrorReply) -> ErrorReply:
+    return kind(reply.status, for_client(reply.headers), await reply.read_all(MAX_REPLY_BYTES))
+
+
+async def read_prefill(reply: Connection) -> bytes:
+    """Raises ErrorReply or UpstreamError."""
+    try:
+        if reply.status != 200:
+            raise await read_error(reply)
+        return await reply.read_all(MAX_REPLY_BYTES)
+    finally:
+        reply.release()

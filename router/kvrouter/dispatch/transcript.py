@@ -9,32 +9,36 @@ MAX_BYTES = 32 << 20
 
 
 class Transcript:
-    __slots__ = ("_packed", "_packed_bytes", "_packed_size", "_recent", "_recent_bytes")
+    __slots__ = ("_packed", "_packed_bytes", "_recent", "_recent_bytes", "_unpacked_bytes")
 
     def __init__(self) -> None:
         self._recent: list[bytes] = []  # thousands of buffers that grow would fragment the heap
-        self._packed: list[bytes] | None = []
-        self._packed_size = self._packed_bytes = self._recent_bytes = 0
+        self._recent_bytes = 0
+        self._packed: list[bytes] | None = []  # None once it is too long
+        self._packed_bytes = 0
+        self._unpacked_bytes = 0
 
     def add(self, events: bytes) -> None:
         self._recent.append(events)
         self._recent_bytes += len(events)
         if self._recent_bytes > PACK_BYTES:
-            if self._packed is not None:
-                # A small window is enough for events, and takes far less to set up.
-                packer = zlib.compressobj(1, wbits=10, memLevel=3)
-                self._packed.append(packer.compress(b"".join(self._recent)) + packer.flush())
-                self._packed_size += len(self._packed[-1])
-                self._packed_bytes += self._recent_bytes
-                if self._packed_size > MAX_PACKED_BYTES or self._packed_bytes > MAX_BYTES:
-                    self.give_up()
-            self._recent, self._recent_bytes = [], 0
-
-    def give_up(self) -> None:
-        self._packed = None
+            self._pack()
 
     def read(self) -> bytes | None:
         """None if it could not all be kept."""
-        return (
-            None if self._packed is None else b"".join([*map(zlib.decompress, self._packed), *self._recent])
-        )
+        if self._packed is None:
+            return None
+        return b"".join([zlib.decompress(part) for part in self._packed] + self._recent)
+
+    def _pack(self) -> None:
+        if self._packed is not None:
+            # A small window is enough for events, and takes far less to set up.
+            packer = zlib.compressobj(1, wbits=10, memLevel=3)
+            part = packer.compress(b"".join(self._recent)) + packer.flush()
+            self._packed.append(part)
+            self._packed_bytes += len(part)
+            self._unpacked_bytes += self._recent_bytes
+            if self._packed_bytes > MAX_PACKED_BYTES or self._unpacked_bytes > MAX_BYTES:
+                self._packed = None
+        self._recent = []
+        self._recent_bytes = 0

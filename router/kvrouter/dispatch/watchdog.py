@@ -40,7 +40,7 @@ class Watchdog:
 
     def _stalled(self, worker: Worker, pool: Pool, now: float) -> bool:
         report = worker.report
-        progress = report.processed, report.kv_usage, worker.outlier.relayed_tokens
+        progress = report.processed, report.kv_usage, worker.outlier.outputs
         before, since = self._last_moved.get(worker, (None, now))
         # Without its counters, only an answer that is streamed can be seen to stand still.
         visible = report.processed is not None or any(flight.streamed for flight in worker.ledger.flights)

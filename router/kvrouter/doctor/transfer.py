@@ -6,18 +6,18 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-import msgspec
-
 from kvrouter.config.addresses import is_loopback
-from kvrouter.dispatch.call import Call
-from kvrouter.dispatch.client import Client
-from kvrouter.dispatch.failures import NoWorker, WorkerFailed
+from kvrouter.dispatch.answer import Answer
+from kvrouter.dispatch.context import RequestContext
 from kvrouter.doctor.finding import Finding
 from kvrouter.doctor.worker import REQUEST_SECONDS, fresh_tokens
 from kvrouter.fleet.entry import Role
 from kvrouter.fleet.worker import Worker
-from kvrouter.prompt.encoder import COMPLETIONS
+from kvrouter.http.errors import HttpError
+from kvrouter.http.exchange import ReplyWriter
+from kvrouter.http.headers import JSON_HEADERS
 from kvrouter.protocols.body import Body
+from kvrouter.protocols.completions import COMPLETIONS, CompletionRequest
 from kvrouter.router import Router
 from kvrouter.vllm.connectors import Connector, Transfer
 
@@ -66,30 +66,20 @@ async def _check(
     router: Router, connector: Watched, prefiller: Worker, decoder: Worker, versions: Mapping[str, str]
 ) -> Finding:
     state, subject = prefiller.cache.state, f"{prefiller.name} -> {decoder.name}"
-    data = msgspec.json.encode(
-        {"model": state.model, "prompt": fresh_tokens(2 * state.block_size + 1), "max_tokens": 1}
-    )
-    queued, client = await router.calls.dry_run(COMPLETIONS, data), Client()
-    queued.arrival, connector.returned = time.monotonic(), None
+    request = CompletionRequest.for_one_token(state.model, fresh_tokens(2 * state.block_size + 1))
+    queued = await router.requests.dry_run(COMPLETIONS, request.body.data)
+    queued.arrival = time.monotonic()
+    connector.returned = None
+    answer = Answer(ReplyWriter())
     queued.excluded = tuple(
         worker for worker in router.registry.workers if worker not in (prefiller, decoder)
     )
     for worker, role in ((prefiller, Role.PREFILL), (decoder, Role.DECODE)):
         worker.role = role
-    with suppress(WorkerFailed, NoWorker, TimeoutError):
+    context = RequestContext(request, queued, COMPLETIONS.encode(), router.keys.forwarded(JSON_HEADERS, None))
+    with suppress(HttpError, TimeoutError):
         async with asyncio.timeout(REQUEST_SECONDS):
-            await router.dispatcher.serve(
-                Call(
-                    queued,
-                    b"POST",
-                    COMPLETIONS.encode(),
-                    router.keys.forwarded([(b"content-type", b"application/json")], None),
-                    data,
-                    Body(data),
-                    True,
-                ),
-                client,
-            )
+            await router.dispatcher.serve(context, answer)
     for worker in (prefiller, decoder):
         worker.role = worker.entry.role
     host = Body(connector.returned or b"{}").get("remote_host")
@@ -99,7 +89,7 @@ async def _check(
     if connector.pins and connector.returned is None:
         remedy = "Start it with --kv-transfer-config, and name that connector with --kv-connector."
         return Finding("FAIL", subject, "the prefiller offers no KV", remedy)
-    if client.status == 200 and client.served_by == (decoder.name, prefiller.name):
+    if answer.status == 200 and (answer.worker, answer.prefiller) == (decoder.name, prefiller.name):
         return Finding("ok", subject, f"a split request took {time.monotonic() - queued.arrival:.2f} s")
     if len(both := {versions[worker.entry.url] for worker in (prefiller, decoder)}) > 1:
         return Finding(

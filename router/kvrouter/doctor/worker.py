@@ -15,8 +15,9 @@ from kvrouter.doctor.finding import Finding
 from kvrouter.fleet.monitor import Monitor
 from kvrouter.fleet.rank import Rank
 from kvrouter.fleet.registry import base_entry
-from kvrouter.prompt.encoder import CHAT, COMPLETIONS
 from kvrouter.prompt.reader import PromptReader
+from kvrouter.protocols.chat import CHAT
+from kvrouter.protocols.completions import COMPLETIONS
 from kvrouter.router import Router
 
 REQUEST_SECONDS, EVENT_SECONDS = 120, 3
@@ -73,7 +74,7 @@ class WorkerChecks:
 
     async def _check_tokens(self) -> Finding:
         request = {"model": self._model["id"], "messages": _CONVERSATION}
-        ours = (await self._router.calls.dry_run(CHAT, msgspec.json.encode(request))).prompt
+        ours = (await self._router.requests.dry_run(CHAT, msgspec.json.encode(request))).prompt
         if not ours.exact:
             why = self._prompts.status().get(self._model["id"], "text")
             return Finding(

@@ -31,6 +31,8 @@ MAX_TIMINGS_PER_SECOND = 30
 SPEED_MEMORY_SECONDS = 120.0
 # Of the latest timing, in the error that all workers share.
 BIAS_WEIGHT = 0.25
+# Of the latest stream, in the tokens of a step.
+STREAM_WEIGHT = 0.25
 
 
 class ModelLatency:
@@ -75,6 +77,7 @@ class Latency:
     def __init__(self, model: ModelLatency) -> None:
         self.model = model
         self.slowness = 1.0
+        self.tokens_per_step = 1.0  # more under speculative decoding
         self._evidence = 0.0  # for its logarithm
         self._faded_at: float | None = None
 
@@ -101,6 +104,10 @@ class Latency:
         if self.model.wants_timing(now):
             self._evidence += 0.05 * self.model.observe(work, seconds / self.slowness)
             self.fade(now)
+
+    def observe_stream(self, tokens: int, deltas: int) -> None:
+        """A stream has one delta for each step."""
+        self.tokens_per_step += STREAM_WEIGHT * (tokens / deltas - self.tokens_per_step)
 
     def observe_transfer(self, tokens: float, reach: Reach, seconds: float, now: float) -> None:
         if self.model.wants_timing(now):

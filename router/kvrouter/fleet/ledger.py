@@ -46,6 +46,7 @@ class Flight(Struct, eq=False, weakref=True):
     sent_at: float = 0.0
     first_token_at: float | None = None
     generated_tokens: int = 0
+    deltas: int = 0  # the events of its stream that had output
     credited: Sequence[int] = ()
     alone: bool = False  # no other prefill was queued ahead of it
     # The time and the ledger's totals when the span now being timed began.
@@ -120,13 +121,12 @@ class Ledger:
     def was_sent(self, flight: Flight) -> bool:
         return flight not in self._reserved
 
-    def progress(self, flight: Flight, tokens: int) -> None:
-        """A blind flight's whole count replaces the estimate."""
+    def set_tokens(self, flight: Flight, tokens: int) -> None:
+        """Its answer has so many by now. That replaces any estimate."""
         if not flight.streamed:
-            tokens -= flight.generated_tokens
             self._unseen.pop(flight, None)
-        flight.generated_tokens += tokens
-        self.context_tokens += tokens
+        self.context_tokens += tokens - flight.generated_tokens
+        flight.generated_tokens = tokens
         if flight.first_token_at is None and not flight.blind:
             self._first_token(flight)
 

@@ -25,9 +25,11 @@ from kvrouter.http.errors import OutOfSockets, UpstreamError
 from kvrouter.http.upstream import IDLE_SECONDS, Pool
 from kvrouter.index.feed import Feed
 from kvrouter.index.redis_link import RedisLink
+from kvrouter.protocols.completions import COMPLETIONS, CompletionRequest
+from kvrouter.protocols.replies import ABORTED
 from kvrouter.turns import Turns
 from kvrouter.vllm.kv_events import EventSource
-from kvrouter.vllm.ranks import REFUSAL, Numbering
+from kvrouter.vllm.ranks import Numbering, is_rank_refusal
 from kvrouter.vllm.reports import SCRAPE_SECONDS, Report, event_source, read_event_sources
 
 log = logging.getLogger("kvrouter.fleet")
@@ -225,21 +227,20 @@ class Monitor:
 
     async def _generates(self, worker: Worker) -> bool:
         """A worker that serves no completions refuses this at once, which also shows that it answers."""
-        probe = {"model": base_entry(worker.models)["id"], "prompt": [0], "max_tokens": 1}
+        probe = CompletionRequest.for_one_token(base_entry(worker.models)["id"], [0])
         now = time.monotonic()
         answer = bytearray()
         try:
-            await self._pages.post(
-                "/v1/completions", worker.rank_header, msgspec.json.encode(probe), answer.extend
-            )
+            await self._pages.post(COMPLETIONS, worker.rank_header, probe.body.data, answer.extend)
         except ErrorStatus as error:
             if error.status >= 500:
                 return False
         except (*_UNANSWERED, TooLarge):
             return False
-        numbering = worker.numbering
-        misnamed = numbering and REFUSAL.search(answer) and numbering.refused(now, now)
-        return not (misnamed or b'"abort"' in answer)
+        if worker.numbering and is_rank_refusal(bytes(answer)):
+            worker.numbering.switch(now, now)
+            return not worker.numbering.is_ambiguous
+        return ABORTED not in probe.read_reply(bytes(answer))
 
     async def _list_models(self) -> None:
         path = "/v1/models"

@@ -14,7 +14,7 @@ class OutlierDetection:
     def __init__(self) -> None:
         self.ejected: str | None = None  # the cause, until it has generated a token again
         self.consecutive_failures = 0
-        self.relayed_tokens = 0
+        self.outputs = 0  # a count that moves while its answers do
         self._window = math.inf
         self._cools_until = -math.inf
 

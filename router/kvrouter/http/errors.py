@@ -1,17 +1,53 @@
-"""How an exchange with a server fails. No I/O."""
+"""How an exchange fails, with a client or with a server. No I/O."""
+
+import math
+import random
+
+from kvrouter.http.headers import Headers
+
+# Clients take Retry-After as it is, so those that were refused together would all return together.
+MIN_JITTER_SECONDS = 3.0
+MAX_JITTER_SECONDS = 30.0
+
+
+class HttpError(Exception):
+    """A reply of our own. Its body has the shape of whichever API was called."""
+
+    def __init__(
+        self, status: int, message: str, param: str | None = None, headers: Headers | None = None
+    ) -> None:
+        self.status = status
+        self.message = message
+        self.param = param  # the field that is at fault
+        self.headers = headers or []
+
+    @classmethod
+    def unauthorized(cls, message: str) -> "HttpError":
+        return cls(401, message, headers=[(b"www-authenticate", b"Bearer")])
+
+    @classmethod
+    def busy(cls, message: str, expected_wait: float = 1.0) -> "HttpError":
+        jitter = min(max(expected_wait, MIN_JITTER_SECONDS), MAX_JITTER_SECONDS)
+        return cls.retry_after(message, expected_wait + random.uniform(0, jitter))
+
+    @classmethod
+    def retry_after(cls, message: str, seconds: float) -> "HttpError":
+        whole_seconds = (b"retry-after", b"%d" % math.ceil(seconds))
+        milliseconds = (b"retry-after-ms", b"%d" % math.ceil(1000 * seconds))  # many clients prefer it
+        return cls(429, message, headers=[whole_seconds, milliseconds])
 
 
 class UpstreamError(Exception):
-    """The worker gave no whole reply."""
+    """The server gave no whole reply."""
 
 
 class ConnectError(UpstreamError):
     """Nothing was sent."""
 
 
-class OutOfSockets(Exception):
-    """The router's own shortage, for which no worker is to blame."""
-
-
 class StaleConnection(UpstreamError):
-    """A reused connection closed without a byte of reply, as when the worker had just given up on it."""
+    """A reused connection closed without a byte of reply, as when the server had just given up on it."""
+
+
+class OutOfSockets(Exception):
+    """Our own shortage, for which no server is to blame."""

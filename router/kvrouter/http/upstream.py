@@ -17,11 +17,11 @@ from kvrouter.http.headers import Headers
 from kvrouter.turns import fair_timeout
 
 CONNECT_SECONDS = 5.0
-# vLLM closes an idle connection after 5 s.
+# Servers on uvicorn close an idle connection after 5 s.
 IDLE_SECONDS = 3.0
 SWEEP_SECONDS = 0.5
 MAX_IDLE_CONNECTIONS = 1024
-# With this much unread, the worker is made to wait for the client.
+# With this much unread, the server is made to wait for the client.
 HIGH_WATER_BYTES = 1 << 16
 MAX_HEADERS = 256
 MAX_HEAD_BYTES = 256 << 10
@@ -44,14 +44,21 @@ class Connection(asyncio.Protocol):
         self._unread = 0
         self._head_bytes = 0
         self._fault = "the connection was closed"
-        self._answered = self._body_begun = self._reusable = self._expecting = False
+        self._expecting = False  # a reply
+        self._answered = False  # by any byte
+        self._body_begun = False
+        self._reusable = False
         self._waiter: asyncio.Future[None] | None = None
         self._sink: Callable[[bytes], bool] | None = None
         self._silent_since: float | None = None
 
     def send(self, method: bytes, target: bytes, headers: bytes, body: bytes) -> None:
-        self.status, self.headers = 0, []
-        self.done = self._answered = self._body_begun = self._reusable = False
+        self.status = 0
+        self.headers = []
+        self.done = False
+        self._answered = False
+        self._body_begun = False
+        self._reusable = False
         self._expecting = True
         self._head_bytes = 0
         pool = self._pool
@@ -75,19 +82,38 @@ class Connection(asyncio.Protocol):
         self._unread = 0
         return data
 
-    async def readable(self, sink: Callable[[bytes], bool] | None = None) -> None:
-        """Wait for the reply's end, or for body bytes that `sink` does not take."""
+    async def readable(self) -> None:
+        """Wait for body bytes, or for the reply's end."""
         while not (self._chunks or self.done):
-            if self.closed:
-                if self.idle_since is not None and not self._answered:
-                    self._pool.close()  # the other idle connections are likely to be no better
-                    raise StaleConnection("the connection was closed")
-                raise UpstreamError(self._fault)
-            self._waiter, self._sink = self._loop.create_future(), sink
-            try:
-                await self._waiter
-            finally:
-                self._sink = None
+            self._check_open()
+            self._waiter = self._loop.create_future()
+            await self._waiter
+
+    async def pipe(self, sink: Callable[[bytes], bool]) -> bool:
+        """Give the body to `sink` as it arrives, with no task to wake. Raises what that raises.
+
+        True at the reply's end. False for a pause, which `sink` asks for by returning False.
+        """
+        if self._chunks and not sink(self.take()):
+            return False
+        if self.done:
+            return True
+        self._check_open()
+        self._waiter = self._loop.create_future()
+        self._sink = sink
+        try:
+            await self._waiter
+        finally:
+            self._sink = None
+        return False
+
+    def _check_open(self) -> None:
+        if not self.closed:
+            return
+        if self.idle_since is not None and not self._answered:
+            self._pool.close()  # the other idle connections are likely to be no better
+            raise StaleConnection("the connection was closed")
+        raise UpstreamError(self._fault)
 
     async def read_up_to(self, limit: int) -> bytes:
         """Returns at the reply's end, or once it has more than `limit` bytes."""
@@ -99,12 +125,13 @@ class Connection(asyncio.Protocol):
                 return bytes(body)
 
     async def read_all(self, limit: int) -> bytes:
-        if len(body := self.take() if self.done else await self.read_up_to(limit)) > limit:
+        body = self.take() if self.done else await self.read_up_to(limit)
+        if len(body) > limit:
             raise UpstreamError(f"the reply is over {limit} bytes")
         return body
 
     def release(self) -> None:
-        """Back to the pool; or closed, which makes the worker abort an unfinished request."""
+        """Back to the pool; or closed, which makes the server abort an unfinished request."""
         if self._reusable and not (self.closed or self._chunks or self._transport.get_write_buffer_size()):
             self._pool.keep(self)
         else:
@@ -126,7 +153,7 @@ class Connection(asyncio.Protocol):
 
     @property
     def awaited(self) -> bool:
-        """The router waits for the worker here, rather than for a slow client."""
+        """The router waits for the server here, rather than for a slow client."""
         return self._waiter is not None and not self._waiter.done()
 
     def silent_seconds(self, now: float) -> float:
@@ -139,7 +166,8 @@ class Connection(asyncio.Protocol):
         self._transport = transport
 
     def data_received(self, data: bytes) -> None:
-        self._silent_since, chunks = None, self._chunks
+        self._silent_since = None
+        chunks = self._chunks
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
@@ -149,8 +177,8 @@ class Connection(asyncio.Protocol):
             if self._head_bytes > MAX_HEAD_BYTES:
                 self._fault = f"the reply's headers are over {MAX_HEAD_BYTES >> 10} KiB"
                 self.close()
-        if (sink := self._sink) and not (self.done or self.closed) and sink(b"".join(chunks)):
-            chunks.clear()
+        if self._sink and chunks:
+            self._pour(self._sink)
             return
         self._answered = True
         if chunks:
@@ -160,6 +188,17 @@ class Connection(asyncio.Protocol):
                 self._transport.pause_reading()
         if chunks or self.done or self.closed:
             self._wake()
+
+    def _pour(self, sink: Callable[[bytes], bool]) -> None:
+        data = b"".join(self._chunks)
+        self._chunks.clear()
+        try:
+            if sink(data) and not (self.done or self.closed):
+                return
+        except Exception as error:
+            if self._waiter and not self._waiter.done():
+                self._waiter.set_exception(error)
+        self._wake()
 
     def eof_received(self) -> None:
         framed = any(name in (b"content-length", b"transfer-encoding") for name, _ in self.headers)
@@ -194,22 +233,24 @@ class Connection(asyncio.Protocol):
         if self.status < 200:
             self.headers = []
         else:
-            self.done, self._expecting = True, False
+            self.done = True
+            self._expecting = False
             self._reusable = self._parser.should_keep_alive()
 
 
 class Pool:
-    """The connections to one worker."""
+    """The connections to one server."""
 
     def __init__(self, url: str, tls: ssl.SSLContext) -> None:
         parts = urlsplit(url)
-        self.host, self.base = parts.netloc.encode(), parts.path.encode()
+        self.host = parts.netloc.encode()
+        self.base = parts.path.encode()
         self._tls = tls if parts.scheme == "https" else None
         self._server = Host(parts.hostname or "")
         self._port = parts.port or (443 if self._tls else 80)
         self.connections: set[Connection] = set()
-        # To decoders that were handed its KV, and whether each has yet to read it.
-        self.readers: dict[Connection, Callable[[], bool]] = {}
+        # Exchanges with other servers that need this one, and whether each still does.
+        self.dependents: dict[Connection, Callable[[], bool]] = {}
         self._idle: deque[Connection] = deque()
         self._sweep_timer: asyncio.TimerHandle | None = None
 
@@ -249,8 +290,8 @@ class Pool:
             self._sweep_timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._sweep)
 
     def fail_unanswered(self) -> None:
-        """The worker is dead but its sockets are open: what has no first byte yet can still go elsewhere."""
-        for connection in self.connections | {each for each, waits in self.readers.items() if waits()}:
+        """The server is dead but its sockets are open: what has no first byte yet can still go elsewhere."""
+        for connection in self.connections | {each for each, waits in self.dependents.items() if waits()}:
             connection.fail(if_unanswered=True)
 
     def _sweep(self) -> None:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from kvrouter.prompt.files import ModelFiles, TokenizerSource
-from kvrouter.prompt.request import Chat, Inexact
 from kvrouter.protocols.media import digest, media_kind
-from kvrouter.vllm.messages import Json, reshape_messages, reshape_tool
+from kvrouter.protocols.prompts import Chat, Inexact, Json
+from kvrouter.vllm.messages import reshape_messages, reshape_tool
 
 if TYPE_CHECKING:
     from kvrouter.prompt.template import Template

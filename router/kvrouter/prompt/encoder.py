@@ -1,4 +1,4 @@
-"""A request body to the token ids that vLLM will compute for it, or failing that, to text."""
+"""A request to the token ids that vLLM will compute for it, or failing that, to text."""
 
 import logging
 from itertools import takewhile
@@ -7,35 +7,18 @@ from typing import Any
 
 from kvrouter.blocks import TOKEN_BYTES, Prompt, pack
 from kvrouter.prompt.chat import ChatFormat
-from kvrouter.prompt.conversions import from_messages, from_responses
 from kvrouter.prompt.files import ModelFiles, TokenizerSource
 from kvrouter.prompt.history import MIN_CHARS, History
-from kvrouter.prompt.request import (
-    Chat,
-    Completion,
-    Generate,
-    Inexact,
-    parse_chat,
-    parse_completion,
-    parse_generate,
-)
-from kvrouter.prompt.text import MAX_TEXT, as_text, too_large
 from kvrouter.prompt.tokenizer import Tokenizer
-from kvrouter.protocols.body import Body
 from kvrouter.protocols.media import digest, stand_in
+from kvrouter.protocols.prompts import Chat, Completion, Generate, Inexact, Text
+from kvrouter.protocols.request import ApiRequest
+from kvrouter.protocols.text import MAX_DECODED_BYTES, MAX_TEXT
 
 log = logging.getLogger("kvrouter.prompt")
 
-CHAT = "/v1/chat/completions"
-COMPLETIONS = "/v1/completions"
-MESSAGES = "/v1/messages"
-RESPONSES = "/v1/responses"
-GENERATE = "/inference/v1/generate"
-RUNS_NO_MODEL = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
-
 MAX_BATCH = 4096
 MAX_REASONS = 32
-MAX_SALT_BYTES = 4096
 
 
 class Encoder:
@@ -48,43 +31,40 @@ class Encoder:
         self._chat_format = chat
         self.status = status
         self.hub_problem = ""  # why its files are the cache's, which the hub has not confirmed
+        self.answer_limit: int | None = None  # by the model's generation config
         self._reasons: set[str] = set()
         mark = tokenizer.mark_in(chat.sample()) if tokenizer and chat else None
         self._history = History(tokenizer, mark) if tokenizer and mark else None
 
-    def encode(self, path: str, body: Body) -> Prompt:
+    def encode(self, request: ApiRequest) -> Prompt:
         """Never raises. Validation is the engine's job, so a malformed request is matched as text."""
-        if path in RUNS_NO_MODEL:
+        if not request.runs_model:
             return Prompt()
-        salt = _salt(body)
+        salt = request.salt
         try:
-            prompt = self._exact(path, body, salt)
+            prompt = self._exact(request, salt)
         except Exception as error:
             # Only the error's type is logged: templates and decoders quote the prompt in their messages.
             why = str(error) if isinstance(error, Inexact) else f"encoding raised {type(error).__name__}"
             self._stepped_down(why)
             prompt = None
-        prompt = prompt or as_text(path, body)
-        prompt.salt, prompt.converted = salt, path in (MESSAGES, RESPONSES)
+        prompt = prompt or _from_text(request.text())
+        prompt.salt = salt
+        prompt.converted = request.converted
         return prompt
 
-    def _exact(self, path: str, body: Body, salt: str) -> Prompt | None:
+    def _exact(self, request: ApiRequest, salt: str) -> Prompt | None:
         """None where the lack of a tokenizer or a template has already been reported."""
-        if too_large(body):
+        if request.size > MAX_DECODED_BYTES:
             raise Inexact("its body is too large to decode")
-        if path == CHAT:
-            return self._chat(self._chat_format, parse_chat(body), salt) if self._chat_format else None
-        if path in (MESSAGES, RESPONSES) and self._chat_format:
-            return self._chat(
-                self._chat_format, (from_messages if path == MESSAGES else from_responses)(body), salt
-            )
-        if path == COMPLETIONS:
-            return self._completion(parse_completion(body))
-        if path == GENERATE:
-            return _generate(parse_generate(body))
-        if self.tokenizer:
-            raise Inexact("its route is not tokenized")
-        return None
+        if request.needs_tokenizer and not self.tokenizer:
+            return None
+        source = request.prompt()
+        if isinstance(source, Chat):
+            return self._chat(self._chat_format, source, salt) if self._chat_format else None
+        if isinstance(source, Completion):
+            return self._completion(source)
+        return _generate(source) if source else None
 
     def _completion(self, request: Completion) -> Prompt | None:
         if request.prompt_embeds:
@@ -147,11 +127,10 @@ class Encoder:
             log.warning("A request is matched as text: %s. Others like it will not be logged.", why)
 
 
-def _salt(body: Body) -> str:
-    if (raw := body.fields.get("cache_salt")) is None:
-        return ""
-    salt = body.get("cache_salt") if len(raw) <= MAX_SALT_BYTES else digest(raw)
-    return salt if isinstance(salt, str) else ""
+def _from_text(text: Text) -> Prompt:
+    """Four bytes make a stand-in token."""
+    whole = len(text.first) - len(text.first) % TOKEN_BYTES
+    return Prompt(text.first[:whole], batched_tokens=text.batched_bytes // TOKEN_BYTES)
 
 
 def _generate(request: Generate) -> Prompt:
@@ -182,4 +161,5 @@ def load_encoder(source: TokenizerSource) -> Encoder:
         log.warning("Chat for %s is matched as text: %s.", source.location, why)
         encoder = Encoder(tokenizer, status=f"text: chat only, as {why}")
     encoder.hub_problem = files.hub_problem
+    encoder.answer_limit = files.answer_limit()
     return encoder

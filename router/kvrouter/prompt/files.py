@@ -52,6 +52,10 @@ class ModelFiles:
         default = named.get("default")
         return self._json("chat_template.json").get("chat_template", default), named.get("tool_use", default)
 
+    def answer_limit(self) -> int | None:
+        limit = self._json("generation_config.json").get("max_new_tokens")
+        return limit if type(limit) is int else None
+
     def own_chat_format(self) -> bool:
         return any(name.startswith(_OWN_FORMATS) for name in self.model_config.get("architectures") or ())
 

@@ -20,6 +20,7 @@ _BESIDE_IT = [
     "chat_template.json",
     "additional_chat_templates/*.jinja",
     "config.json",
+    "generation_config.json",
     "params.json",
 ]
 

@@ -9,11 +9,10 @@ from time import monotonic
 
 from kvrouter.blocks import Prompt
 from kvrouter.errors import InputError
-from kvrouter.prompt.encoder import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Encoder, load_encoder
+from kvrouter.prompt.encoder import Encoder, load_encoder
 from kvrouter.prompt.files import TokenizerSource
 from kvrouter.prompt.pool import Pool
-from kvrouter.prompt.tokenizer import Tokenizer
-from kvrouter.protocols.body import Body
+from kvrouter.protocols.request import ApiRequest
 
 __all__ = ["PromptReader", "TokenizerSource"]
 
@@ -137,35 +136,35 @@ class PromptReader:
     def status(self) -> dict[str, str]:
         return {model: loader.status() for model, loader in self._loaders.items()}
 
-    def tokenizer(self, model: str) -> Tokenizer | None:
+    def encoder(self, model: str) -> Encoder | None:
         loader = self._loaders.get(model)
-        return loader.encoder.tokenizer if loader and loader.encoder else None
+        return loader.encoder if loader else None
 
     def doubt(self, model: str) -> None:
         """Its workers compute other tokens than these. They still serve to tell prompts apart."""
         if loader := self._loaders.get(model):
             loader.doubted_until = monotonic() + DOUBT_SECONDS
 
-    async def read(self, path: str, body: Body, model: str, adapter: str, block_size: int = 0) -> Prompt:
+    async def read(self, request: ApiRequest, model: str, adapter: str, block_size: int = 0) -> Prompt:
         """Never raises, whatever the body holds. A long prompt is hashed off the loop too."""
         encoder = self._without_tokenizer
         if loader := self._loaders.get(model):
-            encoder = loader.encoder or await loader.first_load(_has_text(path, body)) or encoder
+            encoder = loader.encoder or await loader.first_load(request.needs_tokenizer) or encoder
         compiled = encoder.tokenizer and encoder.tokenizer.compiled
         try:
-            if len(body.data) <= (COMPILED_INLINE_BYTES if compiled else INLINE_BYTES):
-                prompt = encoder.encode(path, body)
+            if request.size <= (COMPILED_INLINE_BYTES if compiled else INLINE_BYTES):
+                prompt = encoder.encode(request)
             else:
                 job = self._pool.submit(
-                    lambda: _with_keys(encoder.encode(path, body), model, adapter, block_size)
+                    lambda: _with_keys(encoder.encode(request), model, adapter, block_size)
                 )
                 async with asyncio.timeout(DEADLINE_SECONDS):
                     prompt = await asyncio.wrap_future(job)
         except Exception as error:
             self._report(error)
-            prompt = self._without_tokenizer.encode(path, body)
+            prompt = self._without_tokenizer.encode(request)
         prompt.adapter = adapter
-        if loader and loader.doubted_until and loader.doubted and _has_text(path, body):
+        if loader and loader.doubted_until and loader.doubted and request.needs_tokenizer:
             prompt.exact = 0
         return prompt
 
@@ -188,10 +187,3 @@ def _with_keys(prompt: Prompt, model: str, adapter: str, block_size: int) -> Pro
     if block_size:
         prompt.keys(model, block_size)
     return prompt
-
-
-def _has_text(path: str, body: Body) -> bool:
-    """Whether a tokenizer would be of use. Token ids need none."""
-    if path == COMPLETIONS:
-        return b'"' in bytes(memoryview(body.fields.get("prompt", b""))[:64])
-    return path in (CHAT, MESSAGES, RESPONSES)

@@ -17,7 +17,8 @@ from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Worker
 from kvrouter.index.identity import same_fleet
 from kvrouter.scheduling.contract import SLO, Claim
-from kvrouter.scheduling.queue import QueuedRequest, Scheduler
+from kvrouter.scheduling.queue import Scheduler
+from kvrouter.scheduling.request import QueuedRequest
 
 # A leg's start, first token and end are reported at once; the growth of answers and queues, this often.
 PROGRESS_SECONDS = 0.05
@@ -231,7 +232,7 @@ class Peers:
             if report.sent and not ledger.was_sent(flight):
                 ledger.sent(flight)
             if report.first_token_age is not None:
-                ledger.progress(flight, report.generated_tokens - flight.generated_tokens)
+                ledger.set_tokens(flight, report.generated_tokens)
                 flight.first_token_at = now - report.first_token_age
 
     def _open(self, worker: Worker, report: FlightReport) -> Flight:

@@ -5,7 +5,7 @@ import math
 from msgspec import Struct
 
 from kvrouter.fleet.worker import Worker
-from kvrouter.scheduling.queue import QueuedRequest
+from kvrouter.scheduling.request import QueuedRequest
 
 MAX_CANDIDATES = 16
 

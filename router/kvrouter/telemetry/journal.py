@@ -6,9 +6,9 @@ from collections import deque
 
 from msgspec import Struct
 
-from kvrouter.dispatch.client import Client
+from kvrouter.dispatch.answer import Answer
 from kvrouter.scheduling.contract import SLO, Decision, Refuse, Send
-from kvrouter.scheduling.queue import QueuedRequest
+from kvrouter.scheduling.request import QueuedRequest
 from kvrouter.telemetry.explanation import Candidate, candidates
 
 log = logging.getLogger("kvrouter.requests")
@@ -52,26 +52,23 @@ class Journal:
                 queued, worker, decision.prefiller if isinstance(decision, Send) else None
             )
 
-    def add(
-        self, name: str, path: str, tenant: str, status: int, queued: QueuedRequest, client: Client
-    ) -> Record:
-        arrival, first, decided = queued.arrival, client.first_token_at, queued.decided_at
-        duration = time.monotonic() - arrival
-        offered = queued.journaled and (status in (200, 429) or status >= 500)
+    def add(self, name: str, path: str, tenant: str, queued: QueuedRequest, answer: Answer) -> Record:
+        duration = time.monotonic() - queued.arrival
         record = Record(
             name,
             time.time(),
             path,
             queued.model,
             tenant,
-            status,
-            *client.served_by,
+            answer.status,
+            answer.worker,
+            answer.prefiller,
             queued.prompt_tokens,
-            client.pace.tokens if client.pace else 0,
-            decided and decided - arrival,
-            first and first - arrival,
+            answer.output_tokens,
+            _since_arrival(queued, queued.decided_at),
+            _since_arrival(queued, answer.first_token_at),
             duration,
-            (status == 200 and _meets(queued.slo, client, arrival, duration)) if offered else None,
+            _verdict(queued, answer, duration),
             self._candidates.pop(queued, None),
         )
         self.records.append(record)
@@ -80,16 +77,29 @@ class Journal:
         return record
 
 
-def _meets(slo: SLO, client: Client, arrival: float, duration: float) -> bool:
-    pace, first = client.pace, client.first_token_at
-    if pace is None:
+def _since_arrival(queued: QueuedRequest, moment: float | None) -> float | None:
+    return None if moment is None else moment - queued.arrival
+
+
+def _verdict(queued: QueuedRequest, answer: Answer, duration: float) -> bool | None:
+    status = answer.status
+    if not queued.journaled or not (status in (200, 429) or status >= 500):
+        return None
+    if status != 200:
+        return False
+    slo = queued.slo
+    later_tokens = max(answer.output_tokens - 1, 0)
+    if answer.first_token_at is None:
+        return _meets_sum(slo, later_tokens, duration)
+    if slo.ttft and answer.first_token_at - queued.arrival > slo.ttft:
+        return False
+    if slo.tpot and later_tokens and answer.last_token_at - answer.first_token_at > slo.tpot * later_tokens:
+        return False
+    return answer.long_gaps <= answer.gaps / 100
+
+
+def _meets_sum(slo: SLO, later_tokens: int, duration: float) -> bool:
+    """Of an answer that is not streamed, only the sum of its targets can be checked."""
+    if not slo.ttft or (later_tokens and not slo.tpot):
         return True
-    gaps = max(pace.tokens - 1, 0)
-    if first is None:  # not streamed, so only the sum of its targets can be checked
-        return not slo.ttft or bool(gaps and not slo.tpot) or duration <= slo.ttft + (slo.tpot or 0) * gaps
-    on_time = not slo.ttft or first - arrival <= slo.ttft
-    return (
-        on_time
-        and (not (slo.tpot and gaps) or pace.last_at - first <= slo.tpot * gaps)
-        and pace.long_gaps <= gaps / 100
-    )
+    return duration <= slo.ttft + (slo.tpot or 0) * later_tokens

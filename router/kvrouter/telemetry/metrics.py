@@ -50,7 +50,7 @@ class Metrics:
         retries = self._dispatcher.retries
         for name, text, value in (
             ("retries", "Attempts after a failure.", retries.made),
-            ("retries_denied", "Retries that the budget did not allow.", retries.denied),
+            ("retries_denied", "Retries that the budget did not allow.", retries.budget.denied),
             ("unrecorded_requests", "Requests missing from --record.", self._observer.unrecorded_requests),
             (
                 "policy_failures",

@@ -4,15 +4,15 @@ import asyncio
 from typing import TYPE_CHECKING, cast
 
 from kvrouter.blocks import Prompt
-from kvrouter.dispatch.call import Call
-from kvrouter.dispatch.client import Client
-from kvrouter.dispatch.pace import Pace
+from kvrouter.dispatch.answer import Answer
+from kvrouter.dispatch.context import RequestContext
 from kvrouter.errors import InputError
 from kvrouter.fleet.registry import Registry
+from kvrouter.http.headers import RequestHead
 from kvrouter.scheduling.contract import SLO
-from kvrouter.scheduling.queue import QueuedRequest
+from kvrouter.scheduling.request import QueuedRequest
 from kvrouter.telemetry.journal import Journal
-from kvrouter.telemetry.recorder import Recorder, Tally
+from kvrouter.telemetry.recorder import Recorder
 from kvrouter.telemetry.request_metrics import RequestMetrics
 
 if TYPE_CHECKING:
@@ -29,31 +29,23 @@ class Observer:
         self._recorder = Recorder(record) if record else None
         self._tracing = _tracing(traces_endpoint) if traces_endpoint else None
 
-    def begin(self, call: Call, client: Client) -> None:
-        client.pace = Pace(self.metrics.of(call.queued.model).gaps.counts, call.queued.slo.itl)
-        if self._recorder:
-            client.tally = Tally()
+    def begin(self, context: RequestContext, answer: Answer) -> None:
+        answer.gap_histogram = self.metrics.of(context.queued.model).gaps.counts
+        answer.gap_target = context.queued.slo.itl
         if self._tracing:
-            call.trace = self._tracing.begin(call)
+            context.trace = self._tracing.begin(context)
 
-    def end(
-        self,
-        name: str,
-        path: str,
-        tenant: str,
-        status: int,
-        arrival: float,
-        call: Call | None,
-        client: Client,
-    ) -> None:
-        """`call` is None for a request that was refused unread."""
-        queued = call.queued if call else QueuedRequest("", Prompt(), arrival, SLO())
-        record = self.journal.add(name, path, tenant, status, queued, client)
+    def end(self, head: RequestHead, tenant: str, context: RequestContext | None, answer: Answer) -> None:
+        """`context` is None for a request that was refused unread."""
+        queued = context.queued if context else QueuedRequest("", Prompt(), head.arrival, SLO())
+        record = self.journal.add(head.id, answer.api.shown_path or head.path, tenant, queued, answer)
         self.metrics.count(record)
-        if self._recorder and isinstance(client.tally, Tally):
-            self._recorder.record(path, queued, status, client.tally.tokens)
-        if call and call.trace:
-            cast("RequestTrace", call.trace).end(record)
+        if context is None:
+            return
+        if self._recorder and answer.api.generates:
+            self._recorder.record(queued, record.status, record.output_tokens)
+        if context.trace:
+            cast("RequestTrace", context.trace).end(record)
 
     @property
     def unrecorded_requests(self) -> int:

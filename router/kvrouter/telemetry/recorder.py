@@ -1,6 +1,5 @@
 """Writes traffic down as a Mooncake trace: lengths, times and salted block ids, never text."""
 
-import re
 import secrets
 import time
 from hashlib import blake2b
@@ -9,54 +8,14 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from kvrouter.blocks import TOKEN_BYTES, chain, root_key
-from kvrouter.scheduling.queue import QueuedRequest
+from kvrouter.scheduling.request import QueuedRequest
 from kvrouter.telemetry.appender import Appender
 from kvrouter.telemetry.trace_file import open_trace
 from kvrouter.telemetry.trace_lines import BLOCK_SIZE
 
-GENERATION_ROUTES = frozenset(
-    {
-        "/v1/chat/completions",
-        "/v1/completions",
-        "/v1/responses",
-        "/v1/messages",
-        "/cohere/v2/chat",
-        "/inference/v1/generate",
-    }
-)
 MAX_TOKENS = 1 << 24
 # Stands in for the length of a missing answer, until one has been seen.
 FIRST_GUESS_TOKENS = 256
-
-# Generated text cannot match these: inside a JSON string, quotes and line breaks are escaped.
-_EVENT = b"\ndata:"
-_EMPTY_EVENTS = (b"\ndata: [DONE]", b'"role":"assistant","content":""')
-_USAGE = re.compile(rb'"(?:completion|output)_tokens"\s*:\s*(\d{1,7})')
-_LONGEST_MATCH = 64
-
-
-class Tally:
-    """Counts an answer's tokens on their way to the client, however the reply is cut into chunks."""
-
-    __slots__ = ("_events", "_tail", "_usage")
-
-    def __init__(self) -> None:
-        self._tail, self._events, self._usage = b"\n", 0, 0
-
-    @property
-    def tokens(self) -> int:
-        """The worker's own figure, or else one for each event."""
-        return self._usage or max(self._events, 0)
-
-    def __call__(self, chunk: bytes) -> None:
-        if chunk:
-            tail, seen = self._tail, self._tail + chunk
-            self._events += seen.count(_EVENT) - tail.count(_EVENT)
-            for empty in _EMPTY_EVENTS:
-                self._events -= seen.count(empty) - tail.count(empty)
-            if b'_tokens"' in seen and (figures := _USAGE.findall(seen)):
-                self._usage = int(figures[-1])
-            self._tail = seen[-_LONGEST_MATCH:]
 
 
 class Recorder:
@@ -75,11 +34,11 @@ class Recorder:
         """How many requests this router could not keep in the file."""
         return self._appender.lost
 
-    def record(self, route: str, queued: QueuedRequest, status: int, tokens: int) -> None:
+    def record(self, queued: QueuedRequest, status: int, tokens: int) -> None:
         """Call when a request has ended, with the tokens that its client was sent."""
         # Refusals and failures are load that was offered. A request that is at fault is not.
         invalid = 300 <= status < 500 and status not in (429, 499)
-        if invalid or route not in GENERATION_ROUTES or not 0 < queued.prompt.length <= MAX_TOKENS:
+        if invalid or not 0 < queued.prompt.length <= MAX_TOKENS:
             return
         if tokens and status == 200:
             self._last_answer = tokens

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 
-from kvrouter.dispatch.pace import GAP_SECONDS
+from kvrouter.dispatch.answer import GAP_SECONDS
 from kvrouter.fleet.registry import Registry
 from kvrouter.telemetry.journal import Record
 

@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from kvrouter.dispatch.call import Call
+from kvrouter.dispatch.context import RequestContext
 from kvrouter.telemetry.journal import Record
 
 _HEADERS = (b"traceparent", b"tracestate")
@@ -18,10 +18,12 @@ _PROPAGATOR = TraceContextTextMapPropagator()
 
 
 class RequestTrace:
-    def __init__(self, tracer: trace.Tracer, call: Call) -> None:
-        given = {name.decode(): value.decode("latin-1") for name, value in call.headers if name in _HEADERS}
-        call.headers = [header for header in call.headers if header[0] not in _HEADERS]
-        began = time.time_ns() - int((time.monotonic() - call.queued.arrival) * 1e9)
+    def __init__(self, tracer: trace.Tracer, context: RequestContext) -> None:
+        given = {
+            name.decode(): value.decode("latin-1") for name, value in context.headers if name in _HEADERS
+        }
+        context.headers = [header for header in context.headers if header[0] not in _HEADERS]
+        began = time.time_ns() - int((time.monotonic() - context.queued.arrival) * 1e9)
         self._root = tracer.start_span(
             "request", _PROPAGATOR.extract(given), trace.SpanKind.SERVER, start_time=began
         )
@@ -67,8 +69,8 @@ class Tracing:
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint, timeout=2)))
         self._tracer = self._provider.get_tracer("kvrouter")
 
-    def begin(self, call: Call) -> RequestTrace:
-        return RequestTrace(self._tracer, call)
+    def begin(self, context: RequestContext) -> RequestTrace:
+        return RequestTrace(self._tracer, context)
 
     def close(self) -> None:
         self._provider.shutdown()

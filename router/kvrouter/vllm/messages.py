@@ -8,10 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from kvrouter.protocols.media import media_kind
+from kvrouter.protocols.prompts import BILLING_HEADER, Json
 
-Json = dict[str, Any]
-
-BILLING_HEADER = "x-anthropic-billing-header"
 _TURNS = ("user", "assistant")
 
 # Text part types, and the key that holds each one's text.

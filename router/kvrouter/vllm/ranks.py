@@ -7,20 +7,32 @@ import math
 import re
 from collections.abc import Sequence
 
-REFUSAL = re.compile(rb"data.parallel.rank", re.IGNORECASE)
+RANK_HEADER = b"x-data-parallel-rank"
+_REFUSAL = re.compile(rb"data.parallel.rank", re.IGNORECASE)
+
+
+def is_rank_refusal(error_body: bytes) -> bool:
+    return _REFUSAL.search(error_body) is not None
 
 
 class Numbering:
     """Shared by a server's ranks."""
 
     def __init__(self, ranks: Sequence[int]) -> None:
-        self.ranks, self._local, self._changed_at = ranks, False, -math.inf
+        self.ranks = ranks
+        self._local = False
+        self._switched_at = -math.inf
+
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether the two numberings differ."""
+        return self.ranks[0] != 0
 
     def number(self, rank: int) -> int:
         return self.ranks.index(rank) if self._local else rank
 
-    def refused(self, sent_at: float, now: float) -> bool:
-        """Take the other, unless that was done since the request was sent. False if there is no other."""
-        if sent_at > self._changed_at:
-            self._local, self._changed_at = not self._local, now
-        return self.ranks[0] != 0
+    def switch(self, sent_at: float, now: float) -> None:
+        """After a refusal, take the other, unless that was done since the refused request was sent."""
+        if sent_at > self._switched_at:
+            self._local = not self._local
+            self._switched_at = now

@@ -2,28 +2,48 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from http import HTTPStatus
 
-from kvrouter.dispatch.client import Client
-from kvrouter.dispatch.headers import lines
-from kvrouter.http.headers import Headers
+from msgspec import Struct
+
+from kvrouter.http.headers import Headers, RequestHead, lines
 from kvrouter.http.upstream import HIGH_WATER_BYTES
 
 MAX_UNREAD_BYTES = 4 * HIGH_WATER_BYTES
 CLIENT_LEFT = 499  # nginx's status for it; never sent
-_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 
 
-class Exchange(Client):
+class ReplyWriter(Struct, eq=False, kw_only=True):
+    """Where a reply goes. This one keeps it, for our own calls."""
+
+    status: int = 0  # until the headers are sent
+    blocked: bool = False  # its reader is slower than its writer
+    body: bytes = b""
+
+    def start(self, status: int, headers: Headers, length: int | None = None) -> None:
+        """`headers` say nothing of the length."""
+        self.status = status
+
+    def write(self, chunk: bytes, last: bool = False) -> None:
+        self.body += chunk
+
+    def reply(self, status: int, headers: Headers, body: bytes) -> None:
+        self.start(status, headers, len(body))
+        self.write(body, last=True)
+
+    async def drained(self) -> None:
+        """Wait while it is blocked."""
+
+    def switched_to(self, protocol: asyncio.Protocol) -> AbstractContextManager[None]:
+        """Meanwhile its connection is that protocol's."""
+        raise NotImplementedError
+
+
+class Exchange(ReplyWriter):
     transport: asyncio.Transport
-    id: str
-    arrival: float = 0.0
-    method: bytes = b""
-    path: str = ""
-    query: bytes = b""
-    headers: Headers = []
-    named: dict[bytes, bytes] = {}  # the headers by name; of a repeated one, the last
+    head: RequestHead
     keep_alive: bool = False
     old_http: bool = False
     expects_continue: bool = False
@@ -33,7 +53,7 @@ class Exchange(Client):
     interruption: int = 0  # the status that says why its task was cancelled
     _chunks: list[bytes] = []
     _unread: int = 0
-    _head: bytes = b""
+    _unsent_head: bytes = b""
     _chunked: bool = False
     _waiter: asyncio.Future[None] | None = None
 
@@ -47,13 +67,13 @@ class Exchange(Client):
             self._waiter.set_result(None)
 
     def add_body(self, chunk: bytes) -> None:
-        if not self.status:
-            self._chunks.append(chunk)
-            self._unread += len(chunk)
-            if self._unread > MAX_UNREAD_BYTES:
-                self.transport.pause_reading()
-            if self._waiter:
-                self.wake()
+        if self.status:
+            return
+        self._chunks.append(chunk)
+        self._unread += len(chunk)
+        if self._unread > MAX_UNREAD_BYTES:
+            self.transport.pause_reading()
+        self.wake()
 
     async def read(self) -> bytes:
         """More of the body. It is all there if `received` is set when this returns."""
@@ -67,46 +87,52 @@ class Exchange(Client):
     def take(self) -> bytes:
         if self._unread > MAX_UNREAD_BYTES:
             self.transport.resume_reading()
-        data, self._chunks, self._unread = b"".join(self._chunks), [], 0
+        data = b"".join(self._chunks)
+        self._chunks.clear()
+        self._unread = 0
         return data
 
     def start(self, status: int, headers: Headers, length: int | None = None) -> None:
-        self.status, (worker, prefiller) = status, self.shown_as
-        head = f"HTTP/1.1 {status} {_PHRASES.get(status, '')}\r\nx-request-id: {self.id}\r\n"
-        if worker:
-            head += f"x-kvrouter-worker: {worker}\r\n"
-        if prefiller:
-            head += f"x-kvrouter-prefiller: {prefiller}\r\n"
-        if self.may_harm and status >= 400:
-            head += "x-should-retry: false\r\n"  # the openai and anthropic clients would try twice more
+        self.status = status
+        framing = b""
         if length is not None:
-            head += f"content-length: {length}\r\n"
+            framing = b"content-length: %d\r\n" % length
         elif not self.old_http:
             self._chunked = True
-            head += "transfer-encoding: chunked\r\n"
+            framing = b"transfer-encoding: chunked\r\n"
         # A client that waits for leave to send its body will now send none.
         if not self.keep_alive or self.old_http or (self.expects_continue and not self.received):
             self.keep_alive = False
-            head += "connection: close\r\n"
-        self._head = b"%b%b\r\n" % (head.encode(), lines(headers))
+            framing += b"connection: close\r\n"
+        self._unsent_head = b"HTTP/1.1 %d %b\r\nx-request-id: %b\r\n%b%b\r\n" % (
+            status,
+            _PHRASES.get(status, b""),
+            self.head.id.encode(),
+            framing,
+            lines(headers),
+        )
 
     def write(self, chunk: bytes, last: bool = False) -> None:
-        if self.tally:
-            self.tally(chunk)
         if self._chunked and chunk:
             chunk = b"%x\r\n%b\r\n" % (len(chunk), chunk)
         if last:
             self.answered = True
-            chunk = b"" if self.method == b"HEAD" else chunk + b"0\r\n\r\n" * self._chunked
-        if self._head:
-            chunk, self._head = self._head + chunk, b""
+            if self.head.method == b"HEAD":
+                chunk = b""
+            elif self._chunked:
+                chunk += b"0\r\n\r\n"
+        if self._unsent_head:
+            chunk = self._unsent_head + chunk
+            self._unsent_head = b""
         if not self.transport.is_closing():
             self.transport.write(chunk)
 
     @contextmanager
     def switched_to(self, protocol: asyncio.Protocol) -> Iterator[None]:
-        transport, http = self.transport, self.transport.get_protocol()
-        self.status, self.keep_alive = 101, False
+        transport = self.transport
+        http = transport.get_protocol()
+        self.status = 101
+        self.keep_alive = False
         transport.set_protocol(protocol)
         protocol.connection_made(transport)
         try:

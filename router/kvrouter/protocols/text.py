@@ -1,4 +1,4 @@
-"""Prompts matched as text, four bytes to a stand-in token, where the engine's own tokens cannot be had.
+"""A prompt as text, for matching where the engine's own tokens cannot be had.
 
 A conversation's next turn extends the bytes of its last one: tools and system text come first, then the
 messages, and nothing closes the list. Any JSON is accepted, and the work is bounded whatever its size.
@@ -10,17 +10,15 @@ from typing import Any
 
 import msgspec
 
-from kvrouter.blocks import TOKEN_BYTES, Prompt, pack
+from kvrouter.blocks import pack
 from kvrouter.protocols.body import Body
 from kvrouter.protocols.media import digest, media_kind, stand_in
-from kvrouter.vllm.messages import BILLING_HEADER
+from kvrouter.protocols.prompts import BILLING_HEADER, Text
 
 # About a million tokens. More text than this is neither tokenized nor matched.
 MAX_TEXT = 4 << 20
-# Decoding JSON holds the GIL, even in a thread. These keep one decode to tens of milliseconds.
-MAX_BODY_BYTES = 32 << 20
-MAX_CONTAINERS = 200_000
-MAX_COMMAS = 1_100_000
+# Decoding JSON holds the GIL, even in a thread.
+MAX_DECODED_BYTES = 32 << 20
 # Values read from one body.
 MAX_VALUES = 30_000
 
@@ -36,19 +34,10 @@ _BATCHES = ("prompt", "input", "texts", "messages")
 _SKIPPED_KEYS = ("role", "type", "cache_control")
 
 
-def too_large(body: Body) -> bool:
-    data = body.data
-    return len(data) > MAX_CONTAINERS and (
-        len(data) > MAX_BODY_BYTES
-        or data.count(b",") > MAX_COMMAS
-        or data.count(b"{") + data.count(b"[") > MAX_CONTAINERS
-    )
-
-
-def as_text(path: str, body: Body) -> Prompt:
+def as_text(body: Body, *, input_is_a_turn: bool = False) -> Text:
     names = [name for name in _FIELDS if name in body.fields]
-    if too_large(body):
-        return _prompt(b"".join(_raw_head(body.fields[name]) for name in names))
+    if len(body.data) > MAX_DECODED_BYTES:
+        return Text(b"".join(_raw_head(body.fields[name]) for name in names)[:MAX_TEXT])
     values = []
     others: Any = []
     for name in names:
@@ -57,17 +46,17 @@ def as_text(path: str, body: Body) -> Prompt:
             value = bytes(memoryview(body.fields[name])[:MAX_TEXT])
         elif name == "prompt_embeds" and value:
             value = {"type": name, "data": value}
-        elif path == "/v1/responses" and name == "input" and isinstance(value, str):
+        elif name == "input" and input_is_a_turn and isinstance(value, str):
             value = [{"role": "user", "content": value}]  # as the next turn will spell it
-        elif name in _BATCHES and isinstance(value, list) and value and isinstance(value[0], str | list):
-            value, others = value[0], value[1:]
+        elif name in _BATCHES and _is_batch(value):
+            others = value[1:]
+            value = value[0]
         values.append(value)
-    return _prompt(_flatten(values), len(_flatten(others)) // TOKEN_BYTES)
+    return Text(_flatten(values)[:MAX_TEXT], len(_flatten(others)))
 
 
-def _prompt(text: bytes, batched_tokens: int = 0) -> Prompt:
-    size = min(len(text), MAX_TEXT)
-    return Prompt(text[: size - size % TOKEN_BYTES], batched_tokens=batched_tokens)
+def _is_batch(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], str | list)
 
 
 def _raw_head(raw: msgspec.Raw) -> bytes:
@@ -78,7 +67,9 @@ def _raw_head(raw: msgspec.Raw) -> bytes:
 
 def _flatten(root: Any) -> bytes:
     """The text of all values in document order, a line each."""
-    lines, size, stack = [], 0, [root]
+    lines = []
+    size = 0
+    stack = [root]
     with suppress(RecursionError):  # from digest()
         for _ in range(MAX_VALUES):
             if not stack or size > MAX_TEXT:
@@ -94,10 +85,7 @@ def _flatten(root: Any) -> bytes:
 def _open(value: Any) -> tuple[bytes, Sequence[Any]]:
     """A value's own text, and the values inside it that are still to be read."""
     if isinstance(value, str):
-        if value.startswith("data:") and ";base64," in value[:100]:
-            return stand_in(digest(value)), ()
-        text = value.partition("\n")[2] if value.startswith(BILLING_HEADER) else value
-        return text[:MAX_TEXT].encode(), ()
+        return _string(value), ()
     if isinstance(value, dict):
         if media_kind(value):
             return stand_in(digest(value)), ()
@@ -107,4 +95,16 @@ def _open(value: Any) -> tuple[bytes, Sequence[Any]]:
             return pack(value), ()
         except (TypeError, OverflowError):
             return b"", value
-    return value if isinstance(value, bytes) else b"" if value is None else str(value).encode(), ()
+    if isinstance(value, bytes):
+        return value, ()
+    if value is None:
+        return b"", ()
+    return str(value).encode(), ()
+
+
+def _string(text: str) -> bytes:
+    if text.startswith("data:") and ";base64," in text[:100]:
+        return stand_in(digest(text))
+    if text.startswith(BILLING_HEADER):
+        text = text.partition("\n")[2]
+    return text[:MAX_TEXT].encode()

@@ -1,21 +1,21 @@
-"""Joins a client's WebSocket to a worker's. The frames pass unread."""
+"""Joins a client's WebSocket to a server's. The frames pass unread."""
 
 import asyncio
 import re
 from collections.abc import Callable
 from contextlib import suppress
 
-import msgspec
-
-from kvrouter.dispatch import sse
-from kvrouter.dispatch.client import Client
-from kvrouter.dispatch.failures import ErrorReply
-from kvrouter.http.errors import UpstreamError
+from kvrouter.http.errors import HttpError, UpstreamError
+from kvrouter.http.exchange import ReplyWriter
 from kvrouter.http.upstream import Pool
 
 MAX_HEAD_BYTES = 64 << 10
 HEAD_SECONDS = 30.0
 _HEAD = b"GET %b%b HTTP/1.1\r\nhost: %b\r\nconnection: Upgrade\r\nupgrade: websocket\r\n%b\r\n"
+
+
+class Refused(HttpError):
+    """The server answered the handshake with an error."""
 
 
 class _End(asyncio.Protocol):
@@ -24,7 +24,9 @@ class _End(asyncio.Protocol):
     def __init__(self, stirred: asyncio.Event) -> None:
         self.transport: asyncio.Transport
         self.other: asyncio.Transport | None = None
-        self.kept, self.lost, self._stirred = b"", False, stirred
+        self.kept = b""
+        self.lost = False
+        self._stirred = stirred
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self.transport = transport
@@ -50,25 +52,23 @@ class _End(asyncio.Protocol):
 
 
 async def tunnel(
-    pool: Pool, target: bytes, headers: bytes, client: Client, progress: Callable[[int], None]
+    pool: Pool, target: bytes, headers: bytes, client: ReplyWriter, on_open: Callable[[], None]
 ) -> None:
-    """Raises UpstreamError or ErrorReply before the worker has agreed."""
+    """Raises UpstreamError or Refused before the server has agreed."""
     stirred = asyncio.Event()
-    far, near = _End(stirred), _End(stirred)
+    far = _End(stirred)
+    near = _End(stirred)
     await pool.connect(far)
     try:
         far.transport.write(_HEAD % (pool.base, target, pool.host, headers))
         # A client gets the connection only once it has stopped being HTTP, or it could reach any route.
-        if (status := await _status(far, stirred)) != 101:
-            error = {
-                "message": "The worker refused the WebSocket.",
-                "type": "invalid_request_error",
-                "code": status,
-            }
-            raise ErrorReply(status, sse.JSON_HEADERS, msgspec.json.encode({"error": error}))
-        progress(1)
+        status = await _status(far, stirred)
+        if status != 101:
+            raise Refused(status, "The server refused the WebSocket.")
+        on_open()
         with client.switched_to(near):
-            far.other, near.other = near.transport, far.transport
+            far.other = near.transport
+            near.other = far.transport
             far.data_received(far.kept)
             while not (far.lost or near.lost):
                 stirred.clear()

@@ -1,12 +1,13 @@
-"""The fields that decide a request's tokens, with vLLM's defaults. Like vLLM, they take "true" for true."""
+"""What decides a request's tokens, whatever its API. The defaults are vLLM's."""
 
-from codecs import BOM_UTF8
 from typing import Any, Literal
 
 from msgspec import Struct
-from msgspec.json import Decoder
 
-from kvrouter.protocols.body import Body
+Json = dict[str, Any]
+
+# Claude Code opens its system text with this line, which changes on every request. vLLM drops it.
+BILLING_HEADER = "x-anthropic-billing-header"
 
 
 class Inexact(Exception):
@@ -25,12 +26,12 @@ class Completion(Truncatable, kw_only=True):
 
 
 class Chat(Truncatable, kw_only=True):
-    messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]] | None = None
+    messages: list[Json]
+    tools: list[Json] | None = None
     documents: list[dict[str, str]] | None = None
     reasoning_effort: Any = None
     chat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: Json | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False
@@ -54,18 +55,21 @@ class Generate(Struct):
     content_parts: list[Any] | None = None
 
 
-_completion = Decoder(Completion, strict=False).decode
-_chat = Decoder(Chat, strict=False).decode
-_generate = Decoder(Generate, strict=False).decode
+PromptSource = Chat | Completion | Generate
 
 
-def parse_completion(body: Body) -> Completion:
-    return _completion(body.data.removeprefix(BOM_UTF8))
+class Text(Struct):
+    """A prompt's bytes, where its tokens cannot be had."""
+
+    first: bytes
+    batched_bytes: int = 0  # of a batch's other prompts
 
 
-def parse_chat(body: Body) -> Chat:
-    return _chat(body.data.removeprefix(BOM_UTF8))
+def chat_tool(tool: Json, schema_key: str) -> Json:
+    """Another API's tool, as chat has it."""
+    kept = {key: tool.get(key) for key in ("name", "description", "strict", "defer_loading")}
+    return {"function": kept | {"parameters": tool.get(schema_key)}}
 
 
-def parse_generate(body: Body) -> Generate:
-    return _generate(body.data.removeprefix(BOM_UTF8))
+def chat_tool_call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -1,0 +1,137 @@
+"""One request's life, from its first wait to its end. No I/O, so the proxy and the simulator share it.
+
+The driver hands out steps, and is told how each went. It does not care who sends a leg.
+
+    start ---> waiting ---> Refuse or GiveUp: the end
+                  |-------> Slice --prefilled--> waiting
+                  |-------> Split --prefilled--> as Whole
+                  '-------> Whole --streamed, counted--> finished: the end
+
+    any plan --failed--> waiting, or GiveUp, or once the answer has begun, Resume --resume--> waiting
+
+`close` releases whatever it holds, at any time.
+"""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from kvrouter.dispatch.failures import Fault, WorkerFailed, classify
+from kvrouter.dispatch.retries import FailedAttempts, Retries
+from kvrouter.scheduling.contract import Refuse
+from kvrouter.scheduling.plans import Placement, Plan, Slice, Split, Whole
+from kvrouter.scheduling.queue import Outcome, Scheduler, Unavailable
+from kvrouter.scheduling.request import QueuedRequest
+
+
+class Resume(Struct):
+    """The client has part of an answer. Only a request for the rest can follow."""
+
+    failure: WorkerFailed
+
+
+class GiveUp(Struct):
+    failure: WorkerFailed | None  # None if no worker is up
+
+
+Step = Plan | Resume | Refuse | GiveUp
+
+
+class Driver:
+    def __init__(
+        self, request: QueuedRequest, scheduler: Scheduler, retries: Retries, on_step: Callable[[Step], None]
+    ) -> None:
+        """`on_step` may be called from within the scheduler, so it must not call back in."""
+        self.request = request
+        self.attempts = FailedAttempts(request.excluded)
+        self._scheduler = scheduler
+        self._retries = retries
+        self._on_step = on_step
+        self._failure: WorkerFailed | None = None
+        self._is_retry = False
+        self._answer: Placement | None = None
+
+    @property
+    def output_tokens(self) -> int:
+        """Of the latest last leg: the worker's own count once it is known, and until then an estimate."""
+        return self._answer.flight.generated_tokens if self._answer else 0
+
+    def start(self) -> None:
+        self._retries.budget.deposit()
+        self._wait()
+
+    def prefilled(self, *, skipped: bool = False) -> None:
+        """The prefill leg has answered, or will not be sent."""
+        plan = self.request.plan
+        assert isinstance(plan, Split | Slice)
+        self._scheduler.prefilled(plan, skipped)
+        if isinstance(plan, Slice):
+            self._scheduler.release(self.request)
+            self._wait()
+
+    def streamed(self, deltas: int) -> None:
+        """The last leg has streamed so many more. With none, it has only ended its prefill."""
+        leg = self._answer
+        assert leg
+        leg.flight.deltas += deltas
+        self._scheduler.progress(leg, round(leg.flight.deltas * leg.worker.ledger.latency.tokens_per_step))
+
+    def counted(self, output_tokens: int, *, all_streamed: bool) -> None:
+        """The worker's own count for the last leg. `all_streamed` if each token came in a delta at once."""
+        leg = self._answer
+        assert leg
+        if all_streamed and self.request.plain and leg.flight.deltas:
+            leg.worker.ledger.latency.observe_stream(output_tokens, leg.flight.deltas)
+        self._scheduler.progress(leg, output_tokens)
+
+    def finished(self, *, served: bool) -> None:
+        """The last leg has ended. It was not `served` if the worker found fault with the request."""
+        plan = self.request.plan
+        assert isinstance(plan, Whole | Split)
+        if served:
+            self._retries.record_success(plan, self.attempts)
+        self._scheduler.release(self.request, completed=served)
+
+    def failed(self, failure: WorkerFailed, *, answer_begun: bool = False) -> None:
+        plan = self.request.plan
+        assert plan
+        fault = classify(failure, plan)
+        attempts = self.attempts
+        attempts.add(fault, failure.worker)
+        self._retries.record_failure(fault, failure, plan)
+        self._is_retry = fault is not Fault.NOT_STORED_HERE
+        # A worker that failed otherwise may be the one that has the response, so a 404 would mislead.
+        if self._is_retry or self._failure is None:
+            self._failure = failure
+        may_retry = self._retries.try_retry(fault, failure, plan, attempts)
+        self._scheduler.release(self.request)
+        if not may_retry:
+            self._on_step(GiveUp(self._failure))
+        elif answer_begun:
+            attempts.forgive_busy()
+            self._on_step(Resume(failure))
+        else:
+            self._wait()
+
+    def resume(self, rest: QueuedRequest) -> None:
+        self.request = rest
+        self._wait()
+
+    def close(self) -> None:
+        self._scheduler.release(self.request)
+
+    def _wait(self) -> None:
+        self.request.excluded = self.attempts.excluded
+        self.request.unsplit = self.attempts.transfer_failed
+        self._scheduler.submit(self.request, self._decided)
+
+    def _decided(self, outcome: Outcome) -> None:
+        if isinstance(outcome, Unavailable):
+            self._on_step(GiveUp(self._failure))
+            return
+        if not isinstance(outcome, Refuse):
+            self._answer = outcome.answer
+            if self._is_retry:
+                self._is_retry = False
+                self._retries.made += 1
+        self._on_step(outcome)

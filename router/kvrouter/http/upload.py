@@ -1,0 +1,81 @@
+"""Reads a request's body, and inflates it if it is compressed, under the limits on size."""
+
+import asyncio
+import zlib
+from collections.abc import Iterator
+from typing import Protocol
+
+from kvrouter.http.errors import HttpError
+from kvrouter.http.exchange import Exchange
+
+# Inflated between two turns of the event loop.
+STEP_BYTES = 1 << 20
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+
+
+class Allowance(Protocol):
+    """The memory that a request may take. Both raise HttpError if there is too little."""
+
+    def check_room(self, size: int) -> None: ...
+
+    def hold(self, size: int) -> None: ...
+
+
+class _Inflater:
+    def __init__(self) -> None:
+        self.stream = zlib.decompressobj(_GZIP_OR_ZLIB)
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        piece = b""
+        while data or (len(piece) == STEP_BYTES and not self.stream.eof):
+            if self.stream.eof:  # gzip may have several members
+                self.stream = zlib.decompressobj(_GZIP_OR_ZLIB)
+            try:
+                piece = self.stream.decompress(data, STEP_BYTES)
+            except zlib.error as error:
+                raise HttpError(400, f"The request body cannot be inflated: {error}") from None
+            data = self.stream.unused_data if self.stream.eof else self.stream.unconsumed_tail
+            yield piece
+
+
+async def read_body(exchange: Exchange, limit: int, allowance: Allowance) -> bytes:
+    """Raises HttpError. What its headers rule out is refused before any of it is read."""
+    headers = exchange.head.named
+    inflater = _inflater_for(headers.get(b"content-encoding", b""))
+    if not exchange.received:
+        declared = int(headers.get(b"content-length") or 0)
+        _check_size(declared, limit)
+        allowance.check_room(declared)
+    pieces = []
+    received = 0
+    size = 0
+    last = False
+    while not last:
+        data = await exchange.read()
+        last = exchange.received
+        received += len(data)
+        _check_size(received, limit)
+        for piece in inflater.feed(data) if inflater else [data]:
+            size += len(piece)
+            _check_size(size, limit)
+            allowance.hold(len(piece))
+            pieces.append(piece)
+            if inflater:
+                await asyncio.sleep(0)
+    if inflater and not inflater.stream.eof:
+        raise HttpError(400, "The request body cannot be inflated: it ends early")
+    return b"".join(pieces)
+
+
+def _inflater_for(encoding: bytes) -> _Inflater | None:
+    if encoding.lower() in (b"", b"identity"):
+        return None
+    if encoding.lower() in (b"gzip", b"x-gzip", b"deflate"):
+        return _Inflater()
+    accepted = [(b"accept-encoding", b"gzip, deflate")]
+    raise HttpError(415, "A request may be compressed with gzip or deflate only.", headers=accepted)
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise HttpError(413, f"The request body is over the limit of {limit} bytes.")

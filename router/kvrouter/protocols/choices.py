@@ -1,0 +1,175 @@
+"""Replies made of `choices`, which chat, completions and several of vLLM's own routes share."""
+
+import re
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from kvrouter.protocols.events import Delta, Event, Failed, Finished, Opened, Other, Usage
+from kvrouter.protocols.generation import GenerationRequest
+from kvrouter.protocols.replies import ABORTED, DONE, StreamReader, error_status, parse, token_count
+
+_ABSENT = Raw(b"null")
+_CACHED_TOKENS = re.compile(rb'("cached_tokens"\s*:\s*)\d+')
+
+
+class _Message(Struct):
+    role: Raw = _ABSENT
+    content: Raw = _ABSENT
+    tool_calls: Raw = _ABSENT
+
+
+class _Choice(Struct):
+    delta: _Message | None = None
+    finish_reason: str | None = None
+
+
+class _Reply(Struct):
+    """A whole one, or one chunk of a stream. Generated text stays undecoded."""
+
+    choices: list[_Choice] = []
+    usage: Raw = _ABSENT
+    system_fingerprint: Raw = _ABSENT
+    error: Any = None
+
+
+_REPLY = msgspec.json.Decoder(_Reply)
+_OBJECT = msgspec.json.Decoder(dict[str, Any])
+
+
+class ChoicesRequest(GenerationRequest):
+    def _answer_changes(self, request_id: str) -> dict[str, object]:
+        if not self._lacks_usage():
+            return {}
+        options = self.body.get("stream_options", {}) | {"include_usage": True}
+        options.pop("continuous_usage_stats", None)  # it did nothing without the other
+        return {"stream_options": options}
+
+    def _lacks_usage(self) -> bool:
+        """Only a stream's usage tells how many tokens it had, and it comes only if it is asked for."""
+        if not self.streamed:
+            return False
+        options = self.body.get("stream_options", {})
+        return isinstance(options, dict) and options.get("include_usage") in (None, False)
+
+    def stream_reader(self, cached_tokens: int | None = None) -> StreamReader:
+        hides_reasoning = self.body.get("include_reasoning") is False
+        return ChoicesReader(cached_tokens, usage_is_ours=self._lacks_usage(), hides_tokens=hides_reasoning)
+
+    def read_reply(self, reply: bytes) -> list[Event]:
+        whole = parse(_REPLY, reply)
+        if whole is None:
+            return []
+        if _was_aborted(whole):
+            return [ABORTED]
+        usage = _read_usage(whole)
+        return [usage] if usage else []
+
+    def with_cached_tokens(self, reply: bytes, cached_tokens: int) -> bytes:
+        whole = parse(_REPLY, reply)
+        return _with_cached_tokens(reply, whole, cached_tokens) if whole else reply
+
+
+class ChoicesReader(StreamReader):
+    def __init__(
+        self, cached_tokens: int | None = None, *, usage_is_ours: bool = False, hides_tokens: bool = False
+    ) -> None:
+        """`usage_is_ours` if the router asked for the usage, which the client then must not get."""
+        super().__init__()
+        self._cached_tokens = cached_tokens
+        self._usage_is_ours = usage_is_ours
+        self._hides_tokens = hides_tokens
+        self._last_delta: bytes | None = None
+
+    def read(self, frame: bytes, name: str, data: bytes) -> list[Event]:
+        if data.strip() == b"[DONE]":
+            return [*self._release_last_delta(), Finished(frame)]
+        chunk = parse(_REPLY, data)
+        if chunk is None:
+            return [*self._release_last_delta(), Other(frame)]
+        if not (chunk.choices or chunk.error):
+            return self._read_usage_chunk(frame, chunk)
+        return [*self._release_last_delta(), *self._read_chunk(frame, chunk)]
+
+    def end(self) -> list[Event]:
+        return super().end() or self._release_last_delta()
+
+    def _read_chunk(self, frame: bytes, chunk: _Reply) -> list[Event]:
+        if chunk.error:
+            body = msgspec.json.encode({"error": chunk.error})
+            return [Failed(frame + DONE, error_status(chunk.error), body)]
+        if _was_aborted(chunk):
+            return [ABORTED]
+        choice = chunk.choices[0]
+        if choice.delta and choice.delta.tool_calls != _ABSENT:
+            self._hides_tokens = True  # a parser holds parts of a call back
+        if choice.finish_reason:
+            return self._read_last_delta(frame, chunk)
+        if _only_names_role(choice):
+            return [Opened(frame)]
+        return [Delta(frame)]
+
+    def _read_last_delta(self, frame: bytes, chunk: _Reply) -> list[Event]:
+        if usage := _read_usage(chunk):
+            self._usage_is_ours = False  # the worker forces it on every client
+            usage.has_hidden_tokens = self._hides_tokens
+            return [Delta(frame), usage]
+        if self._usage_is_ours:
+            self._last_delta = frame  # it may have to take the fingerprint from the usage, which comes next
+            return []
+        return [Delta(frame)]
+
+    def _read_usage_chunk(self, frame: bytes, chunk: _Reply) -> list[Event]:
+        usage = _read_usage(chunk)
+        if usage is None:
+            return [*self._release_last_delta(), Other(frame)]
+        usage.has_hidden_tokens = self._hides_tokens
+        if self._usage_is_ours:
+            return [*self._release_last_delta(chunk.system_fingerprint), usage]
+        usage.data = frame
+        if self._cached_tokens is not None:
+            usage.data = _with_cached_tokens(frame, chunk, self._cached_tokens)
+        return [usage]
+
+    def _release_last_delta(self, fingerprint: Raw = _ABSENT) -> list[Event]:
+        """vLLM puts its fingerprint on the last chunk, which without the usage would have been this one."""
+        frame = self._last_delta
+        if frame is None:
+            return []
+        self._last_delta = None
+        if fingerprint != _ABSENT and b'"system_fingerprint":' not in frame:
+            end = frame.rindex(b"}")
+            frame = b'%b,"system_fingerprint":%b%b' % (frame[:end], bytes(fingerprint), frame[end:])
+        return [Delta(frame)]
+
+
+def _only_names_role(choice: _Choice) -> bool:
+    delta = choice.delta
+    if delta is None or delta.role == _ABSENT:
+        return False
+    return bytes(delta.content) in (b'""', b"null") and delta.tool_calls == _ABSENT
+
+
+def _was_aborted(reply: _Reply) -> bool:
+    return any(choice.finish_reason in ("abort", "error") for choice in reply.choices)
+
+
+def _read_usage(reply: _Reply) -> Usage | None:
+    usage = parse(_OBJECT, reply.usage) or {}
+    output_tokens = token_count(usage.get("completion_tokens"))
+    details = usage.get("prompt_tokens_details")
+    # Some vLLM versions leave the hit out when it is 0.
+    cached_tokens = token_count(details.get("cached_tokens")) if isinstance(details, dict) else None
+    if output_tokens is None and cached_tokens is None:
+        return None
+    return Usage(b"", output_tokens or 0, cached_tokens or 0)
+
+
+def _with_cached_tokens(data: bytes, reply: _Reply, cached_tokens: int) -> bytes:
+    """Every other byte stays as it is."""
+    usage = bytes(reply.usage)
+    before, _, after = data.rpartition(usage)
+    if not before:
+        return data
+    return before + _CACHED_TOKENS.sub(rb"\g<1>%d" % cached_tokens, usage) + after

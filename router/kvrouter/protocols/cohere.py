@@ -1,0 +1,105 @@
+"""Cohere's chat and embed."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from kvrouter.http import sse
+from kvrouter.http.errors import HttpError
+from kvrouter.protocols.events import Delta, Event, Failed, Finished, Opened, Other, Usage
+from kvrouter.protocols.generation import GenerationRequest
+from kvrouter.protocols.pooling import PoolingRequest
+from kvrouter.protocols.replies import ABORTED, DONE, StreamReader, parse, token_count
+
+_DELTAS = ("content-delta", "tool-plan-delta", "tool-call-start", "tool-call-delta")
+
+
+class _Tokens(Struct):
+    output_tokens: Any = None
+
+
+class _Usage(Struct):
+    tokens: _Tokens | None = None
+
+
+class _Ending(Struct):
+    """A whole reply, or the delta of a stream's last event."""
+
+    finish_reason: Any = None
+    error: Any = None
+    usage: _Usage | None = None
+
+
+class _Event(Struct):
+    type: str = ""
+    delta: Raw = Raw(b"{}")
+
+
+_ENDING = msgspec.json.Decoder(_Ending)
+_EVENT = msgspec.json.Decoder(_Event)
+
+
+class CohereChatRequest(GenerationRequest):
+    splittable = False
+    takes_salt = False
+
+    def stream_reader(self, cached_tokens: int | None = None) -> StreamReader:
+        return _Reader()
+
+    def read_reply(self, reply: bytes) -> list[Event]:
+        return _read_usage(parse(_ENDING, reply) or _Ending())
+
+    @classmethod
+    def error_body(cls, error: HttpError) -> bytes:
+        return msgspec.json.encode({"message": error.message})
+
+    @classmethod
+    def error_event(cls, error: HttpError) -> bytes:
+        ending = {"type": "message-end", "delta": {"error": error.message, "finish_reason": "ERROR"}}
+        return sse.frame(msgspec.json.encode(ending)) + DONE
+
+
+class CohereEmbedRequest(PoolingRequest):
+    takes_salt = False
+
+
+class _Reader(StreamReader):
+    def __init__(self) -> None:
+        super().__init__()
+        self._has_output = False
+        self._ended = False
+
+    def read(self, frame: bytes, name: str, data: bytes) -> list[Event]:
+        if data.strip() == b"[DONE]":
+            # vLLM sends nothing else when the engine fails before its first output.
+            return [Other(frame) if self._ended else ABORTED]
+        event = parse(_EVENT, data) or _Event()
+        if event.type in _DELTAS:
+            self._has_output = True
+            return [Delta(frame)]
+        if event.type == "message-start":
+            return [Opened(frame)]
+        if event.type == "message-end":
+            return self._read_ending(frame, parse(_ENDING, event.delta) or _Ending())
+        return [Other(frame)]
+
+    def _read_ending(self, frame: bytes, ending: _Ending) -> list[Event]:
+        self._ended = True
+        if ending.error:
+            return [Failed(frame + DONE, 500, msgspec.json.encode({"message": ending.error}))]
+        if ending.usage is None and not self._has_output:
+            return [ABORTED]
+        return [*_read_usage(ending), Finished(frame)]
+
+
+def _read_usage(ending: _Ending) -> list[Event]:
+    tokens = ending.usage.tokens if ending.usage else None
+    count = tokens.output_tokens if tokens else None
+    if isinstance(count, float) and count.is_integer():
+        count = int(count)  # Cohere's schema has counts as floats
+    output_tokens = token_count(count)
+    # vLLM calls an aborted answer complete. One that ends by itself has at least its stop token.
+    if output_tokens == 0 or ending.finish_reason == "ERROR":
+        return [ABORTED]
+    return [] if output_tokens is None else [Usage(b"", output_tokens)]

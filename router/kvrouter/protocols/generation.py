@@ -1,0 +1,60 @@
+"""What the APIs that generate an answer share."""
+
+from typing import Any, ClassVar
+
+from kvrouter.protocols.body import REMOVE, Body
+from kvrouter.protocols.request import ApiRequest
+
+_NEED_PROMPT_LOGITS = ("prompt_logprobs", "prompt_logprob_token_ids", "routed_experts_prompt_start")
+_RARE_FIELDS = frozenset(
+    {"n", "best_of", "use_beam_search", "echo", "prompt_embeds", "min_tokens", *_NEED_PROMPT_LOGITS}
+)
+
+
+class GenerationRequest(ApiRequest):
+    generates = True
+    # The fields that limit its answer. The first that is set counts.
+    limit_fields: ClassVar[tuple[str, ...]] = ("max_tokens",)
+    splittable: ClassVar[bool] = True
+
+    def __init__(self, body: Body) -> None:
+        self.body = body
+        limit = self._given_limit()
+        if type(limit) is int and limit > 0:
+            self.max_tokens = limit
+        stream = body.get("stream", False)
+        self.streamed = stream is True
+        # vLLM may coerce an odd value ("n": "3"), or reject the decode leg and leave the prefill pinned.
+        valid_limit = limit is None or self.max_tokens is not None
+        valid_stream = self.streamed or (stream is False and body.get("stream_options") is None)
+        self.plain = self.splittable and valid_limit and valid_stream and self._is_one_sequence()
+
+    def _given_limit(self) -> Any:
+        for name in self.limit_fields:
+            if (limit := self.body.get(name)) is not None:
+                return limit
+        return None
+
+    def _is_one_sequence(self) -> bool:
+        """One handle serves one sequence, and a decoder has no logits for the prompt."""
+        body = self.body
+        if _RARE_FIELDS.isdisjoint(body.fields):
+            return True
+        if body.get("n", 1) != 1 or body.get("best_of", 1) != 1 or body.get("use_beam_search"):
+            return False
+        if body.get("echo") or "prompt_embeds" in body.fields:
+            return False
+        if any(body.get(name) is not None for name in _NEED_PROMPT_LOGITS):
+            return False
+        minimum = body.get("min_tokens", 0)
+        return type(minimum) is int and minimum <= (self.max_tokens or minimum)
+
+    def _prefill_changes(self, request_id: str) -> dict[str, object]:
+        limits = [name for name in self.limit_fields if name in self.body.fields]
+        return {
+            self.limit_fields[-1]: 1,
+            **dict.fromkeys(limits, 1),
+            "stream": False,
+            "stream_options": REMOVE,
+            "min_tokens": REMOVE,
+        }

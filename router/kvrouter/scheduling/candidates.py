@@ -1,0 +1,42 @@
+"""Which workers a policy may choose for a request. No I/O."""
+
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from kvrouter.fleet.entry import Role
+from kvrouter.fleet.registry import Registry
+from kvrouter.fleet.worker import Worker
+from kvrouter.scheduling.request import QueuedRequest
+
+
+class Candidates(NamedTuple):
+    workers: Sequence[Worker]
+    prefillers: Sequence[Worker] = ()
+    decoders: Sequence[Worker] = ()
+
+
+def find_candidates(request: QueuedRequest, registry: Registry, *, always_split: bool) -> Candidates:
+    model = registry.models.get(request.model) if request.model else registry.any_model
+    healthy = model.workers if model else []
+    avoided = registry.spared
+    if adapter := request.prompt.adapter:
+        avoided = avoided | {worker for worker in healthy if not worker.adapters.has_room(adapter)}
+    allowed = [worker for worker in healthy if worker not in request.excluded]
+    workers = _preferred(allowed, (Role.COLOCATED, Role.DECODE, Role.ANY), avoided)
+    prefillers = _preferred(allowed, (Role.PREFILL, Role.ANY), avoided)
+    decoders = _preferred(allowed, (Role.DECODE, Role.ANY), avoided)
+    sources = tuple(worker for worker in prefillers if worker not in registry.cut_off)
+    if request.plain and sources and decoders and not request.unsplit:
+        return Candidates(() if always_split else workers, sources, decoders)
+    # A prefiller answers only when nothing else is up: a busy decoder must not push its work there.
+    if all(worker.role is Role.PREFILL for worker in healthy):
+        return Candidates(prefillers)
+    return Candidates(workers)
+
+
+def _preferred(
+    workers: list[Worker], roles: Container[Role], avoided: Container[Worker]
+) -> tuple[Worker, ...]:
+    """Those with one of these roles. The avoided ones count only if there is no other."""
+    able = tuple(worker for worker in workers if worker.role in roles)
+    return tuple(worker for worker in able if worker not in avoided) or able

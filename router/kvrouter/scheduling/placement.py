@@ -1,0 +1,76 @@
+"""Checks a policy's decision, and turns it into a plan that holds its load. No I/O."""
+
+from collections.abc import Sequence
+
+from kvrouter.blocks import Prompt
+from kvrouter.fleet.entry import Role
+from kvrouter.fleet.ledger import Leg
+from kvrouter.fleet.worker import Worker
+from kvrouter.scheduling import contract
+from kvrouter.scheduling.contract import Send, Warm
+from kvrouter.scheduling.plans import Placement, Plan, Slice, Split, Whole
+from kvrouter.scheduling.request import QueuedRequest
+
+# Of the memory of a worker that also decodes.
+MAX_PINNED_SHARE = 0.5
+
+
+def open_plan(request: QueuedRequest, decision: Send | Warm) -> Plan:
+    """Raises ValueError, and takes no load, if the decision breaks the contract."""
+    if isinstance(decision, Warm):
+        return _slice(request, decision)
+    if decision.prefiller is None:
+        return _whole(request, _among(decision.worker, request.workers))
+    if decision.prefiller is decision.worker:
+        return _whole(request, _among(decision.worker, (*request.workers, *request.decoders)))
+    prefiller = _among(decision.prefiller, request.prefillers)
+    decoder = _among(decision.worker, request.decoders)
+    if decoder.is_barred(prefiller) or _may_deadlock(request, prefiller, decoder):
+        return _whole(request, decoder)
+    answer = _place(request, decoder, Leg.DECODE, request.prompt)
+    decoder.expect_transfer(answer.flight, prefiller)
+    return Split(answer, _place(request, prefiller, Leg.PREFILL, request.prompt))
+
+
+def close_plan(plan: Plan, completed: bool) -> None:
+    if isinstance(plan, Split):
+        plan.prefill.worker.readers.discard(plan.answer.flight)
+    if plan.prefill:
+        plan.prefill.worker.close(plan.prefill.flight, completed)
+    if plan.answer:
+        plan.answer.worker.close(plan.answer.flight, completed)
+
+
+def _whole(request: QueuedRequest, worker: Worker) -> Whole:
+    return Whole(_place(request, worker, Leg.WHOLE, request.prompt))
+
+
+def _slice(request: QueuedRequest, warm: Warm) -> Slice:
+    worker = _among(warm.worker, (*request.workers, *request.prefillers, *request.decoders))
+    if not 0 < warm.tokens <= request.warmable_tokens:
+        raise ValueError(f"cannot warm {warm.tokens} of {request.warmable_tokens} known tokens")
+    return Slice(_place(request, worker, Leg.PREFILL, request.prompt.prefix(warm.tokens)))
+
+
+def _may_deadlock(request: QueuedRequest, prefiller: Worker, decoder: Worker) -> bool:
+    """A read needs free blocks, and pinned ones are freed only by a read.
+
+    If no worker with pins of its own is given a read, those waits can form no cycle.
+    """
+    if decoder.pinned_tokens:
+        return True
+    if prefiller.role is not Role.ANY:
+        return False
+    pinned = prefiller.pinned_tokens
+    return pinned > 0 and pinned + request.prompt_tokens > MAX_PINNED_SHARE * prefiller.kv_tokens
+
+
+def _among(chosen: contract.Worker, candidates: Sequence[Worker]) -> Worker:
+    if not isinstance(chosen, Worker) or chosen not in candidates:
+        raise ValueError(f"{chosen!r} is not a candidate for this leg")
+    return chosen
+
+
+def _place(request: QueuedRequest, worker: Worker, leg: Leg, prompt: Prompt) -> Placement:
+    flight = worker.open(request, prompt, leg, streamed=request.streamed, timed=request.plain)
+    return Placement(worker, flight)

@@ -1,0 +1,49 @@
+"""A request as scheduling knows it. It holds no socket and no body."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from kvrouter.blocks import Prompt
+from kvrouter.fleet.shortlist import shortlist
+from kvrouter.fleet.worker import Worker
+from kvrouter.scheduling.contract import SLO
+from kvrouter.scheduling.plans import Plan
+
+
+class QueuedRequest(Struct, eq=False, weakref=True):
+    """The contract's `Request`, and the router's notes on it."""
+
+    model: str
+    prompt: Prompt
+    arrival: float
+    slo: SLO
+    max_tokens: int | None = None
+    streamed: bool = False
+    # One generated sequence: it can be split or sliced, and its timings can teach the latency model.
+    plain: bool = False
+    session: int | None = None
+    excluded: tuple[Worker, ...] = ()
+    journaled: bool = False  # it is a client's, not a call of the router's own
+    unsplit: bool = False  # a transfer has failed it
+    plan: Plan | None = None
+    decided_at: float | None = None  # first
+    workers: Sequence[Worker] = ()
+    prefillers: Sequence[Worker] = ()
+    decoders: Sequence[Worker] = ()
+    prompt_tokens: int = 0
+
+    def __post_init__(self) -> None:
+        self.prompt_tokens = self.prompt.total_tokens
+
+    @property
+    def warmable_tokens(self) -> int:
+        if self.plain and not self.prompt.converted:
+            return self.prompt.exact
+        return 0
+
+    def shortlist(self, workers: Sequence[Any], size: int) -> Sequence[Any]:
+        if len(workers) <= size:
+            return workers
+        return shortlist(self.prompt, workers, size)
