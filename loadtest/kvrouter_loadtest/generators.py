@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, count, islice
 from typing import ClassVar, Protocol
 
-from kvrouter_loadtest.chat_sessions import AgentShape, ChatShape, LogNormal
-from kvrouter_loadtest.workload import MAX_ID, Session, Turn, Workload, first_requests
+from kvrouter_loadtest.workloads.chat_sessions import AgentShape, ChatShape, LogNormal
+from kvrouter_loadtest.workloads.workload import MAX_ID, Session, Turn, Workload, first_requests
 
 # Gaps between starts are gamma-distributed. This is their standard deviation over their mean.
 ARRIVALS = {"poisson": 1.0, "bursty": 3.0}

@@ -18,7 +18,7 @@ from kvrouter.http.errors import UpstreamError
 from kvrouter.http.upstream import Pool
 from kvrouter_loadtest.emulator import emulated_fleet
 from kvrouter_loadtest.engine import EngineConfig
-from kvrouter_loadtest.workload import WORD_IDS
+from kvrouter_loadtest.workloads.workload import WORD_IDS
 from tests.support.answers import read_reply, request_and_answer, whole
 from tests.support.processes import RouterProcess, started
 from tests.support.redis_server import RedisServer

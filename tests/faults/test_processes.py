@@ -5,7 +5,7 @@ import asyncio
 import openai
 import pytest
 
-from kvrouter_loadtest.workload import WORD_IDS
+from kvrouter_loadtest.workloads.workload import WORD_IDS
 from tests.support.answers import read_reply, request_and_answer, whole
 from tests.support.processes import RouterProcess, WorkerProcess, started
 from tests.support.stage import CHAT, COMPLETIONS

@@ -9,7 +9,7 @@ from kvrouter import SLO
 from kvrouter.fleet.topology import MIN_BAR_SECONDS
 from kvrouter_loadtest.engine import EngineConfig
 from kvrouter_loadtest.generators import RandomShape, generate
-from kvrouter_loadtest.measures import Slo, summarize
+from kvrouter_loadtest.reports.measures import Slo, summarize
 from kvrouter_loadtest.simulator import Fleet, Simulation, simulate
 from kvrouter_policies.goodput import Goodput
 from tests.routing.core import Core

@@ -7,7 +7,7 @@ import pytest
 
 from kvrouter_loadtest.emulator import emulated_fleet
 from kvrouter_loadtest.engine import EngineConfig
-from kvrouter_loadtest.workload import WORD_IDS
+from kvrouter_loadtest.workloads.workload import WORD_IDS
 from tests.support.answers import request_and_answer
 from tests.support.stage import CHAT
 

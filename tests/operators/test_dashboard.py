@@ -5,7 +5,7 @@ import shutil
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from kvrouter_loadtest.workload import WORD_IDS
+from kvrouter_loadtest.workloads.workload import WORD_IDS
 from tests.support.answers import request_and_answer
 from tests.support.stage import CHAT
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import yaml
 
-from kvrouter_loadtest.workload import WORD_IDS
+from kvrouter_loadtest.workloads.workload import WORD_IDS
 from tests.support.answers import request_and_answer
 from tests.support.ports import free_port
 from tests.support.stage import CHAT, until

@@ -12,7 +12,7 @@ from kvrouter.errors import InputError
 from kvrouter.telemetry import appender
 from kvrouter.telemetry.recorder import Recorder
 from kvrouter.telemetry.trace_file import open_trace
-from kvrouter_loadtest.trace import read_trace
+from kvrouter_loadtest.workloads.trace import read_trace
 from tests.support.processes import RouterProcess
 from tests.support.scripted import DONE, token
 from tests.support.stage import CHAT, COMPLETIONS, chat, ids, until

@@ -2,10 +2,10 @@
 
 import random
 
-from kvrouter_loadtest.calibration.worker import LiveWorker
-from kvrouter_loadtest.checks.live_worker import Call, on_model, on_worker
+from benchmarks.checks.live_worker import Call, on_model, on_worker
 from kvrouter_loadtest.engine import EngineConfig
-from kvrouter_loadtest.workload import WORD_IDS
+from kvrouter_loadtest.engine.calibration.worker import LiveWorker
+from kvrouter_loadtest.workloads.workload import WORD_IDS
 from tests.real_vllm.workers import MODEL
 
 

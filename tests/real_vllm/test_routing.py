@@ -9,7 +9,7 @@ import pytest
 
 from kvrouter import Policy, Send, Warm
 from kvrouter.http.upstream import Pool
-from kvrouter_loadtest.router_process import router_process
+from kvrouter_loadtest.bench.router_process import router_process
 from tests.real_vllm.workers import MODEL
 from tests.support.stage import CHAT, metric, until
 

@@ -5,7 +5,7 @@ import random
 from kvrouter import Policy, Send
 from kvrouter_loadtest.engine import EngineConfig
 from kvrouter_loadtest.generators import RandomShape, generate
-from kvrouter_loadtest.measures import Slo
+from kvrouter_loadtest.reports.measures import Slo
 from kvrouter_loadtest.simulator import Fleet, simulate
 from tests.routing.core import Core
 from tests.support.stage import ids

@@ -11,8 +11,8 @@ from kvrouter.prompt.encoder import Encoder
 from kvrouter.prompt.reader import PromptReader
 from kvrouter_loadtest.emulator import emulated_fleet
 from kvrouter_loadtest.engine import EngineConfig
-from kvrouter_loadtest.vocabulary import to_text
-from kvrouter_loadtest.workload import filler
+from kvrouter_loadtest.workloads.vocabulary import to_text
+from kvrouter_loadtest.workloads.workload import filler
 from tests.routing.core import Core
 from tests.support.scripted import DONE, stored, token
 from tests.support.stage import CHAT, COMPLETIONS, chat, ids, prompt_of, until

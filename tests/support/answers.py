@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kvrouter.blocks import pack
 from kvrouter_loadtest.emulator.worker import greedy_answer
-from kvrouter_loadtest.vocabulary import WORDS
+from kvrouter_loadtest.workloads.vocabulary import WORDS
 
 _START, _END, _USER, _ASSISTANT = 0, 1, 3, 4
 

@@ -9,10 +9,10 @@ import msgspec
 from msgspec import Struct
 
 from kvrouter.errors import InputError
-from kvrouter_loadtest.api_key import HOW_TO_GIVE, without_key
-from kvrouter_loadtest.client import tls_context
-from kvrouter_loadtest.measures import Outcome
-from kvrouter_loadtest.replay import Dialect, PromptFormat, probe
+from kvrouter_loadtest.bench.api_key import HOW_TO_GIVE, without_key
+from kvrouter_loadtest.bench.client import tls_context
+from kvrouter_loadtest.bench.replay import Dialect, PromptFormat, probe
+from kvrouter_loadtest.reports.measures import Outcome
 
 CONNECT_SECONDS = 5
 PROBE_SECONDS = 20

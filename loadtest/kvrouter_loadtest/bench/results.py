@@ -5,9 +5,9 @@ import math
 from dataclasses import asdict
 
 from kvrouter_loadtest.bench.sweep import Run, Sweep
-from kvrouter_loadtest.measures import Slo
-from kvrouter_loadtest.output import Part, Table, emit, notes
-from kvrouter_loadtest.summaries import summary_table, sweep_plots
+from kvrouter_loadtest.reports.measures import Slo
+from kvrouter_loadtest.reports.output import Part, Table, emit, notes
+from kvrouter_loadtest.reports.summaries import summary_table, sweep_plots
 
 
 def show(args: argparse.Namespace, result: Sweep, slo: Slo) -> None:

@@ -14,13 +14,13 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from kvrouter.errors import InputError
+from kvrouter_loadtest.bench.client import OUT_OF_SOCKETS
 from kvrouter_loadtest.bench.endpoint import Endpoint, examine
-from kvrouter_loadtest.client import OUT_OF_SOCKETS
-from kvrouter_loadtest.lag import LagWatch, Strain
-from kvrouter_loadtest.measures import Outcome, Slo, Spread, Summary, summarize
-from kvrouter_loadtest.output import progress, warn
-from kvrouter_loadtest.replay import Dialect, replay
-from kvrouter_loadtest.workload import MAX_ID, Workload
+from kvrouter_loadtest.bench.lag import LagWatch, Strain
+from kvrouter_loadtest.bench.replay import Dialect, replay
+from kvrouter_loadtest.reports.measures import Outcome, Slo, Spread, Summary, summarize
+from kvrouter_loadtest.reports.output import progress, warn
+from kvrouter_loadtest.workloads.workload import MAX_ID, Workload
 
 MAX_SEND_LAG_SECONDS = 0.05
 # Of the tokens asked for.

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from kvrouter.telemetry.trace_lines import BLOCK_SIZE
-from kvrouter_loadtest.options import add_output_options
-from kvrouter_loadtest.trace import read_trace
-from kvrouter_loadtest.workload_options import add_time_unit_option, token_count
+from kvrouter_loadtest.commands.options.common import add_output_options
+from kvrouter_loadtest.commands.options.workload import add_time_unit_option, token_count
+from kvrouter_loadtest.workloads.trace import read_trace
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,10 +24,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kvrouter_loadtest.analysis.display import headline, plots, tables
-    from kvrouter_loadtest.analysis.findings import Columns, findings_of
-    from kvrouter_loadtest.analysis.reuse import reuse_of
-    from kvrouter_loadtest.output import Part, emit, notes, progress
+    from kvrouter_loadtest.reports.output import Part, emit, notes, progress
+    from kvrouter_loadtest.workloads.analysis.display import headline, plots, tables
+    from kvrouter_loadtest.workloads.analysis.findings import Columns, findings_of
+    from kvrouter_loadtest.workloads.analysis.reuse import reuse_of
 
     with progress() as bar:
         task = bar.add_task(f"Analyzing {args.trace.name}", total=None)

@@ -2,9 +2,15 @@
 
 import argparse
 
-from kvrouter_loadtest.api_key import add_api_key_options, api_key_from, key_kept_out_of_errors
-from kvrouter_loadtest.options import add_output_options, add_slo_options, rates, seconds, slo_from
-from kvrouter_loadtest.workload_options import (
+from kvrouter_loadtest.bench.api_key import add_api_key_options, api_key_from, key_kept_out_of_errors
+from kvrouter_loadtest.commands.options.common import (
+    add_output_options,
+    add_slo_options,
+    rates,
+    seconds,
+    slo_from,
+)
+from kvrouter_loadtest.commands.options.workload import (
     DEFAULT_RATE,
     add_workload_options,
     trace_warnings,
@@ -47,9 +53,9 @@ def run(args: argparse.Namespace) -> int:
 
     from kvrouter.serve import allow_many_connections
     from kvrouter_loadtest.bench.endpoint import base_url
+    from kvrouter_loadtest.bench.replay import Dialect
     from kvrouter_loadtest.bench.results import show
     from kvrouter_loadtest.bench.sweep import sweep
-    from kvrouter_loadtest.replay import Dialect
 
     url, slo = base_url(args.url), slo_from(args)
     workloads = [(rate, workload_from(args, rate)) for rate in dict.fromkeys(args.rate or [None])]

@@ -4,9 +4,9 @@ import argparse
 import os
 
 from kvrouter.errors import InputError
-from kvrouter_loadtest.api_key import add_api_key_options, api_key_from, key_kept_out_of_errors
-from kvrouter_loadtest.calibration.file import PROFILE
-from kvrouter_loadtest.options import add_output_options, count, output_file
+from kvrouter_loadtest.bench.api_key import add_api_key_options, api_key_from, key_kept_out_of_errors
+from kvrouter_loadtest.commands.options.common import add_output_options, count, output_file
+from kvrouter_loadtest.engine.calibration.file import PROFILE
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     import uvloop
 
     from kvrouter_loadtest.bench.endpoint import base_url
-    from kvrouter_loadtest.calibration.procedure import calibrate, show
+    from kvrouter_loadtest.engine.calibration.procedure import calibrate, show
 
     url = base_url(args.url)
     with key_kept_out_of_errors(api_key):

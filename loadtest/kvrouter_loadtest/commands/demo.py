@@ -13,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     # Imported here, so that `kvrouter --help` stays quick.
-    from kvrouter_loadtest.side_by_side import main
+    from kvrouter_loadtest.commands.runners.demo import main
 
     return main(args.duration)
 

@@ -3,8 +3,8 @@
 import argparse
 
 from kvrouter.errors import InputError
-from kvrouter_loadtest.engine_options import add_engine_options, engine_from
-from kvrouter_loadtest.options import add_output_options, count, gbps
+from kvrouter_loadtest.commands.options.common import add_output_options, count, gbps
+from kvrouter_loadtest.commands.options.engine import add_engine_options, engine_from
 
 MAX_WORKERS = 256
 MAX_PORT = 65535

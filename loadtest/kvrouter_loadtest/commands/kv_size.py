@@ -3,8 +3,8 @@
 import argparse
 
 from kvrouter.errors import InputError
-from kvrouter_loadtest.model_config import DTYPE_BYTES, MAX_LAYERS, KvLayer, ModelConfig, config_of
-from kvrouter_loadtest.options import add_output_options, count, positive
+from kvrouter_loadtest.commands.options.common import add_output_options, count, positive
+from kvrouter_loadtest.engine.model_config import DTYPE_BYTES, MAX_LAYERS, KvLayer, ModelConfig, config_of
 
 _SHAPES = {
     "layers": ("num_hidden_layers", "attention layers"),
@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kvrouter_loadtest.output import Table, emit
+    from kvrouter_loadtest.reports.output import Table, emit
 
     config = _config(args)
     try:

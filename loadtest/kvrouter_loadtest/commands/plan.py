@@ -2,9 +2,9 @@
 
 import argparse
 
-from kvrouter_loadtest.fleet_options import add_fleet_options, worker_count
-from kvrouter_loadtest.options import add_output_options, add_slo_options, rate, share
-from kvrouter_loadtest.workload_options import add_workload_options
+from kvrouter_loadtest.commands.options.common import add_output_options, add_slo_options, rate, share
+from kvrouter_loadtest.commands.options.fleet import add_fleet_options, worker_count
+from kvrouter_loadtest.commands.options.workload import add_workload_options
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kvrouter_loadtest.planner.advice import advise
+    from kvrouter_loadtest.commands.runners.plan import advise
 
     advise(args)
     return 0

@@ -22,7 +22,7 @@ from kvrouter_loadtest.emulator.publisher import EventEncoding, Publisher
 from kvrouter_loadtest.emulator.renderer import Renderer
 from kvrouter_loadtest.emulator.worker import Worker
 from kvrouter_loadtest.engine import Engine, EngineConfig, Link
-from kvrouter_loadtest.vocabulary import write_tokenizer
+from kvrouter_loadtest.workloads.vocabulary import write_tokenizer
 
 BACKLOG = 4096
 

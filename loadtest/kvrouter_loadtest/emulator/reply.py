@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from kvrouter_loadtest.emulator.protocol import MODEL_NAME, ApiError, StreamOptions
 from kvrouter_loadtest.emulator.worker import Generation, Worker
-from kvrouter_loadtest.vocabulary import WORDS
+from kvrouter_loadtest.workloads.vocabulary import WORDS
 
 _PULL_FAILED = ApiError(500, "KV cache load failed")
 _WORDS = {id_: b" " + word.encode() for id_, word in WORDS.items()}

@@ -8,11 +8,11 @@ import signal
 import sys
 
 from kvrouter.fleet.topology import LINK_EFFICIENCY
+from kvrouter_loadtest.bench.lag import LagWatch
 from kvrouter_loadtest.emulator.fleet import Fleet, emulated_fleet
 from kvrouter_loadtest.emulator.protocol import MODEL_NAME
 from kvrouter_loadtest.engine import EngineConfig
-from kvrouter_loadtest.lag import LagWatch
-from kvrouter_loadtest.output import Table, emit, warn
+from kvrouter_loadtest.reports.output import Table, emit, warn
 
 WATCH_SECONDS = 10
 

@@ -16,7 +16,7 @@ from kvrouter_loadtest.emulator.publisher import Publisher
 from kvrouter_loadtest.emulator.renderer import Renderer
 from kvrouter_loadtest.engine import Engine, EngineConfig, Link, Sequence
 from kvrouter_loadtest.engine.config import NO_KV_SIZE
-from kvrouter_loadtest.workload import WORD_IDS
+from kvrouter_loadtest.workloads.workload import WORD_IDS
 
 # An answer runs to its limit. With none, a completion gets vLLM's default, and a chat comes to a stop.
 _DEFAULT_COMPLETION_TOKENS = 16

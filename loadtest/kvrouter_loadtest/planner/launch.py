@@ -3,8 +3,8 @@
 import json
 import shlex
 
-from kvrouter_loadtest.measures import Slo
-from kvrouter_loadtest.options import slo_flags
+from kvrouter_loadtest.commands.options.common import slo_flags
+from kvrouter_loadtest.reports.measures import Slo
 from kvrouter_loadtest.simulator import Fleet
 
 _EVENTS = {

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from kvrouter.plugins import load_policy
-from kvrouter_loadtest.measures import Summary, summarize
-from kvrouter_loadtest.parallel import in_parallel
+from kvrouter_loadtest.reports.measures import Summary, summarize
 from kvrouter_loadtest.simulator import Fleet, Result
+from kvrouter_loadtest.simulator.parallel import in_parallel
 from kvrouter_loadtest.simulator.search import Goal, busy_seconds, highest_rate, rough_rate, trial
-from kvrouter_loadtest.workload import Workload
+from kvrouter_loadtest.workloads.workload import Workload
 
 GRID = 1.05
 BUDGETS = (512, 2048)

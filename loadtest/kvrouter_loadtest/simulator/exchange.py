@@ -9,7 +9,7 @@ from kvrouter.dispatch.driver import Driver, Step
 from kvrouter.scheduling.plans import Placement, Slice, Split, Whole
 from kvrouter.scheduling.request import QueuedRequest
 from kvrouter_loadtest.engine import Pull, Sequence, VirtualClock
-from kvrouter_loadtest.measures import Outcome
+from kvrouter_loadtest.reports.measures import Outcome
 from kvrouter_loadtest.simulator.fleet import Network
 from kvrouter_loadtest.simulator.replicas import Replica
 from kvrouter_loadtest.simulator.worker import SimulatedWorker

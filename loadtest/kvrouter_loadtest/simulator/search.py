@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from kvrouter import Policy
 from kvrouter.errors import InputError
-from kvrouter_loadtest.measures import Outcome, Slo
+from kvrouter_loadtest.reports.measures import Outcome, Slo
 from kvrouter_loadtest.simulator.fleet import Fleet
 from kvrouter_loadtest.simulator.simulation import TOO_LONG, Result, Simulation
-from kvrouter_loadtest.workload import MAX_ID, Session, Workload
+from kvrouter_loadtest.workloads.workload import MAX_ID, Session, Workload
 
 GRID = 1.02
 MIN_RATE, MAX_RATE = 0.05, 5000.0

@@ -17,12 +17,12 @@ from kvrouter.scheduling.queue import TICK_SECONDS
 from kvrouter.scheduling.request import QueuedRequest
 from kvrouter.vllm.reports import SCRAPE_SECONDS
 from kvrouter_loadtest.engine import VirtualClock
-from kvrouter_loadtest.measures import Outcome, Slo
+from kvrouter_loadtest.reports.measures import Outcome, Slo
 from kvrouter_loadtest.simulator.exchange import Exchange
 from kvrouter_loadtest.simulator.fleet import Fleet, Network
 from kvrouter_loadtest.simulator.replicas import Replica
 from kvrouter_loadtest.simulator.worker import MODEL
-from kvrouter_loadtest.workload import Session, Workload, filler
+from kvrouter_loadtest.workloads.workload import Session, Workload, filler
 
 TOO_LONG = "longer than the model's context"
 

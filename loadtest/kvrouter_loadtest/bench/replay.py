@@ -1,0 +1,143 @@
+"""Sends a workload to an OpenAI endpoint. Sessions start on time however slowly it answers."""
+
+import asyncio
+import math
+import time
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Literal
+
+from kvrouter.blocks import TOKEN_BYTES
+from kvrouter_loadtest.bench.client import TIMEOUT_SECONDS, stream_request
+from kvrouter_loadtest.reports.measures import Outcome
+from kvrouter_loadtest.workloads.vocabulary import to_text
+from kvrouter_loadtest.workloads.workload import Session, Turn, Workload
+
+PromptFormat = Literal["ids", "text", "chat"]
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    """How requests are put to an endpoint."""
+
+    # None: a chat as messages, and any other session as token ids.
+    prompt_format: PromptFormat | None = None
+    # Real tokenizers split the made-up words, so fewer are sent.
+    tokens_per_word: float = 1.0
+    ignore_eos: bool = True
+    api_key: str | None = field(default=None, repr=False)
+    timeout: float = TIMEOUT_SECONDS
+
+    def format_for(self, session: Session) -> PromptFormat:
+        return self.prompt_format or ("ids" if session.system_length is None else "chat")
+
+
+async def replay(
+    workload: Workload,
+    url: str,
+    model: str,
+    on_outcome: Callable[[Outcome], object],
+    duration: float = math.inf,
+    *,
+    dialect: Dialect | None = None,
+    id_offset: int = 0,
+    on_send: Callable[[float], object] | None = None,
+) -> None:
+    """Sends the turns that fall due within `duration`, and waits for their answers.
+
+    `id_offset` is added to every block id: the same reuse within the run, and none from another offset's.
+    `on_send` is told how late each request leaves.
+    """
+    dialect = dialect or Dialect()
+    started = time.monotonic()
+
+    async def run(session: Session) -> None:
+        prompts = _Prompts(workload, session, dialect)
+        due = started + session.start
+        for turn in session.turns:
+            due += turn.think_seconds
+            if due - started >= duration:
+                return
+            await _sleep_until(due)
+            moved = replace(turn, hash_ids=tuple([hash_id + id_offset for hash_id in turn.hash_ids]))
+            prompt = prompts.ask(moved)
+            if on_send:
+                on_send(time.monotonic() - due)
+            outcome, answer = await _send(url, model, dialect, prompt, turn.output_length, due)
+            on_outcome(outcome)
+            # The session goes on after a failure, or refusing a turn would lighten the load that is offered.
+            prompts.answered(turn, answer if outcome.served else "")
+            due = time.monotonic()
+
+    async with asyncio.TaskGroup() as tasks:
+        for session in sorted(workload.sessions, key=lambda session: session.start):
+            if session.start < duration:
+                await _sleep_until(started + session.start)
+                tasks.create_task(run(session))
+
+
+async def probe(url: str, model: str, dialect: Dialect, words: int) -> tuple[Outcome, str]:
+    """One small request, put as `replay` would put it."""
+    turn = Turn(words, output_length=4, hash_ids=(0,))
+    session = Session(0, (turn,))
+    prompt = _Prompts(Workload((session,), words), session, dialect).ask(turn)
+    return await _send(url, model, dialect, prompt, turn.output_length, time.monotonic())
+
+
+async def _send(
+    url: str, model: str, dialect: Dialect, prompt: dict[str, object], max_tokens: int, due: float
+) -> tuple[Outcome, str]:
+    url += "/v1/chat/completions" if "messages" in prompt else "/v1/completions"
+    body = {"model": model, **prompt, "max_tokens": max_tokens}
+    if dialect.ignore_eos:
+        body["ignore_eos"] = True
+    return await stream_request(url, body, due, api_key=dialect.api_key, timeout=dialect.timeout)
+
+
+async def _sleep_until(when: float) -> None:
+    """Never early, though the loop's timers count whole milliseconds."""
+    await asyncio.sleep(0)
+    while (left := when - time.monotonic()) > 0:
+        await asyncio.sleep(max(left, 0.001))
+
+
+class _Prompts:
+    """One session's prompts. A chat that goes as messages carries the endpoint's own answers."""
+
+    def __init__(self, workload: Workload, session: Session, dialect: Dialect) -> None:
+        self._workload = workload
+        self._system_length = session.system_length
+        self._format = dialect.format_for(session)
+        self._tokens_per_word = dialect.tokens_per_word
+        self._messages: list[dict[str, str]] = []
+        self._tokens_said = session.system_length or 0
+
+    def ask(self, turn: Turn) -> dict[str, object]:
+        tokens = self._workload.prompt(turn)
+        if self._format == "ids":
+            return {"prompt": array("I", tokens).tolist()}
+        if self._format == "text":
+            return {"prompt": self._text(tokens, 0, turn.input_length)}
+        if self._system_length is None:
+            return {"messages": [{"role": "user", "content": self._text(tokens, 0, turn.input_length)}]}
+        if not self._messages and self._system_length:
+            self._messages.append({"role": "system", "content": self._text(tokens, 0, self._system_length)})
+        question = self._text(tokens, self._tokens_said, turn.input_length)
+        self._messages.append({"role": "user", "content": question})
+        return {"messages": self._messages}
+
+    def answered(self, turn: Turn, answer: str) -> None:
+        if self._messages:
+            self._messages.append({"role": "assistant", "content": answer})
+            self._tokens_said = turn.input_length + turn.output_length
+
+    def _text(self, tokens: bytes, start: int, end: int) -> str:
+        """Each block is shortened by itself, so that shared blocks stay shared."""
+        size = self._workload.block_size
+        kept = []
+        for first, last in pairwise([start, *range(start - start % size + size, end, size), end]):
+            words = math.ceil((last - first) / self._tokens_per_word)
+            kept.append(tokens[first * TOKEN_BYTES : (first + words) * TOKEN_BYTES])
+        return to_text(b"".join(kept))

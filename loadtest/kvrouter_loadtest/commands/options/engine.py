@@ -1,0 +1,98 @@
+"""The flags that describe an emulated or simulated worker."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from kvrouter.errors import InputError
+from kvrouter_loadtest.commands.options.common import count
+from kvrouter_loadtest.engine import GPUS, H100, LLAMA_3_1_8B, MODELS, EngineConfig, GpuProfile, ModelProfile
+from kvrouter_loadtest.engine.calibration.file import read_profile
+from kvrouter_loadtest.engine.model_config import ModelConfig, known_model
+from kvrouter_loadtest.engine.profiles import GIB, TENSOR_PARALLEL_SIZES
+
+# With less, a worker can batch only a few long requests.
+USEFUL_CACHE_TOKENS = 131_072
+_SETTINGS = {
+    "max_num_batched_tokens": "the step budget (default: vLLM's for the GPU)",
+    "max_num_seqs": "the most requests in a step (default: vLLM's for the GPU)",
+    "block_size": "tokens in a KV block (default: {})",
+    "cache_tokens": "a worker's KV cache (default: the memory that the weights leave)",
+}
+
+
+def add_engine_options(parser: argparse.ArgumentParser, block_size: int = EngineConfig().block_size) -> None:
+    group = parser.add_argument_group("workers")
+    text = f"{', '.join(MODELS)}, or a config.json (default: {LLAMA_3_1_8B.name})"
+    group.add_argument("--model", metavar="NAME", help=text)
+    group.add_argument("--gpu", type=gpu, metavar="NAME", help=f"{', '.join(GPUS)} (default: {H100.name})")
+    text = "GPUs in a worker (default: the fewest that leave a useful cache)"
+    group.add_argument(
+        "--tensor-parallel-size", type=count, choices=TENSOR_PARALLEL_SIZES, metavar="N", help=text
+    )
+    text = "a worker as `kvrouter calibrate` measured it, in place of those three and of the defaults below"
+    group.add_argument("--profile", type=Path, metavar="FILE", help=text)
+    for name, text in _SETTINGS.items():
+        group.add_argument(
+            "--" + name.replace("_", "-"), type=count, metavar="N", help=text.format(block_size)
+        )
+
+
+def gpu(text: str) -> GpuProfile:
+    for name, profile in GPUS.items():
+        if text.upper() in (name, name.partition("-")[0]):
+            return profile
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is none of {', '.join(GPUS)}; for another GPU, see `kvrouter calibrate`"
+    )
+
+
+def engine_from(args: argparse.Namespace) -> EngineConfig:
+    """Raises InputError."""
+    config = _measured(args) if args.profile else _worked_out(args)
+    config = replace(config, **{name: getattr(args, name) for name in _SETTINGS if getattr(args, name)})
+    if config.num_blocks < 2:
+        raise InputError(f"the KV cache must hold at least two blocks of {config.block_size:,} tokens")
+    # Every running request takes a token of the budget.
+    if config.max_num_seqs > config.max_num_batched_tokens:
+        if args.max_num_seqs:
+            raise InputError(f"--max-num-seqs is over the step budget of {config.max_num_batched_tokens:,}")
+        config = replace(config, max_num_seqs=config.max_num_batched_tokens)
+    return config
+
+
+def _measured(args: argparse.Namespace) -> EngineConfig:
+    if args.model or args.gpu or args.tensor_parallel_size:
+        raise InputError("--profile takes the place of --model, --gpu and --tensor-parallel-size")
+    profile = read_profile(args.profile)
+    return replace(profile.engine(), gpu=replace(H100, name="calibrated device"))
+
+
+def _worked_out(args: argparse.Namespace) -> EngineConfig:
+    name, device = args.model or LLAMA_3_1_8B.name, args.gpu or H100
+    model = known_model(name) or ModelConfig.read(name).profile()
+    return EngineConfig(
+        model,
+        device,
+        max_num_batched_tokens=device.max_num_batched_tokens,
+        max_num_seqs=device.max_num_seqs,
+        tensor_parallel_size=_gpus(model, device, args.tensor_parallel_size),
+    )
+
+
+def _gpus(model: ModelProfile, device: GpuProfile, asked: int | None) -> int:
+    if asked and not model.splits_over(asked):
+        raise InputError(
+            f"{model.name}'s {model.heads} heads and {model.kv_heads} KV heads do not split over {asked} GPUs"
+        )
+    for gpus in [asked] if asked else filter(model.splits_over, TENSOR_PARALLEL_SIZES):
+        tokens = EngineConfig(model, device, block_size=1, tensor_parallel_size=gpus).num_blocks
+        if tokens >= USEFUL_CACHE_TOKENS:
+            return gpus
+    if not tokens:
+        raise InputError(
+            f"{model.name}'s {model.weight_bytes / GIB:,.0f} GiB of weights leave no KV cache on {gpus} x "
+            f"{device.name}. Choose more or larger GPUs; for a quantized model, run `kvrouter calibrate URL` "
+            "on a worker and pass its --profile."
+        )
+    return gpus

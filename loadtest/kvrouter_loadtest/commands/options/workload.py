@@ -1,0 +1,105 @@
+"""The flags that choose a workload: a trace, or a generator."""
+
+import argparse
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+from kvrouter.errors import InputError
+from kvrouter.telemetry.trace_lines import BLOCK_SIZE
+from kvrouter_loadtest.commands.options.common import count, seconds
+from kvrouter_loadtest.generators import ARRIVALS, SHAPES, RandomShape, generate
+from kvrouter_loadtest.workloads.trace import read_trace
+from kvrouter_loadtest.workloads.trace_times import UNIT_MILLISECONDS
+from kvrouter_loadtest.workloads.workload import MAX_TOKENS, Workload, first_requests
+
+# Of a generator.
+DEFAULT_RATE = 5.0
+DEFAULT_DURATION = 60.0
+MAX_REQUESTS = 1_000_000
+# Of all random prompts together, whose block ids are held in memory.
+MAX_RANDOM_TOKENS = 10**10
+
+
+def add_workload_options(parser: argparse.ArgumentParser) -> None:
+    group, random = parser.add_argument_group("workload"), RandomShape()
+    source = group.add_mutually_exclusive_group()
+    source.add_argument("--trace", type=Path, metavar="FILE", help="a Mooncake trace (JSONL)")
+    source.add_argument("--workload", type=str.lower, choices=SHAPES, help="a generator (default: chat)")
+    group.add_argument(
+        "--arrivals", type=str.lower, choices=ARRIVALS, help="how generated sessions start (default: poisson)"
+    )
+    for flag, text in (
+        ("--trace-block-size", f"tokens for each of a trace's hash_ids (default: {BLOCK_SIZE})"),
+        ("--input-length", f"tokens in a random prompt (default: {random.input_length})"),
+        ("--output-length", f"tokens in its answer (default: {random.output_length})"),
+    ):
+        group.add_argument(flag, type=token_count, metavar="N", help=text)
+    add_time_unit_option(group)
+    text = f"seconds in which sessions start (default: a whole trace, or {DEFAULT_DURATION:g})"
+    group.add_argument("--duration", type=seconds, metavar="S", help=text)
+    group.add_argument("--seed", type=int, default=0, metavar="N", help="for all that is random (default: 0)")
+
+
+def add_time_unit_option(parser: "argparse._ActionsContainer") -> None:
+    text = "of a trace's timestamps (default: ms; a trace that looks like another is refused)"
+    parser.add_argument("--trace-time-unit", type=str.lower, choices=UNIT_MILLISECONDS, help=text)
+
+
+def token_count(text: str) -> int:
+    if (tokens := count(text)) > MAX_TOKENS:
+        raise argparse.ArgumentTypeError(f"{text!r} is over {MAX_TOKENS:,} tokens")
+    return tokens
+
+
+def workload_from(args: argparse.Namespace, rate: float | None = None) -> Workload:
+    """At `rate` requests a second, or else a trace's own rate or DEFAULT_RATE. Raises InputError."""
+    for name, applies, source in (
+        ("trace_block_size", args.trace, "--trace"),
+        ("trace_time_unit", args.trace, "--trace"),
+        ("arrivals", not args.trace, "a generated workload, as a trace has its own"),
+        ("input_length", args.workload == "random", "--workload random"),
+        ("output_length", args.workload == "random", "--workload random"),
+    ):
+        if getattr(args, name) and not applies:
+            raise InputError(f"--{name.replace('_', '-')} needs {source}")
+    return _traced(args, rate) if args.trace else _generated(args, rate or DEFAULT_RATE)
+
+
+def trace_warnings(args: argparse.Namespace) -> list[str]:
+    """What the trace lacks. It has been on stderr, but a saved result must say so too."""
+    return list(_chosen_trace(args)[1]) if args.trace else []
+
+
+def _traced(args: argparse.Namespace, rate: float | None) -> Workload:
+    workload, _ = _chosen_trace(args)
+    if rate is None:
+        return workload.until(args.duration) if args.duration else workload
+    if args.duration:
+        # Cut before it is scaled, since a trace's opening seldom has the rate of the whole.
+        workload = replace(workload, sessions=first_requests(workload.sessions, rate * args.duration))
+    return workload.at_rate(rate)
+
+
+def _chosen_trace(args: argparse.Namespace) -> tuple[Workload, tuple[str, ...]]:
+    return _read(args.trace, args.trace_block_size or BLOCK_SIZE, args.trace_time_unit)
+
+
+# A sweep asks once for each rate, and a pipe can be read only once.
+@lru_cache(maxsize=1)
+def _read(path: Path, block_size: int, time_unit: str | None) -> tuple[Workload, tuple[str, ...]]:
+    trace = read_trace(path, block_size, time_unit)
+    return trace.workload(), trace.warnings
+
+
+def _generated(args: argparse.Namespace, rate: float) -> Workload:
+    shape, duration = SHAPES[args.workload or "chat"], args.duration or DEFAULT_DURATION
+    if rate * duration > MAX_REQUESTS:
+        raise InputError(f"{rate:g} req/s for {duration:g} s is over the limit of {MAX_REQUESTS:,} requests")
+    if isinstance(shape, RandomShape):
+        shape = RandomShape(
+            args.input_length or shape.input_length, args.output_length or shape.output_length
+        )
+        if rate * duration * shape.input_length > MAX_RANDOM_TOKENS:
+            raise InputError(f"these prompts come to over the limit of {MAX_RANDOM_TOKENS:,} tokens")
+    return generate(shape, rate, duration, args.seed, args.arrivals or "poisson")

@@ -1,0 +1,1 @@
+"""What is sent: traces, generated sessions, and their analysis."""
