@@ -10,7 +10,7 @@ from kvrouter.dispatch.driver import Driver, Step
 from kvrouter.dispatch.retries import Retries
 from kvrouter.fleet import worker as engines
 from kvrouter.fleet.entry import Entry, Role
-from kvrouter.fleet.ledger import Leg
+from kvrouter.fleet.flight import Leg
 from kvrouter.fleet.registry import Registry
 from kvrouter.scheduling.contract import SLO, Policy, Request, Worker
 from kvrouter.scheduling.plans import Slice, Split, Whole

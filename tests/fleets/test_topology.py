@@ -87,4 +87,4 @@ def test_a_slow_worker_with_a_small_cache_gets_its_smaller_share():
     )
     slow.cache.capacity_tokens = 102_400
     assert summarize(simulation.run().outcomes, slo).attainment > 0.97
-    assert 0 < slow.dispatches["whole"] < fast.dispatches["whole"] / 2
+    assert 0 < slow.counters.legs["whole"] < fast.counters.legs["whole"] / 2

@@ -75,8 +75,10 @@ async def test_cancellation_at_any_await_releases_everything(stage, tmp_path, sp
     router.inner.public_routes._proxy.forward = cancelled
     for number in count():  # noqa: B007
         reply = await router.post(CHAT, json=chat(stream=True))
-        assert router.idle() and not any(worker.readers for worker in router.workers)
-        assert not any(w.ledger.prefilling or w.ledger.passing_tokens or w.decoding for w in router.workers)
+        assert router.idle() and not any(worker.transfers.readers for worker in router.workers)
+        assert not any(
+            w.ledger.prefills.flights or w.ledger.passing_tokens or w.decoding for w in router.workers
+        )
         assert (
             await router.metric("kvrouter_waiting_requests")
             == await router.metric("kvrouter_open_bytes")

@@ -54,7 +54,7 @@ async def test_a_stored_response_is_found_through_another_replica(vllm_pair, sta
             model=MODEL, input="Go on", previous_response_id=made.id, max_output_tokens=2
         )
     assert more.usage.input_tokens > made.usage.input_tokens
-    assert [worker.dispatches["whole"] for worker in second.workers] == [0, 2]
+    assert [worker.counters.legs["whole"] for worker in second.workers] == [0, 2]
 
 
 TEXT = {"type": "text", "text": "Use it."}

@@ -95,7 +95,7 @@ async def test_slices_compute_each_token_once_and_change_nothing(vllm_pair, stag
     alone, _ = await ask(worker.url, messages, max_tokens=4, extra_body={"cache_salt": "apart"})
     router, before = await stage.router(worker, policy=BlockByBlock()), await sources(worker)
     text, usage = await ask(router.url, messages, max_tokens=4)
-    assert (text, cached(usage), router.workers[0].dispatches["prefill"]) == (alone, 0, 2)
+    assert (text, cached(usage), router.workers[0].counters.legs["prefill"]) == (alone, 0, 2)
     assert (await since(before, worker))[0] == usage.prompt_tokens
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from kvrouter.config.load import load_settings
 from kvrouter.doctor.examination import examine
-from kvrouter.fleet.ledger import Leg
+from kvrouter.fleet.flight import Leg
 from kvrouter.scheduling import peers
 from tests.replicas.admin import add_worker, has_worker, sync
 from tests.support.stage import until

@@ -2,7 +2,7 @@
 
 from kvrouter import SLO
 from kvrouter.fleet.entry import Entry, Role
-from kvrouter.fleet.ledger import Leg
+from kvrouter.fleet.flight import Leg
 from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Worker
 from kvrouter.plugins import load_policy

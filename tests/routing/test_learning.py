@@ -117,7 +117,7 @@ def test_a_report_does_not_erase_the_room_kept_for_decode_legs():
     core.submit(ids(50_000))
     decoder = core.workers[1]
     free = decoder.free_kv_tokens
-    decoder.ledger.reconcile(running=0, waiting=0, kv_tokens=0, own_requests=0)
+    decoder.ledger.reconcile(Report(running=0, waiting=0), kv_tokens=0, own_requests=0)
     assert (decoder.free_kv_tokens, decoder.decoding) == (free, 0)
 
 
@@ -126,7 +126,7 @@ def test_waiting_behind_a_long_prefill_is_not_taken_for_a_lack_of_slots():
     for seed in range(3):
         core.submit(ids(30_000, seed))
     for _ in range(5):
-        core.workers[0].ledger.reconcile(running=1, waiting=2, kv_tokens=None, own_requests=3)
+        core.workers[0].ledger.reconcile(Report(running=1, waiting=2), kv_tokens=None, own_requests=3)
     assert core.workers[0].slot_wait_seconds() == 0
 
 

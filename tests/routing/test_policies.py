@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from kvrouter import SLO
+from kvrouter.vllm.reports import Report
 from kvrouter_policies.affinity import CacheAware
 from tests.routing.core import Core
 from tests.support.stage import ids
@@ -54,7 +55,7 @@ def test_decode_load_is_counted_in_tokens_not_requests():
 def test_a_worker_without_kv_memory_is_avoided():
     core = pair()
     core.cache(PROMPT, only=0)
-    core.workers[0].ledger.reconcile(running=2, waiting=0, kv_tokens=1 << 19, own_requests=0)
+    core.workers[0].ledger.reconcile(Report(running=2, waiting=0), kv_tokens=1 << 19, own_requests=0)
     assert core.place(PROMPT) == [1]
 
 
@@ -65,7 +66,7 @@ def test_a_worker_without_a_running_slot_is_avoided():
         core.decoding(ids(10, seed), only=0)
     assert core.workers[0].slot_wait_seconds() == 0
     for _ in range(2):
-        core.workers[0].ledger.reconcile(running=2, waiting=1, kv_tokens=None, own_requests=3)
+        core.workers[0].ledger.reconcile(Report(running=2, waiting=1), kv_tokens=None, own_requests=3)
     assert core.place(PROMPT) == [1]
 
 
@@ -88,7 +89,7 @@ def test_what_meets_the_tpot_target_is_preferred(slo, chosen):
 def test_a_gain_within_the_models_error_loses_to_fewer_requests():
     core = pair()
     core.cache(PROMPT[:100], only=0)
-    core.workers[0].ledger.reconcile(running=1, waiting=0, kv_tokens=None, own_requests=0)
+    core.workers[0].ledger.reconcile(Report(running=1, waiting=0), kv_tokens=None, own_requests=0)
     core.workers[0].ledger.foreign_waiting = 0
     assert core.place(PROMPT) == [1]
 

@@ -26,7 +26,7 @@ async def test_nixl_push(stage, tmp_path):
             text, usage = await ask(router.url, messages, max_tokens=4)
             assert await since(before, pair[1]) == [0, 0, usage.prompt_tokens]
             assert text == (await ask(pair[0].url, messages, max_tokens=4))[0]
-        assert router.workers[0].coordinates
+        assert router.workers[0].transfers.coordinates
         await until(lambda: nothing_pinned(pair))
         await router.stop()
 
@@ -49,6 +49,9 @@ async def test_data_parallel_ranks(stage, tmp_path):
         await asyncio.gather(*(ask(router.url, each, max_tokens=2) for each in chats))
         assert [cached((await ask(router.url, each, max_tokens=2))[1]) for each in chats] == [BLOCK, BLOCK]
         for rank in router.workers:
-            assert await read(worker.url, "vllm:prefix_cache_hits_total", engine=str(rank.rank)) == BLOCK
+            assert (
+                await read(worker.url, "vllm:prefix_cache_hits_total", engine=str(rank.data_parallel.rank))
+                == BLOCK
+            )
             assert (rank.audit.totals[1], rank.cache.sizes()["gpu"]) == (BLOCK, 1)
         await router.stop()

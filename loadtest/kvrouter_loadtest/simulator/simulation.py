@@ -12,7 +12,7 @@ from itertools import cycle
 from kvrouter import SLO, Policy
 from kvrouter.blocks import TOKEN_BYTES, Prompt
 from kvrouter.errors import InputError
-from kvrouter.fleet.ledger import Leg
+from kvrouter.fleet.flight import Leg
 from kvrouter.scheduling.queue import TICK_SECONDS
 from kvrouter.scheduling.request import QueuedRequest
 from kvrouter.vllm.reports import SCRAPE_SECONDS
@@ -70,7 +70,9 @@ class Simulation:
             gc.enable()
         if any(replica.scheduler.policy_failures for replica in self._replicas):
             raise InputError("the policy failed, as logged above, so the figures would not be its own")
-        prefills, splits = (sum(w.dispatches[leg] for w in self.workers) for leg in (Leg.PREFILL, Leg.DECODE))
+        prefills, splits = (
+            sum(w.counters.legs[leg] for w in self.workers) for leg in (Leg.PREFILL, Leg.DECODE)
+        )
         return Result(self._outcomes, self._network.busiest(self.clock.now), splits, prefills - splits)
 
     def _arrive(self, name: int, session: Session, number: int) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from functools import partial
 
 from kvrouter.fleet.entry import Entry
-from kvrouter.fleet.ledger import Flight
+from kvrouter.fleet.flight import Flight
 from kvrouter.fleet.worker import Worker
 from kvrouter.vllm.kv_events import Removed, Stored
 from kvrouter.vllm.reports import Report

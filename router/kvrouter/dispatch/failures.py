@@ -67,7 +67,7 @@ def classify(failure: WorkerFailed, plan: Plan) -> Fault:
     if isinstance(cause, NotStoredHere):
         return Fault.NOT_STORED_HERE
     if isinstance(cause, ErrorReply):
-        if failure.worker.numbering and is_rank_refusal(cause.body):
+        if failure.worker.data_parallel.numbering and is_rank_refusal(cause.body):
             return Fault.WRONG_RANK
         if cause.status not in RETRIED_STATUSES:
             return Fault.BAD_REQUEST

@@ -63,7 +63,7 @@ class Handshake:
             raise _connector_failed(plan, error) from None
         if concurrent_params is None:
             return await self._one_after_the_other(attempt, plan, transfer, data)
-        if prefiller.numbering and not request.obeys_rank:
+        if prefiller.data_parallel.numbering and not request.obeys_rank:
             # Any rank might prefill, so the decoder could wait for the wrong one.
             attempt.driver.prefilled(skipped=True)
             return await self._send_without_params(attempt, plan.answer.worker), None
@@ -95,10 +95,10 @@ class Handshake:
         return Transfer(
             id=request_id,
             prefiller_url=prefiller.entry.url,
-            prefiller_rank=prefiller.rank,
-            prefiller_local_rank=prefiller.local_rank,
+            prefiller_rank=prefiller.data_parallel.rank,
+            prefiller_local_rank=prefiller.data_parallel.local_rank,
             bootstrap_port=prefiller.entry.bootstrap_port,
-            known=prefiller.coordinates,
+            known=prefiller.transfers.coordinates,
             get_json=self._get_json,
         )
 

@@ -77,7 +77,7 @@ class Legs:
             dependents.pop(reply, None)
 
     async def _tunnel(self, attempt: Attempt, worker: Worker, answer: Answer) -> None:
-        headers = attempt.headers + worker.rank_header
+        headers = attempt.headers + worker.data_parallel.header
         opened = partial(attempt.driver.streamed, 0)
         try:
             await tunnel(self._sender.pools[worker], attempt.context.target, headers, answer.writer, opened)
@@ -110,7 +110,7 @@ async def _pass_on(
         if reply.status < 200:  # a decode leg is only sent so far
             await reply.readable()
         # With ranks, a 400 may be the router's own fault.
-        if reply.status in RETRIED_STATUSES or (reply.status == 400 and worker.numbering):
+        if reply.status in RETRIED_STATUSES or (reply.status == 400 and worker.data_parallel.numbering):
             raise await read_error(reply)
         if reply.status == 404 and request.stored_response is not None:
             raise await read_error(reply, NotStoredHere)

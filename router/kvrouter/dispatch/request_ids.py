@@ -32,7 +32,7 @@ def server_tag(worker: Worker) -> str:
 
 def opaque_name(worker: Worker) -> str:
     name = f"worker-{server_tag(worker)}"
-    return f"{name}@{worker.rank}" if worker.numbering else name
+    return f"{name}@{worker.data_parallel.rank}" if worker.data_parallel.numbering else name
 
 
 def tag_in(response_id: str) -> str:

@@ -88,11 +88,11 @@ class Retries:
             return
         level = logging.DEBUG if failure.status else logging.WARNING
         log.log(level, "%s failed a request: %s", worker.name, failure)
-        if fault is Fault.WRONG_RANK and worker.numbering:
-            worker.numbering.switch(_sent_at(plan, worker) or now, now)
+        if fault is Fault.WRONG_RANK and worker.data_parallel.numbering:
+            worker.data_parallel.numbering.switch(_sent_at(plan, worker) or now, now)
         elif fault is Fault.TRANSFER and isinstance(plan, Split):
             prefiller = plan.prefill.worker
-            prefiller.coordinates = {}
+            prefiller.transfers.coordinates = {}
             if prefiller.healthy:
                 self._registry.bar(prefiller, worker, now)
         elif fault in (Fault.BUSY, Fault.BROKEN):
@@ -103,7 +103,9 @@ class Retries:
         if fault is Fault.BAD_REQUEST or attempts.count > MAX_RETRIES:
             return False
         if fault is Fault.WRONG_RANK:
-            return bool(failure.worker.numbering and failure.worker.numbering.is_ambiguous)
+            return bool(
+                failure.worker.data_parallel.numbering and failure.worker.data_parallel.numbering.is_ambiguous
+            )
         if fault is Fault.BUSY or (fault is Fault.BROKEN and not self._lost_work(failure, plan)):
             return self.budget.try_spend()
         return True
@@ -119,7 +121,7 @@ class Retries:
         serving = [plan.answer.worker]
         if isinstance(plan, Split):
             serving.append(plan.prefill.worker)
-            plan.answer.worker.sources.lift(plan.prefill.worker)
+            plan.answer.worker.transfers.sources.lift(plan.prefill.worker)
         for worker in serving:
             worker.outlier.consecutive_failures = 0
         for worker, outlier in attempts.suspects.items():

@@ -20,7 +20,7 @@ class Sender:
     ) -> Connection:
         """If this raises, nothing was sent."""
         connection = await self.pools[worker].acquire(fresh=fresh)
-        connection.send(b"POST", target, headers + worker.rank_header, data)
+        connection.send(b"POST", target, headers + worker.data_parallel.header, data)
         return connection
 
     async def call(
@@ -41,7 +41,7 @@ class Sender:
                 if sent_before:  # it may be what killed the worker, and must not try every other
                     raise UpstreamError(str(error)) from None
                 raise
-            connection.send(method, target, headers + worker.rank_header, data)
+            connection.send(method, target, headers + worker.data_parallel.header, data)
             try:
                 await connection.readable()
             except StaleConnection:

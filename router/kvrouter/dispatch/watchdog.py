@@ -47,6 +47,6 @@ class Watchdog:
         if progress != before or not (visible and any(each.awaited for each in pool.connections)):
             self._last_moved[worker] = progress, now
             return False
-        unseen = not (report.running or report.waiting) and worker.own_requests <= MAX_UNSEEN
+        unseen = not (report.running or report.waiting) and worker.ledger.own_requests <= MAX_UNSEEN
         limit = self._stall_seconds * (UNSEEN_ALLOWANCE if unseen else 1)
-        return now - since > limit + PREFILL_ALLOWANCE * worker.ledger.next_prefill_seconds()
+        return now - since > limit + PREFILL_ALLOWANCE * worker.ledger.prefills.head_seconds()

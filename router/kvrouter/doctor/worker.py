@@ -60,9 +60,11 @@ class WorkerChecks:
 
     async def _ask(self, path: str, body: object = None, rank: Rank | None = None) -> dict[str, Any]:
         """Empty if it fails."""
-        numbering = rank and rank.worker.numbering
+        numbering = rank and rank.worker.data_parallel.numbering
         headers = (
-            {"x-data-parallel-rank": str(numbering.number(rank.worker.rank))} if rank and numbering else None
+            {"x-data-parallel-rank": str(numbering.number(rank.worker.data_parallel.rank))}
+            if rank and numbering
+            else None
         )
         with suppress(httpx.HTTPError, ValueError, TypeError):
             method = "GET" if body is None else "POST"

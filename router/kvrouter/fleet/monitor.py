@@ -231,15 +231,15 @@ class Monitor:
         now = time.monotonic()
         answer = bytearray()
         try:
-            await self._pages.post(COMPLETIONS, worker.rank_header, probe.body.data, answer.extend)
+            await self._pages.post(COMPLETIONS, worker.data_parallel.header, probe.body.data, answer.extend)
         except ErrorStatus as error:
             if error.status >= 500:
                 return False
         except (*_UNANSWERED, TooLarge):
             return False
-        if worker.numbering and is_rank_refusal(bytes(answer)):
-            worker.numbering.switch(now, now)
-            return not worker.numbering.is_ambiguous
+        if worker.data_parallel.numbering and is_rank_refusal(bytes(answer)):
+            worker.data_parallel.numbering.switch(now, now)
+            return not worker.data_parallel.numbering.is_ambiguous
         return ABORTED not in probe.read_reply(bytes(answer))
 
     async def _list_models(self) -> None:
@@ -273,7 +273,7 @@ class Monitor:
         """False if the worker could not say; the last sources then stay, and it is asked again."""
         url, several = self.entry.url, len(self.ranks) > 1
         if given := self.entry.kv_events:
-            numbers = [rank.worker.rank * several for rank in self.ranks]
+            numbers = [rank.worker.data_parallel.rank * several for rank in self.ranks]
             sources = {n: event_source(given.endpoint, given.replay_endpoint, url, n) for n in numbers}
         else:
             try:
@@ -285,7 +285,7 @@ class Monitor:
                 sources = {}
         only = next(iter(sources.values())) if len(sources) == 1 and not several else None
         for rank in self.ranks:
-            rank.source = sources.get(rank.worker.rank) if several else only
+            rank.source = sources.get(rank.worker.data_parallel.rank) if several else only
         self._sources_known = True
         return True
 
@@ -302,14 +302,14 @@ class Monitor:
         # Every request of ours that was open at any moment of the scrape may be in it.
         ended_before = {rank: rank.worker.ledger.ended_count for rank in self.ranks}
         reports = await self._scraper.scrape()
-        if reports and list(reports) != [rank.worker.rank for rank in self.ranks]:
+        if reports and list(reports) != [rank.worker.data_parallel.rank for rank in self.ranks]:
             await self._follow_ranks(list(reports))
         for rank in self.ranks:
-            rank.take_report(reports.get(rank.worker.rank, Report()), ended_before.get(rank, 0))
+            rank.take_report(reports.get(rank.worker.data_parallel.rank, Report()), ended_before.get(rank, 0))
 
     async def _follow_ranks(self, numbers: list[int]) -> None:
         if len(numbers) == len(self.ranks) == 1:
-            self.ranks[0].worker.rank = numbers[0]
+            self.ranks[0].worker.data_parallel.rank = numbers[0]
             return
         numbering = Numbering(numbers) if len(numbers) > 1 else None
         await self._drop_ranks()

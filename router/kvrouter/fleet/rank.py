@@ -29,7 +29,7 @@ class Rank:
         worker = self.worker
         model = base_entry(worker.models)["id"]
         if report.started != worker.report.started:
-            worker.coordinates = {}
+            worker.transfers.coordinates = {}
         worker.cache.describe(model, report.block_size, report.capacity_tokens, report.started)
         worker.take_report(report, ended_before)
         if finding := worker.audit.review(report.cache_lookups, report.cache_hits, time.monotonic()):

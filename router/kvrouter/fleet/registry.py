@@ -51,9 +51,9 @@ class Registry:
         if worker not in self._nodes.get(place.node, ()):
             self._leave_node(worker)
             neighbours = self._nodes.setdefault(place.node, set())
-            worker.uplink = next((other.uplink for other in neighbours), {})
+            worker.transfers.uplink = next((other.transfers.uplink for other in neighbours), {})
             neighbours.add(worker)
-        worker.place = place
+        worker.transfers.place = place
         if worker.models:
             self.version += 1
 
@@ -68,18 +68,18 @@ class Registry:
         del self.named[worker.name]
         worker.healthy = False
         for other in self.workers:
-            other.sources.lift(worker)
-            del other.transfers[worker.name]
+            other.transfers.sources.lift(worker)
+            del other.counters.transfers[worker.name]
         self._leave_node(worker)
         self.models.remove_worker(worker)
         self._follow_models()
 
     def bar(self, prefiller: Worker, decoder: Worker, now: float) -> None:
-        if not decoder.is_barred(prefiller):
+        if not decoder.transfers.is_barred(prefiller):
             log.warning(
                 "%s cannot read KV from %s, so they are not paired for now", decoder.name, prefiller.name
             )
-        decoder.sources.bar(prefiller, now)
+        decoder.transfers.sources.bar(prefiller, now)
         self.limited.add(prefiller)
 
     def set_models(self, worker: Worker, entries: list[dict[str, Any]]) -> None:
@@ -95,7 +95,7 @@ class Registry:
     def set_healthy(self, worker: Worker, healthy: bool) -> None:
         if worker.healthy != healthy:
             if healthy:
-                worker.outlier, worker.coordinates = OutlierDetection(), {}
+                worker.outlier, worker.transfers.coordinates = OutlierDetection(), {}
                 if any(other.healthy and other.in_flight for other in self.workers):
                     worker.outlier.start_slowly()
                     self.limited.add(worker)
@@ -108,7 +108,7 @@ class Registry:
             return False
         log.warning("%s is ejected: %s", worker.name, cause)
         worker.outlier.ejected = cause
-        worker.ejections += 1
+        worker.counters.ejections += 1
         self.set_healthy(worker, False)
         return True
 
@@ -129,7 +129,9 @@ class Registry:
         others = (each for each in model.listed_by if each.takes_requests and each is not prefiller)
         decoders = (each for each in others if each.role in (Role.DECODE, Role.ANY))
         first = next(decoders, None)
-        return first is not None and all(each.is_barred(prefiller) for each in chain([first], decoders))
+        return first is not None and all(
+            each.transfers.is_barred(prefiller) for each in chain([first], decoders)
+        )
 
     def _follow_models(self) -> None:
         self.version += 1

@@ -46,7 +46,7 @@ class Servers:
         while True:
             await asyncio.sleep(REAP_SECONDS)
             for url, monitor in list(self.monitors.items()):
-                busy = any(rank.worker.own_requests or rank.pool.dependents for rank in monitor.ranks)
+                busy = any(rank.worker.ledger.own_requests or rank.pool.dependents for rank in monitor.ranks)
                 if not (busy or url in self._wanted):
                     await cancel_all([self._tasks[monitor]])
                     await monitor.close()

@@ -9,9 +9,8 @@ from typing import NamedTuple
 PRIOR_BYTES_PER_TOKEN = 128 << 10
 # Of a link's nominal rate, what is left for KV.
 LINK_EFFICIENCY = 0.8
-# The chance that a transfer which is planned now overlaps another that is.
-OVERLAP = 0.5
-MIN_BAR_SECONDS, MAX_BAR_SECONDS = 5.0, 300.0
+MIN_BAR_SECONDS = 5.0
+MAX_BAR_SECONDS = 300.0
 
 
 class Reach(IntEnum):
@@ -39,7 +38,9 @@ class Place:
     def reach(self, other: "Place") -> Reach:
         if self.node == other.node:
             return Reach.NODE
-        return Reach.BEYOND if self.zone and other.zone and self.zone != other.zone else Reach.ZONE
+        if self.zone and other.zone and self.zone != other.zone:
+            return Reach.BEYOND
+        return Reach.ZONE
 
 
 class BarredSources:

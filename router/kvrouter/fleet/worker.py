@@ -3,24 +3,25 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from kvrouter.blocks import Prompt
 from kvrouter.fleet.adapters import Adapters
 from kvrouter.fleet.entry import Entry
+from kvrouter.fleet.flight import Flight, Leg
 from kvrouter.fleet.latency import Latency, ModelLatency
-from kvrouter.fleet.ledger import Clock, Flight, Ledger, Leg
+from kvrouter.fleet.ledger import Clock, Ledger
 from kvrouter.fleet.outlier_detection import OutlierDetection
-from kvrouter.fleet.topology import OVERLAP, BarredSources, Place, Reach
+from kvrouter.fleet.transfers import Transfers
 from kvrouter.index.audit import Audit
 from kvrouter.index.cache import Hit, WorkerCache
-from kvrouter.vllm.ranks import Numbering
+from kvrouter.vllm.ranks import DataParallel, Numbering
 from kvrouter.vllm.reports import Report
 
 # The share of a recomputation that loading an offloaded block saves.
 CPU_HIT_WORTH = 0.75
 STORAGE_HIT_WORTH = 0.25
-MIN_STEP_BUDGET = 256
 
 
 class HasPrompt(Protocol):
@@ -28,28 +29,33 @@ class HasPrompt(Protocol):
     def prompt(self) -> Prompt: ...
 
 
+@dataclass(slots=True)
+class Counters:
+    """For the router's metrics. They count what this replica has sent."""
+
+    legs: Counter[Leg] = field(default_factory=Counter)
+    transfers: Counter[str] = field(default_factory=Counter)  # by prefiller
+    prefill_seconds: float = 0.0
+    ejections: int = 0
+
+
 class Worker:
     def __init__(self, entry: Entry, clock: Clock, rank: int = 0, numbering: Numbering | None = None) -> None:
         """`numbering` is None unless its server has several ranks."""
         self.name = f"{entry.url}@{rank}" if numbering else entry.url
-        self.rank, self.numbering = rank, numbering
-        self.entry, self.role, self.place = entry, entry.role, Place()
+        self.data_parallel = DataParallel(rank, numbering)
+        self.entry = entry
+        self.role = entry.role
         self.healthy = False
-        self.ejections = 0
-        self.adapters = Adapters()
-        self.sources = BarredSources()
-        self.uplink: dict[Flight, None] = {}  # the transfers into its node, which the registry shares out
-        self.coordinates: dict[str, Any] = {}  # what a connector has learned of it
-        self.prefill_seconds_total = 0.0
-        self.transfers: Counter[str] = Counter()  # by prefiller
+        self.outlier = OutlierDetection()
         self.models: list[dict[str, Any]] = []  # its /v1/models entries
+        self.adapters = Adapters()
         self.cache = WorkerCache()
         self.audit = Audit(self.cache)
-        self.outlier = OutlierDetection()
         self.report = Report()
         self.ledger = Ledger(Latency(ModelLatency()), clock)
-        self.dispatches: Counter[Leg] = Counter()
-        self.readers: set[Flight] = set()  # the decode legs of its prefills, on other workers
+        self.transfers = Transfers(clock)
+        self.counters = Counters()
         self.claims: Sequence[Any] = ()  # for policies; the worker never reads them
         self._clock = clock
 
@@ -60,102 +66,62 @@ class Worker:
     def takes_requests(self) -> bool:
         return self.healthy and not self.entry.draining
 
-    @property
-    def own_requests(self) -> int:
-        """This replica's."""
-        return len(self.ledger.flights) - self.ledger.mirrored_count
-
-    @property
-    def local_rank(self) -> int:
-        return self.numbering.ranks.index(self.rank) if self.numbering else 0
-
-    @property
-    def rank_header(self) -> bytes:
-        return b"x-data-parallel-rank: %d\r\n" % self.numbering.number(self.rank) if self.numbering else b""
-
-    def is_barred(self, prefiller: object) -> bool:
-        return prefiller in self.sources.barred(self._clock()) if self.sources else False
-
-    def expect_transfer(self, flight: Flight, prefiller: "Worker") -> None:
-        prefiller.readers.add(flight)
-        self.transfers[prefiller.name] += not flight.mirrored
-        flight.reach = self.place.reach(prefiller.place)
-        if flight.reach is not Reach.NODE:
-            self.uplink[flight] = None
-
-    def start_transfer(self, flight: Flight) -> None:
-        if flight in self.uplink:
-            flight.contending_tokens = self._contending(flight.new_tokens, under_way=True)
-        self.ledger.sent(flight)
-
-    def _contending(self, tokens: float, under_way: bool) -> float:
-        """Transfers share a link equally, so each delays another by the smaller of the two."""
-        for flight in [flight for flight in self.uplink if flight.first_token_at is not None]:
-            del self.uplink[flight]
-        return sum(
-            min(tokens, flight.new_tokens) for flight in self.uplink if flight.sent_at or not under_way
-        )
-
     def open(self, request: object, prompt: Prompt, leg: Leg, *, streamed: bool, timed: bool) -> Flight:
         """Take load, and credit the prompt's blocks."""
-        cached, tokens = self.cache.cached_tokens(prompt), prompt.total_tokens
-        saved = _saved(self.cache.match(prompt)) if self.cache.offloads else cached
+        tokens = prompt.total_tokens
+        cached = self.cache.cached_tokens(prompt)
+        saved: float = cached
+        if self.cache.offloads:
+            saved = _saved_tokens(self.cache.match(prompt))
         flight = Flight(request, leg, prompt, tokens, tokens - saved, streamed, timed)
         flight.credited = self.cache.credit(prompt, self._clock())
         self.ledger.open(flight)
-        self.dispatches[leg] += 1
         self.audit.count(tokens, cached)
         if prompt.adapter:
             self.adapters.open(prompt.adapter)
+        self.counters.legs[leg] += 1
         if leg is not Leg.DECODE:
-            self.prefill_seconds_total += self.ledger.latency.prefill(
-                flight.new_tokens, flight.attention_pairs
-            )
+            self.counters.prefill_seconds += self.ledger.prefills.seconds_of(flight)
         return flight
 
     def close(self, flight: Flight, completed: bool) -> None:
         """Release load. Closing twice is harmless."""
-        if flight in self.ledger.flights:
-            computed = completed or not self.ledger.awaits_prefill(flight)
-            self.ledger.close(flight, completed)
-            self.uplink.pop(flight, None)
-            if flight.prompt.adapter:
-                self.adapters.close(flight.prompt.adapter)
-            if completed:
-                prompt = flight.prompt
-                # A slice is sent as token ids, so it could not show that they are the wrong ones.
-                telling = (
-                    flight.credited
-                    and flight.leg is not Leg.PREFILL
-                    and prompt.exact == prompt.length
-                    and not prompt.converted
-                )
-                self.audit.answered(flight.credited[-1] if telling else None, self._clock())
-            if computed:
-                self.cache.computed(flight.prompt)
-            else:
-                self._withdraw(flight.credited)
+        if flight not in self.ledger.flights:
+            return
+        computed = completed or not self.ledger.awaits_prefill(flight)
+        self.ledger.close(flight, completed)
+        self.transfers.end(flight)
+        if flight.prompt.adapter:
+            self.adapters.close(flight.prompt.adapter)
+        if completed:
+            self.audit.answered(_block_to_audit(flight), self._clock())
+        if computed:
+            self.cache.computed(flight.prompt)
+        else:
+            self._withdraw(flight.credited)
 
     def take_report(self, report: Report, ended_before: int) -> None:
         """`ended_before` is the ledger's count of ended legs when the report was asked for."""
-        ledger, now = self.ledger, self._clock()
-        kv_tokens = None if report.kv_usage is None else int(report.kv_usage * self.cache.capacity_tokens)
-        own_requests = ledger.sent_count - ended_before
-        ledger.reconcile(report.running, report.waiting, kv_tokens, own_requests, report.deferred)
+        now = self._clock()
+        kv_tokens = None
+        if report.kv_usage is not None:
+            kv_tokens = int(report.kv_usage * self.cache.capacity_tokens)
+        self.ledger.reconcile(report, kv_tokens, own_requests=self.ledger.sent_count - ended_before)
         self.cache.expire(now)
-        ledger.latency.fade(now)
+        self.ledger.latency.fade(now)
         self.report = report
         # A server with ranks does not say which of them has an adapter.
-        self.adapters.take_report(() if self.numbering else report.adapters, report.max_adapters)
-        # A prefill that came in smaller pieces than it was sent in shows the step budget.
-        largest = self.cache.largest_store
-        chunked = MIN_STEP_BUDGET / 2 <= largest < ledger.largest_prefill / 2
-        ledger.step_budget = largest if chunked else math.inf
+        adapters = () if self.data_parallel.numbering else report.adapters
+        self.adapters.take_report(adapters, report.max_adapters)
+        self.ledger.prefills.learn_step_budget(self.cache.largest_store)
 
     def _withdraw(self, credited: Sequence[int]) -> None:
         """A sibling that was sent after those blocks will now compute them itself."""
-        state, keys = self.cache.state, set(credited)
-        for sibling in self.ledger.prefilling if keys else ():
+        state = self.cache.state
+        keys = set(credited)
+        for sibling in self.ledger.prefills.flights:
+            if not keys:
+                break
             if shared := keys.intersection(sibling.prompt.keys(state.model, state.block_size)):
                 sibling.credited = [*sibling.credited, *shared]
                 keys -= shared
@@ -165,11 +131,11 @@ class Worker:
 
     @property
     def node(self) -> str:
-        return self.place.node
+        return self.transfers.place.node
 
     @property
     def flights(self) -> Collection[Flight]:
-        self.ledger.estimate_unseen()
+        self.ledger.estimate_unstreamed()
         return self.ledger.flights.keys()
 
     @property
@@ -187,11 +153,12 @@ class Worker:
     @property
     def free_kv_tokens(self) -> int:
         used = self.ledger.context_tokens + self.ledger.kv_correction
-        return self.cache.capacity_tokens - (used if used > 0 else 0)
+        return self.cache.capacity_tokens - max(used, 0)
 
     @property
     def pinned_tokens(self) -> int:
-        return sum([flight.prompt_tokens for flight in self.readers if flight.first_token_at is None])
+        readers = self.transfers.readers
+        return sum([flight.prompt_tokens for flight in readers if flight.first_token_at is None])
 
     @property
     def mean_output_tokens(self) -> float:
@@ -209,28 +176,39 @@ class Worker:
         return self.cache.cached_tokens(request.prompt)
 
     def prefill_seconds(self, request: HasPrompt) -> float:
-        prompt, cache = request.prompt, self.cache
+        prompt = request.prompt
         tokens = prompt.total_tokens
-        new = tokens - (_saved(cache.match(prompt)) if cache.offloads else cache.cached_tokens(prompt))
+        if self.cache.offloads:
+            new = tokens - _saved_tokens(self.cache.match(prompt))
+        else:
+            new = tokens - self.cache.cached_tokens(prompt)
         seconds = self.ledger.latency.prefill(new, new * (tokens - new / 2))
-        return seconds + self.adapters.load_seconds(prompt.adapter) if prompt.adapter else seconds
+        if prompt.adapter:
+            seconds += self.adapters.load_seconds(prompt.adapter)
+        return seconds
 
     def transfer_seconds(self, request: HasPrompt, prefiller: Any) -> float:
-        if self.is_barred(prefiller):
+        if self.transfers.is_barred(prefiller):
             return math.inf
-        tokens, reach = request.prompt.length - self.cached_tokens(request), self.place.reach(prefiller.place)
-        shared = 0.0 if reach is Reach.NODE else OVERLAP * self._contending(tokens, under_way=False)
-        return self.ledger.latency.transfer(tokens + shared, reach)
+        tokens = request.prompt.length - self.cached_tokens(request)
+        reach = self.transfers.place.reach(prefiller.transfers.place)
+        contending = self.transfers.likely_contending_tokens(tokens, reach)
+        return self.ledger.latency.transfer(tokens + contending, reach)
 
     def chunk_seconds(self, request: HasPrompt) -> float:
-        budget = self.ledger.step_budget
+        budget = self.ledger.prefills.step_budget
         return self.ledger.latency.prefill(budget, budget * max(request.prompt.total_tokens, 1))
 
     def prefix_within(self, request: HasPrompt, seconds: float) -> int:
-        cached, size = self.cached_tokens(request), self.cache.state.block_size
-        new = self.ledger.latency.tokens_within(max(seconds, 0), cached) if seconds < math.inf else math.inf
-        blocks = int(min(cached + max(new, size), request.prompt.length)) // size
-        return blocks * size if self.report.caches_prefixes and blocks * size > cached else 0
+        cached = self.cached_tokens(request)
+        block_size = self.cache.state.block_size
+        new = math.inf
+        if seconds < math.inf:
+            new = self.ledger.latency.tokens_within(max(seconds, 0), cached)
+        blocks = int(min(cached + max(new, block_size), request.prompt.length)) // block_size
+        if self.report.caches_prefixes and blocks * block_size > cached:
+            return blocks * block_size
+        return 0
 
     def step_seconds(self, request: HasPrompt | None = None, *, mixed: bool = False) -> float:
         if request is None:
@@ -241,11 +219,22 @@ class Worker:
         return self.ledger.backlog()
 
     def slot_wait_seconds(self) -> float:
-        slots = self.ledger.slots
+        slots = self.ledger.slots.limit
         if slots is None or self.in_flight < slots:
             return 0.0
         return (self.in_flight + 1 - slots) / slots * self.mean_output_tokens * self.step_seconds()
 
 
-def _saved(hit: Hit) -> float:
+def _block_to_audit(flight: Flight) -> int | None:
+    """The block that the worker must report, if the router has the prompt's tokens right."""
+    prompt = flight.prompt
+    # A slice is sent as token ids, so it could not show that they are the wrong ones.
+    if not flight.credited or flight.leg is Leg.PREFILL:
+        return None
+    if prompt.converted or prompt.exact != prompt.length:
+        return None
+    return flight.credited[-1]
+
+
+def _saved_tokens(hit: Hit) -> float:
     return hit.gpu + CPU_HIT_WORTH * hit.cpu + STORAGE_HIT_WORTH * hit.storage

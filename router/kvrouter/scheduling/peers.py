@@ -12,7 +12,8 @@ from weakref import WeakKeyDictionary, WeakSet
 from msgspec import Struct
 
 from kvrouter.blocks import Prompt
-from kvrouter.fleet.ledger import Clock, Flight, Leg
+from kvrouter.fleet.flight import Flight, Leg
+from kvrouter.fleet.ledger import Clock
 from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Worker
 from kvrouter.index.identity import same_fleet
@@ -178,7 +179,7 @@ class Peers:
                 self._mirror(worker, flights, [])
 
     def _is_busy(self, worker: Worker) -> bool:
-        return bool(worker.own_requests or worker in self._claimed or self._scheduler.claims(worker))
+        return bool(worker.ledger.own_requests or worker in self._claimed or self._scheduler.claims(worker))
 
     def _report(self, worker: Worker) -> WorkerReport:
         now = self._clock()
@@ -224,9 +225,9 @@ class Peers:
         for number in sorted(known.keys() - {report.number for report in reports}):
             flight = known.pop(number)
             ledger.close(flight, completed=True)
-            worker.uplink.pop(flight, None)
+            worker.transfers.end(flight)
             for prefiller in flight.request.prefillers:
-                prefiller.readers.discard(flight)
+                prefiller.transfers.readers.discard(flight)
         for report in reports:
             flight = known.get(report.number) or known.setdefault(report.number, self._open(worker, report))
             if report.sent and not ledger.was_sent(flight):
@@ -244,7 +245,7 @@ class Peers:
         worker.ledger.open(flight)
         if prefiller := self._workers.get(report.prefiller):
             queued.prefillers = (prefiller,)
-            worker.expect_transfer(flight, prefiller)
+            worker.transfers.expect(flight, prefiller.transfers)
         return flight
 
     def _queued(self, of: RequestReport) -> QueuedRequest:

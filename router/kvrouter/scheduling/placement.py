@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kvrouter.blocks import Prompt
 from kvrouter.fleet.entry import Role
-from kvrouter.fleet.ledger import Leg
+from kvrouter.fleet.flight import Leg
 from kvrouter.fleet.worker import Worker
 from kvrouter.scheduling import contract
 from kvrouter.scheduling.contract import Send, Warm
@@ -25,16 +25,17 @@ def open_plan(request: QueuedRequest, decision: Send | Warm) -> Plan:
         return _whole(request, _among(decision.worker, (*request.workers, *request.decoders)))
     prefiller = _among(decision.prefiller, request.prefillers)
     decoder = _among(decision.worker, request.decoders)
-    if decoder.is_barred(prefiller) or _may_deadlock(request, prefiller, decoder):
+    if decoder.transfers.is_barred(prefiller) or _may_deadlock(request, prefiller, decoder):
         return _whole(request, decoder)
     answer = _place(request, decoder, Leg.DECODE, request.prompt)
-    decoder.expect_transfer(answer.flight, prefiller)
+    decoder.transfers.expect(answer.flight, prefiller.transfers)
+    decoder.counters.transfers[prefiller.name] += 1
     return Split(answer, _place(request, prefiller, Leg.PREFILL, request.prompt))
 
 
 def close_plan(plan: Plan, completed: bool) -> None:
     if isinstance(plan, Split):
-        plan.prefill.worker.readers.discard(plan.answer.flight)
+        plan.prefill.worker.transfers.readers.discard(plan.answer.flight)
     if plan.prefill:
         plan.prefill.worker.close(plan.prefill.flight, completed)
     if plan.answer:

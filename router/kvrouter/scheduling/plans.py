@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from kvrouter.fleet.ledger import Flight
+from kvrouter.fleet.flight import Flight
 from kvrouter.fleet.worker import Worker
 
 

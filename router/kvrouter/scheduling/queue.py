@@ -76,7 +76,8 @@ class Scheduler:
         if isinstance(plan, Split):
             if skipped:
                 plan.answer.flight.timed = False
-            plan.answer.worker.start_transfer(plan.answer.flight)
+            plan.answer.worker.transfers.start(plan.answer.flight)
+            plan.answer.worker.ledger.sent(plan.answer.flight)
             self._announce(plan)
             self.run()
 

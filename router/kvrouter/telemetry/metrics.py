@@ -8,7 +8,7 @@ from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from kvrouter.dispatch.dispatcher import Dispatcher
-from kvrouter.fleet.ledger import Leg
+from kvrouter.fleet.flight import Leg
 from kvrouter.fleet.servers import Servers
 from kvrouter.index.audit import Finding
 from kvrouter.index.redis_link import RedisLink
@@ -112,25 +112,25 @@ class Metrics:
         )
         for _, rank in self._servers.ranks():
             worker, name = rank.worker, rank.worker.name
-            busy.add_metric([name, worker.role], worker.prefill_seconds_total)
+            busy.add_metric([name, worker.role], worker.counters.prefill_seconds)
             backlog.add_metric([name, worker.role], worker.backlog_seconds())
             memory.add_metric([name, worker.role], 1 - worker.free_kv_tokens / worker.kv_tokens)
             step.add_metric([name, worker.role], worker.step_seconds())
-            barred.add_metric([name], len(worker.sources.barred(time.monotonic())))
+            barred.add_metric([name], len(worker.transfers.sources.barred(time.monotonic())))
             lookups.add_metric([name], worker.report.cache_lookups)
             hits.add_metric([name], worker.report.cache_hits)
-            for prefiller, count in worker.transfers.items():
+            for prefiller, count in worker.counters.transfers.items():
                 transfers.add_metric([name, prefiller], count)
-            ejections.add_metric([name], worker.ejections)
+            ejections.add_metric([name], worker.counters.ejections)
             writer.add_metric([name], rank.feed.writing)
             for finding in Finding:
                 findings.add_metric([name, finding.name.lower()], rank.findings[finding])
             up.add_metric([name, worker.role], worker.healthy and not worker.entry.draining)
-            in_flight.add_metric([name], worker.own_requests)
+            in_flight.add_metric([name], worker.ledger.own_requests)
             prompt.add_metric([name], worker.audit.totals[0])
             cached.add_metric([name], worker.audit.totals[1])
             for leg in Leg:
-                legs.add_metric([name, leg], worker.dispatches[leg])
+                legs.add_metric([name, leg], worker.counters.legs[leg])
             for tier, count in worker.cache.sizes().items():
                 blocks.add_metric([name, tier], count)
             for outcome, count in (dict.fromkeys(_EVENT_FAULTS, 0) | dict(worker.cache.counts)).items():

@@ -110,7 +110,7 @@ def _worker(monitor: Monitor, rank: Rank) -> dict[str, object]:
         "draining": worker.entry.draining,
         "problem": monitor.problem or worker.outlier.ejected,
         "models": [entry["id"] for entry in worker.models],
-        "in_flight_requests": worker.own_requests,
+        "in_flight_requests": worker.ledger.own_requests,
         "replicas_requests": ledger.mirrored_count,
         "foreign_requests": ledger.foreign_requests,
         "index": rank.feed.status,

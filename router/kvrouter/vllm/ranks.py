@@ -6,6 +6,7 @@ Where a group spans nodes, vLLM's Python frontend counts from 0 on each, and its
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 RANK_HEADER = b"x-data-parallel-rank"
 _REFUSAL = re.compile(rb"data.parallel.rank", re.IGNORECASE)
@@ -36,3 +37,22 @@ class Numbering:
         if sent_at > self._switched_at:
             self._local = not self._local
             self._switched_at = now
+
+
+@dataclass(slots=True)
+class DataParallel:
+    """One engine's place in its server."""
+
+    rank: int
+    numbering: Numbering | None  # None unless the server has several ranks
+
+    @property
+    def local_rank(self) -> int:
+        return self.numbering.ranks.index(self.rank) if self.numbering else 0
+
+    @property
+    def header(self) -> bytes:
+        """The line that sends a request to this rank."""
+        if self.numbering is None:
+            return b""
+        return b"%b: %d\r\n" % (RANK_HEADER, self.numbering.number(self.rank))

@@ -108,7 +108,7 @@ def test_a_small_step_budget_is_learned_and_spares_the_slices():
     workload, slo = generate(ChatShape(max_turns=1), 5, 20), Slo(5, 0.05, itl=0.1)
     simulation = Simulation(workload, PAIR.with_budget(512), policy_named("goodput"), slo)
     assert 5 * simulation.run().slices < run(workload, slo=slo).slices
-    assert [worker.ledger.step_budget for worker in simulation.workers] == [512, 512]
+    assert [worker.ledger.prefills.step_budget for worker in simulation.workers] == [512, 512]
 
 
 def test_any_workers_split_long_prompts_and_all_decode_long_answers():
@@ -116,7 +116,7 @@ def test_any_workers_split_long_prompts_and_all_decode_long_answers():
     assert run(generate(RandomShape(10_000, 100), 6, 15), fleet, slo=slo).splits > 30
     simulation = Simulation(generate(RandomShape(500, 1000), 6, 10), fleet, policy_named("goodput"), slo)
     assert simulation.run().splits == 0
-    assert min(worker.dispatches["whole"] for worker in simulation.workers) > 10
+    assert min(worker.counters.legs["whole"] for worker in simulation.workers) > 10
 
 
 def test_a_failing_policy_gives_no_figures():
