@@ -152,6 +152,7 @@ async def test_an_unprepared_model_is_matched_as_text():
 STUCK = """
 import asyncio, sys, threading
 from kvrouter.protocols.body import Body
+from kvrouter.protocols.routes import ROUTES
 from kvrouter.prompt import reader
 
 assert not {"jinja2", "tokenizers", "huggingface_hub"} & set(sys.modules)
@@ -159,7 +160,7 @@ assert not {"jinja2", "tokenizers", "huggingface_hub"} & set(sys.modules)
 class Stuck:
     tokenizer = None
 
-    def encode(self, path, body):
+    def encode(self, request):
         threading.Event().wait()
 
 reader.DEADLINE_SECONDS = 0.01

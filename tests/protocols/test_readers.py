@@ -1,6 +1,7 @@
 """Whatever a model writes and however a reply is cut, it reads as the same typed events."""
 
 import json
+from itertools import accumulate, pairwise
 
 import pytest
 from hypothesis import given
@@ -23,7 +24,9 @@ MISLEADING = {
     "error": {"code": 500},
 }
 SNIPPETS = ["\n\ndata: [DONE]\n\n", '"},"finish_reason":"abort"}]}', "\\", '"', json.dumps(MISLEADING), "é"]
-PIECES = st.lists(st.sampled_from(SNIPPETS) | st.text(min_size=1, max_size=4), min_size=1, max_size=8)
+PIECES = st.lists(
+    st.sampled_from(SNIPPETS) | st.text('ab "\\\n{}:,', min_size=1, max_size=4), min_size=1, max_size=8
+)
 
 
 def api_request(api, fields):
@@ -52,6 +55,17 @@ def test_a_stream_gives_its_usage_and_the_client_what_the_worker_would_have(name
     assert b"".join(event.data for event in events) == b"".join(api.stream(fields, pieces, tokens))
     assert [usage.output_tokens for usage in of_kind(Usage, events)] == [tokens]
     assert [len(of_kind(kind, events)) for kind in (Delta, Finished, Failed)] == [len(pieces), 1, 0]
+
+
+@pytest.mark.parametrize("name", ["Chat", "Completions"])
+@given(PIECES, st.lists(st.integers(0, 2000)))
+def test_deltas_that_are_known_unparsed_read_as_if_parsed(name, pieces, cuts):
+    api = APIS[name]
+    request = api_request(api, api.request(stream=True))
+    frames = api.stream(json.loads(request.answer_body("id")), ["a", *pieces, "b", "c"], 9)
+    data = b"".join(frames)
+    ends = sorted({0, *cuts, *accumulate(map(len, frames))})
+    assert read(request, [data[start:end] for start, end in pairwise(ends)]) == read(request, [data])
 
 
 @pytest.mark.parametrize("name", APIS)

@@ -57,10 +57,11 @@ class Answer(Struct):
         self.start(status, headers, len(body))
         self.writer.write(body, last=True)
 
-    def time_output(self) -> None:
+    def add_output(self) -> None:
         """Some tokens are about to be written."""
         now = time.monotonic()
         if self.first_token_at is None:
+            self.begun = True
             self.first_token_at = now
         else:
             gap = now - self.last_token_at

@@ -96,7 +96,6 @@ class _StreamRelay:
         self._answer = answer
         self._driver = driver
         self._unsent = b""
-        self._has_output = False  # among what is unsent
         self._usage: Usage | None = None
 
     async def run(self) -> None:
@@ -109,6 +108,9 @@ class _StreamRelay:
             except UpstreamError as error:
                 cause = error
             self._pass_on(self._reader.end())
+        except ErrorReply:
+            self._flush()  # what came before the failure
+            raise
         finally:
             if answer.begun:
                 answer.output_tokens += self._driver.output_tokens
@@ -123,24 +125,24 @@ class _StreamRelay:
         return not self._answer.writer.blocked
 
     def _pass_on(self, events: list[Event]) -> None:
-        answer = self._answer
-        try:
-            for event in events:
-                if isinstance(event, Delta):
-                    answer.begun = True
-                    self._driver.streamed(1)
-                    self._has_output = True
-                    self._unsent += event.data
-                else:
-                    self._handle(event)
-        finally:
-            if answer.begun and self._unsent:
-                self._flush()
+        timed = False
+        for event in events:
+            if isinstance(event, Delta):
+                if not timed:  # deltas that come together have no gap between them
+                    self._answer.add_output()
+                    timed = True
+                self._driver.streamed(1)
+                self._unsent += event.data
+            else:
+                self._handle(event)
+        self._flush()
 
     def _handle(self, event: Event) -> None:
         answer = self._answer
         if isinstance(event, KeepAlive) and not answer.begun:
-            self._write(event.data)
+            if not answer.is_stream:
+                self._send_headers()
+            answer.writer.write(event.data)
             return
         if isinstance(event, Failed) and not answer.finished:
             if event.status in RETRIED_STATUSES or is_rank_refusal(event.body):
@@ -153,7 +155,8 @@ class _StreamRelay:
         elif isinstance(event, Usage):
             self._usage = event
         elif isinstance(event, Finished | Failed):
-            answer.begun = answer.finished = True
+            answer.begun = True
+            answer.finished = True
             if usage := self._usage:
                 self._driver.counted(usage.output_tokens, all_streamed=not usage.has_hidden_tokens)
         self._unsent += event.data
@@ -162,17 +165,16 @@ class _StreamRelay:
 
     def _flush(self) -> None:
         answer = self._answer
-        if self._has_output:
-            self._has_output = False
-            answer.time_output()
-        if answer.transcript:
-            answer.transcript.add(self._unsent)
-        self._write(self._unsent)
+        data = self._unsent
+        if not (answer.begun and data):
+            return
         self._unsent = b""
-
-    def _write(self, data: bytes) -> None:
-        answer = self._answer
         if not answer.is_stream:
-            answer.is_stream = True
-            answer.start(200, for_client(self._reply.headers))
+            self._send_headers()
+        if answer.transcript:
+            answer.transcript.add(data)
         answer.writer.write(data)
+
+    def _send_headers(self) -> None:
+        self._answer.is_stream = True
+        self._answer.start(200, for_client(self._reply.headers))
