@@ -17,15 +17,20 @@ class CacheAware(Policy):
         balance_abs_threshold: int = 64,
         balance_rel_threshold: float = 1.5,
     ) -> None:
-        self._cache, self._abs, self._rel = cache_threshold, balance_abs_threshold, balance_rel_threshold
+        self._cache_threshold = cache_threshold
+        self._abs_threshold = balance_abs_threshold
+        self._rel_threshold = balance_rel_threshold
 
     def choose(self, request: Request, workers: Sequence[Worker]) -> Worker:
         by_load = sorted(workers, key=lambda worker: (worker.in_flight, random.random()))
-        least, most = by_load[0].in_flight, by_load[-1].in_flight
-        if most - least > self._abs and most > self._rel * least:
+        least = by_load[0].in_flight
+        most = by_load[-1].in_flight
+        if most - least > self._abs_threshold and most > self._rel_threshold * least:
             return by_load[0]
         holder = max(by_load, key=lambda worker: worker.cached_tokens(request))
-        return holder if holder.cached_tokens(request) > self._cache * request.prompt_tokens else by_load[0]
+        if holder.cached_tokens(request) > self._cache_threshold * request.prompt_tokens:
+            return holder
+        return by_load[0]
 
 
 class ConsistentHash(Policy):

@@ -1,23 +1,26 @@
 """The default policy: a deadline scheduler for requests that have an SLO, least cost for the others."""
 
 from collections.abc import Iterator, Sequence
-from itertools import filterfalse
 
 from kvrouter import Claim, Decision, Policy, Request, Worker
 from kvrouter_policies.goodput.deadlines import Deadlines
 from kvrouter_policies.goodput.greedy import Greedy
-from kvrouter_policies.goodput.lane import has_target
+from kvrouter_policies.goodput.job import has_target
 
 
 class Goodput(Policy):
     """The default: by deadline if a request has an SLO, and else at the least cost."""
 
     def __init__(self) -> None:
-        self._greedy, self._deadlines = Greedy(), Deadlines()
+        self._greedy = Greedy()
+        self._deadlines = Deadlines()
 
     def schedule(self, waiting: Sequence[Request], now: float) -> Iterator[Decision]:
-        queued, new = self._deadlines.queued, []
-        for request in filterfalse(queued.__contains__, waiting):
+        queued = self._deadlines.queued
+        new = []
+        for request in waiting:
+            if request in queued:
+                continue
             if has_target(request.slo) or request.slo.priority < 0:
                 new.append(request)
             else:

@@ -1,7 +1,7 @@
 """Without an SLO: at once, to the worker or the pair with the least predicted cost in seconds."""
 
 from collections.abc import Iterator
-from itertools import compress, count
+from itertools import count
 from operator import attrgetter
 from weakref import WeakKeyDictionary
 
@@ -15,10 +15,10 @@ PREFILL_HARM = 3.0
 STALL_HARM = 0.3
 # Keeps a noisy model from calling everything a tie.
 MAX_TIE = 0.1
-# Of the workers that could take a leg, and of the nodes that could prefill.
-MAX_WEIGHED, MAX_NODES = 12, 4
-
-_SECONDS, _TPOT, _LOAD = attrgetter("seconds"), attrgetter("tpot"), attrgetter("worker.in_flight")
+# Of the workers that could take a leg.
+MAX_WEIGHED = 12
+# Of the nodes that could prefill.
+MAX_NODES = 4
 
 
 class Option(Struct):
@@ -51,7 +51,7 @@ class Greedy:
             by_node.setdefault(worker.node, []).append(_prefill(request, worker, 0.0))
         prefills = [self._best(options, request) for options in by_node.values()]
         decoders = request.shortlist(request.decoders, MAX_WEIGHED)
-        for prefill in sorted(prefills, key=_SECONDS)[:MAX_NODES]:
+        for prefill in sorted(prefills, key=attrgetter("seconds"))[:MAX_NODES]:
             others = [each for each in decoders if each is not prefill.worker] or decoders
             # The prefill is added afterwards, or it would drown the transfers in the tie.
             best = self._best([_handover(request, prefill.worker, decoder) for decoder in others], request)
@@ -63,29 +63,30 @@ class Greedy:
             return options[0]
         worker = options[0].worker
         # Only what differs counts. Decode time that every option has would drown a cache hit in the tie.
-        output, fastest = worker.mean_output_tokens, min(map(_TPOT, options))
+        output = worker.mean_output_tokens
+        fastest = min([option.tpot for option in options])
         costs = [option.seconds + output * (option.tpot - fastest) for option in options]
         limit = min(costs) * (1 + min(worker.prediction_error, MAX_TIE))
-        tied = list(compress(options, map(limit.__ge__, costs)))
+        tied = [option for option, cost in zip(options, costs, strict=True) if cost <= limit]
         if len(tied) == 1:
             return tied[0]
-        loads = list(map(_LOAD, tied))
+        loads = [option.worker.in_flight for option in tied]
         fewest = min(loads)
-        if loads.count(fewest) == 1:
-            return tied[loads.index(fewest)]
-        # Taking turns spreads new prefixes over all the caches of an idle fleet.
-        return min(
-            compress(tied, map(fewest.__eq__, loads)),
-            key=lambda option: (
-                -option.worker.cached_tokens(request),
-                self._last_turn.get(option.worker, -1),
-            ),
-        )
+        tied = [option for option, load in zip(tied, loads, strict=True) if load == fewest]
+        if len(tied) == 1:
+            return tied[0]
+
+        def cache_then_turn(option: Option) -> tuple[int, int]:
+            # Taking turns spreads new prefixes over all the caches of an idle fleet.
+            return -option.worker.cached_tokens(request), self._last_turn.get(option.worker, -1)
+
+        return min(tied, key=cache_then_turn)
 
 
 def _admission_seconds(request: Request, worker: Worker) -> float:
     """The wait for a running slot or for KV memory, which both free up as answers end."""
-    wait, lacking = worker.slot_wait_seconds(), request.prompt_tokens - worker.free_kv_tokens
+    wait = worker.slot_wait_seconds()
+    lacking = request.prompt_tokens - worker.free_kv_tokens
     if lacking > 0 and worker.in_flight:
         endings = lacking / max(request.prompt_tokens, 1)
         wait = max(wait, endings / worker.in_flight * worker.mean_output_tokens * worker.step_seconds())

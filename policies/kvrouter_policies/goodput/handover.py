@@ -15,30 +15,18 @@ def send(request: Request, worker: Worker, typical_prefill: float) -> Send | Non
     """None while it needs a decoder and none has room."""
     if worker not in request.prefillers:
         return Send(request, worker)
-    floor = hopeless_below(worker.step_seconds(), worker.step_seconds(mixed=True))
-    gap = min(
-        (target for target in (request.slo.tpot, request.slo.itl) if target and target > floor), default=inf
-    )
+    gap = _longest_step(request, worker)
     steps = {
         decoder: decoder.step_seconds(request)
         for decoder in request.shortlist(request.decoders, MAX_WEIGHED)
         if decoder is not worker and has_room(decoder, request) and not decoder.pinned_tokens
     }
     if worker not in request.decoders:
-        fit = [
-            decoder for decoder, step in steps.items() if step <= FULL_SHARE * gap or not decoder.in_flight
-        ]
-        output = worker.mean_output_tokens
-        best = min(
-            fit, key=lambda each: output * steps[each] + each.transfer_seconds(request, worker), default=None
-        )
-        return Send(request, best, worker) if best else None
+        decoder = _fastest(request, steps, worker, gap)
+        return Send(request, decoder, worker) if decoder else None
     if not request.workers:
-        return Send(
-            request,
-            _gatherer(steps, worker, gap) or min(steps, key=steps.__getitem__, default=worker),
-            worker,
-        )
+        lightest = min(steps, key=lambda decoder: steps[decoder], default=worker)
+        return Send(request, _gatherer(steps, worker, gap) or lightest, worker)
     # Slices protect a mean TPOT as well as a split does, and leave one copy of the KV instead of two.
     if request.slo.itl or request.warmable_tokens < request.prompt_tokens:
         decoder = _gatherer(steps, worker, gap)
@@ -46,6 +34,23 @@ def send(request: Request, worker: Worker, typical_prefill: float) -> Send | Non
         if decoder and decoder.transfer_seconds(request, worker) < typical_prefill - gap:
             return Send(request, decoder, worker)
     return Send(request, worker, worker)  # it may be among the decoders, and not the `workers`
+
+
+def _longest_step(request: Request, worker: Worker) -> float:
+    """That the request's targets allow there. A target that no load could meet does not count."""
+    floor = hopeless_below(worker.step_seconds(), worker.step_seconds(mixed=True))
+    limits = (request.slo.tpot or inf, request.slo.itl or inf)
+    return min((limit for limit in limits if limit > floor), default=inf)
+
+
+def _fastest(request: Request, steps: dict[Worker, float], prefiller: Worker, gap: float) -> Worker | None:
+    """The decoder that would end the answer first, among those that are not full."""
+
+    def seconds(decoder: Worker) -> float:
+        return prefiller.mean_output_tokens * steps[decoder] + decoder.transfer_seconds(request, prefiller)
+
+    fit = [decoder for decoder, step in steps.items() if step <= FULL_SHARE * gap or not decoder.in_flight]
+    return min(fit, key=seconds, default=None)
 
 
 def _gatherer(steps: dict[Worker, float], worker: Worker, gap: float) -> Worker | None:

@@ -2,11 +2,11 @@
 
 from math import inf
 
-from kvrouter import Worker
+from kvrouter import Flight, Worker
 
 # Streams are held to these shares of their targets. The progress of an unstreamed answer is only estimated.
 TPOT_MARGIN = 0.99
-UNSEEN_MARGIN = 0.9
+UNSTREAMED_MARGIN = 0.9
 ITL_MARGIN = 0.85
 # A young stream may borrow this share of the slack that it will earn before it is likely to end.
 BORROWED_SHARE = 0.25
@@ -20,38 +20,53 @@ def hopeless_below(step: float, mixed_step: float) -> float:
     return (step - mixed_step) / HOPELESS_SHARE
 
 
+def _needs_protection(flight: Flight) -> bool:
+    """Not if it will be decoded elsewhere, or has missed its SLO already."""
+    if flight.first_token_at is None:
+        return flight.leg != "prefill"
+    request = flight.request
+    return flight.first_token_at - request.arrival <= (request.slo.ttft or inf)
+
+
 class Streams:
     """A stream's slack is how far it is ahead of its TPOT target. Plain steps earn it; prefill spends it."""
 
     def __init__(self, worker: Worker, backlog: float, now: float) -> None:
-        step = self._step = worker.step_seconds()
-        self._mixed, self._backlog = worker.step_seconds(mixed=True), backlog
+        self._step = worker.step_seconds()
+        self._mixed = worker.step_seconds(mixed=True)
+        self._backlog = backlog
         self._doubt = 1 + min(worker.prediction_error, 0.5) / 2
-        least = tightest = gap = inf
-        floor, short = hopeless_below(step, self._mixed), worker.short_output_tokens
+        self._short_answer = worker.short_output_tokens
+        hopeless_tpot = hopeless_below(self._step, self._mixed)
+        least_slack = inf
+        tpot = inf
+        itl = inf
         for flight in worker.flights:
-            request, first = flight.request, flight.first_token_at
-            slo = request.slo
-            if flight.leg == "prefill" if first is None else first - request.arrival > (slo.ttft or inf):
-                continue  # it will not stream here, or it has missed its SLO already
-            if (tpot := slo.tpot) and tpot > floor:
-                tokens, pace = (
-                    flight.generated_tokens,
-                    tpot * (TPOT_MARGIN if request.streamed else UNSEEN_MARGIN),
-                )
-                # One that has not begun will have none when the backlog ends.
-                slack = backlog if first is None else (tokens - 1) * pace - (now - first)
-                if tokens < short:
-                    slack += BORROWED_SHARE * (short - tokens) * (pace - step)
+            if not _needs_protection(flight):
+                continue
+            slo = flight.request.slo
+            if slo.tpot and slo.tpot > hopeless_tpot:
+                slack = self._slack_of(flight, slo.tpot, now)
                 if slack < -HOPELESS_SECONDS:
                     continue
-                if slack < least:
-                    least = slack
-                if tpot < tightest:
-                    tightest = tpot
-            if slo.itl and step < ITL_MARGIN * slo.itl and slo.itl < gap:
-                gap = slo.itl
-        self._slack, self.tpot, self._itl = least, tightest * TPOT_MARGIN, gap * ITL_MARGIN
+                least_slack = min(least_slack, slack)
+                tpot = min(tpot, slo.tpot)
+            if slo.itl and self._step < ITL_MARGIN * slo.itl:
+                itl = min(itl, slo.itl)
+        self._slack = least_slack
+        self.tpot = tpot * TPOT_MARGIN
+        self._itl = itl * ITL_MARGIN
+
+    def _slack_of(self, flight: Flight, tpot: float, now: float) -> float:
+        tokens = flight.generated_tokens
+        pace = tpot * (TPOT_MARGIN if flight.request.streamed else UNSTREAMED_MARGIN)
+        if flight.first_token_at is None:
+            slack = self._backlog  # so it will have none when the backlog ends
+        else:
+            slack = (tokens - 1) * pace - (now - flight.first_token_at)
+        if tokens < self._short_answer:
+            slack += BORROWED_SHARE * (self._short_answer - tokens) * (pace - self._step)
+        return slack
 
     def allowance(self, chunk: float) -> float:
         """The most prefill that their slack pays for, if the worker does `chunk` seconds of it in a step."""
@@ -67,7 +82,9 @@ class Streams:
 
     def longest_gap(self, chunk: float) -> float:
         """The most prefill at once that their ITL target allows."""
-        return (self._itl - self._mixed) / self._doubt if chunk + self._mixed > self._itl else inf
+        if chunk + self._mixed <= self._itl:
+            return inf
+        return (self._itl - self._mixed) / self._doubt
 
     def seconds_to_earn(self, allowance: float) -> float:
         return allowance * self._doubt / max(self.tpot / self._step - 1, 0.01)

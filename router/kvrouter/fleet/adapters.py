@@ -17,7 +17,8 @@ class Adapters:
         self._recent: dict[str, None] = {}  # the engine evicts the least recently used
 
     def take_report(self, in_use: Collection[str], limit: int | None) -> None:
-        self._reported, self.limit = in_use, limit
+        self._reported = in_use
+        self.limit = limit
         for name in in_use:
             self._touch(name)
 

@@ -14,6 +14,8 @@ FORGETTING = 5e-5
 OUTLIER_SQUARED = 4.0
 OUTLIER_RUN = 3
 MAX_FACTOR = 1e4
+# Of the latest timing, in the typical error.
+ERROR_WEIGHT = 0.05
 
 
 class Estimator:
@@ -23,8 +25,9 @@ class Estimator:
         self.coefficients = list(prior)
         self.error = 0.1  # typical relative error of a prediction
         self._prior = prior
-        size = range(len(prior))
-        self._doubt = [[SCALE_VARIANCE + SHAPE_VARIANCE * (i == j) for j in size] for i in size]
+        self._doubt = [[SCALE_VARIANCE] * len(prior) for _ in prior]
+        for term, row in enumerate(self._doubt):
+            row[term] += SHAPE_VARIANCE
         self._covariance = self._doubt
         self._outliers = [0] * len(prior)  # signed run length, by a timing's largest term
 
@@ -38,7 +41,8 @@ class Estimator:
         shares = [term / predicted for term in terms]
         spread, variance = self._project(shares)
         outlier = residual**2 > OUTLIER_SQUARED * variance
-        if self._count_outliers(terms.index(max(terms)), outlier, residual) >= OUTLIER_RUN:
+        largest_term = terms.index(max(terms))
+        if self._extend_outlier_run(largest_term, outlier, residual) >= OUTLIER_RUN:
             self._covariance = self._doubt
             spread, variance = self._project(shares)
         variance = max(variance, residual**2 / OUTLIER_SQUARED)
@@ -54,15 +58,21 @@ class Estimator:
             ]
             for row, gain, doubts in zip(self._covariance, gains, self._doubt, strict=True)
         ]
-        self.error += 0.05 * (min(abs(residual), 1.0) - self.error)
+        self.error += ERROR_WEIGHT * (min(abs(residual), 1.0) - self.error)
         return residual
 
     def _project(self, shares: list[float]) -> tuple[list[float], float]:
         spread = [sum(map(mul, row, shares)) for row in self._covariance]
         return spread, sum(map(mul, spread, shares)) + NOISE_VARIANCE
 
-    def _count_outliers(self, term: int, outlier: bool, residual: float) -> int:
-        run = self._outliers[term] if self._outliers[term] * residual > 0 else 0
-        run = run + (1 if residual > 0 else -1) if outlier else 0
-        self._outliers[term] = run if abs(run) < OUTLIER_RUN else 0
-        return abs(run)
+    def _extend_outlier_run(self, term: int, outlier: bool, residual: float) -> int:
+        """Returns how many outliers in a row have been on this side."""
+        run = self._outliers[term]
+        self._outliers[term] = 0
+        if not outlier:
+            return 0
+        side = 1 if residual > 0 else -1
+        length = max(run * side, 0) + 1
+        if length < OUTLIER_RUN:
+            self._outliers[term] = side * length
+        return length

@@ -24,6 +24,7 @@ TRANSFER_SECONDS = 1e-2  # besides those for its tokens
 # A step that prefills this many tokens hides this share of a step's fixed time: the reading of the weights.
 HIDING_TOKENS = 256
 HIDDEN_SHARE = 0.75
+# Of answers, the share that end before `short_output_tokens`.
 SHORT_SHARE = 0.02
 # Above this rate more timings teach nothing new, and each costs CPU.
 MAX_TIMINGS_PER_SECOND = 30
@@ -31,6 +32,10 @@ MAX_TIMINGS_PER_SECOND = 30
 SPEED_MEMORY_SECONDS = 120.0
 # Of the latest timing, in the error that all workers share.
 BIAS_WEIGHT = 0.25
+# Of the latest timing, in a worker's slowness.
+SLOWNESS_WEIGHT = 0.05
+# Of the latest request, in the mean lengths.
+LENGTH_WEIGHT = 0.02
 # Of the latest stream, in the tokens of a step.
 STREAM_WEIGHT = 0.25
 
@@ -44,7 +49,8 @@ class ModelLatency:
         self.mean_prefill_tokens = 1000.0
         self.mean_output_tokens = 256.0
         self.short_output_tokens = 1.0
-        self._paid_until = self._bias = 0.0
+        self._sampled_until = 0.0
+        self._bias = 0.0
 
     def observe(self, work: Work, seconds: float) -> float:
         """Returns how much slower than predicted it was, as a logarithm, beyond what all workers now are.
@@ -56,19 +62,23 @@ class ModelLatency:
         return own
 
     def has_enough_samples(self, now: float) -> bool:
-        return self._paid_until > now + 1
+        return self._sampled_until > now + 1
 
-    def wants_timing(self, now: float) -> bool:
+    def try_sample(self, now: float) -> bool:
+        """Count one more timing, unless there are enough."""
         if self.has_enough_samples(now):
             return False
-        self._paid_until = max(self._paid_until, now) + 1 / MAX_TIMINGS_PER_SECOND
+        self._sampled_until = max(self._sampled_until, now) + 1 / MAX_TIMINGS_PER_SECOND
         return True
 
     def count_request(self, prefill_tokens: float, output_tokens: int) -> None:
-        self.mean_prefill_tokens += 0.02 * (prefill_tokens - self.mean_prefill_tokens)
-        self.mean_output_tokens += 0.02 * (output_tokens - self.mean_output_tokens)
+        self.mean_prefill_tokens += LENGTH_WEIGHT * (prefill_tokens - self.mean_prefill_tokens)
+        self.mean_output_tokens += LENGTH_WEIGHT * (output_tokens - self.mean_output_tokens)
         # A running quantile: its small steps up and large steps down cancel at SHORT_SHARE.
-        self.short_output_tokens *= exp(0.7 * (SHORT_SHARE - (output_tokens < self.short_output_tokens)))
+        change = SHORT_SHARE
+        if output_tokens < self.short_output_tokens:
+            change -= 1
+        self.short_output_tokens *= exp(0.7 * change)
 
 
 class Latency:
@@ -88,12 +98,14 @@ class Latency:
     def tokens_within(self, seconds: float, cached: float) -> float:
         """The inverse of `prefill`, for tokens that follow `cached` ones."""
         _, per_token, per_pair, _, _, _ = self.model.compute.coefficients
-        seconds, per_token = seconds / self.slowness, per_token + per_pair * cached
+        seconds /= self.slowness
+        per_token += per_pair * cached
         return 2 * seconds / (per_token + sqrt(per_token**2 + 2 * per_pair * seconds))
 
     def step(self, context_tokens: float, sequences: float, mixed: bool = False) -> float:
         _, _, _, base, per_token, per_sequence = self.model.compute.coefficients
-        base *= 1 - HIDDEN_SHARE * mixed
+        if mixed:
+            base *= 1 - HIDDEN_SHARE
         return self.slowness * (base + per_token * context_tokens + per_sequence * sequences)
 
     def transfer(self, tokens: float, reach: Reach) -> float:
@@ -101,8 +113,8 @@ class Latency:
         return coefficients[0] + coefficients[1 + reach] * tokens
 
     def observe(self, work: Work, seconds: float, now: float) -> None:
-        if self.model.wants_timing(now):
-            self._evidence += 0.05 * self.model.observe(work, seconds / self.slowness)
+        if self.model.try_sample(now):
+            self._evidence += SLOWNESS_WEIGHT * self.model.observe(work, seconds / self.slowness)
             self.fade(now)
 
     def observe_stream(self, tokens: int, deltas: int) -> None:
@@ -110,13 +122,16 @@ class Latency:
         self.tokens_per_step += STREAM_WEIGHT * (tokens / deltas - self.tokens_per_step)
 
     def observe_transfer(self, tokens: float, reach: Reach, seconds: float, now: float) -> None:
-        if self.model.wants_timing(now):
-            self.model.transfer.observe((1, *(tokens * (each is reach) for each in Reach)), seconds)
+        if self.model.try_sample(now):
+            tokens_by_reach = [0.0] * len(Reach)
+            tokens_by_reach[reach] = tokens
+            self.model.transfer.observe((1, *tokens_by_reach), seconds)
 
     def fade(self, now: float) -> None:
         if self._faded_at is not None:
             self._evidence *= exp((self._faded_at - now) / SPEED_MEMORY_SECONDS)
+        self._faded_at = now
         # A difference within the model's error is not believed. A worker that seemed faster by chance
         # would get every new prompt of a quiet fleet, and its cache would overflow.
-        self._faded_at, noise = now, self.model.compute.error
+        noise = self.model.compute.error
         self.slowness = exp(self._evidence - min(max(self._evidence, -noise), noise))

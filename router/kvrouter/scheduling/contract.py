@@ -229,7 +229,9 @@ class Policy:
         """
         for request in waiting:
             worker = self.choose(request, request.workers or request.decoders)
-            prefiller = self.choose(request, request.prefillers) if worker in request.decoders else None
+            prefiller = None
+            if worker in request.decoders:
+                prefiller = self.choose(request, request.prefillers)
             yield Send(request, worker, prefiller)
 
     def claims(self, worker: Worker) -> Iterable[Claim]:
