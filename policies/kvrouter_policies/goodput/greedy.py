@@ -35,7 +35,7 @@ class Greedy:
 
     def place(self, request: Request) -> Send:
         workers = request.shortlist(request.workers, MAX_WEIGHED)
-        options = [_prefill(request, worker, worker.step_seconds(request)) for worker in workers]
+        options = [_prefill(request, worker, _tpot(request, worker)) for worker in workers]
         if request.prefillers:
             options += self._splits(request)
         best = self._best(options, request)
@@ -83,13 +83,18 @@ class Greedy:
         return min(tied, key=cache_then_turn)
 
 
+def _tpot(request: Request, worker: Worker) -> float:
+    return worker.step_seconds(request) / worker.tokens_per_step
+
+
 def _admission_seconds(request: Request, worker: Worker) -> float:
     """The wait for a running slot or for KV memory, which both free up as answers end."""
     wait = worker.slot_wait_seconds()
     lacking = request.prompt_tokens - worker.free_kv_tokens
     if lacking > 0 and worker.in_flight:
         endings = lacking / max(request.prompt_tokens, 1)
-        wait = max(wait, endings / worker.in_flight * worker.mean_output_tokens * worker.step_seconds())
+        steps = worker.mean_output_tokens / worker.tokens_per_step
+        wait = max(wait, endings / worker.in_flight * steps * worker.step_seconds())
     return wait
 
 
@@ -101,4 +106,4 @@ def _prefill(request: Request, worker: Worker, tpot: float) -> Option:
 
 def _handover(request: Request, prefiller: Worker, decoder: Worker) -> Option:
     seconds = decoder.transfer_seconds(request, prefiller) + _admission_seconds(request, decoder)
-    return Option(decoder, prefiller, seconds, decoder.step_seconds(request))
+    return Option(decoder, prefiller, seconds, _tpot(request, decoder))

@@ -16,7 +16,7 @@ MIN_SLICE = 2.0
 LATE_SLICE_SECONDS = 0.3
 # Of a mean answer: memory left for each running one to grow into.
 HEADROOM = 0.25
-# A worker is full when one more request would make its plain steps take this share of a TPOT target.
+# A worker is full when one more request would make its plain TPOT this share of a target.
 FULL_SHARE = 0.87
 # Of a worker's time, the least that prefill is expected to get.
 MIN_PREFILL_SHARE = 0.1
@@ -51,7 +51,8 @@ class Lane:
         self.backlog = worker.backlog_seconds()
         self.in_flight = worker.in_flight
         self.step = worker.step_seconds()
-        self.answer_seconds = worker.mean_output_tokens * self.step
+        self._tpot = self.step / worker.tokens_per_step  # with no prefill
+        self.answer_seconds = worker.mean_output_tokens * self._tpot
         self._decoding = worker.decoding
         self._room = _room(worker)
         self._slot_wait = worker.slot_wait_seconds()
@@ -90,7 +91,7 @@ class Lane:
         tpot = job.request.slo.tpot
         share = 1.0
         if tpot and self._decoding:
-            share = max(1 - self.step / tpot, MIN_PREFILL_SHARE)
+            share = max(1 - self._tpot / tpot, MIN_PREFILL_SHARE)
         wait = max(ahead / share, self._slot_wait)
         if lacking > 0 and self.in_flight:
             # Memory turns over once an answer, which takes about twice its plain steps.
@@ -100,9 +101,9 @@ class Lane:
     def too_slow_for(self, job: Job) -> bool:
         tpot = job.request.slo.tpot or inf
         # One more request cannot double a step, so most lanes need no prediction.
-        if not self.in_flight or 2 * self.step <= tpot:
+        if not self.in_flight or 2 * self._tpot <= tpot:
             return False
-        return self.worker.step_seconds(job.request) > FULL_SHARE * tpot
+        return self.worker.step_seconds(job.request) > FULL_SHARE * tpot * self.worker.tokens_per_step
 
     def offer(self, job: Job, now: float) -> Warm | bool:
         """Returns whether the worker takes all that is left of the job now; or else a slice that it does."""
@@ -118,7 +119,7 @@ class Lane:
             job.blocked_since.setdefault(worker, now)
             return False
         streams = Streams(worker, backlog, now)
-        if worker.in_flight and worker.step_seconds(job.request) > FULL_SHARE * streams.tpot:
+        if worker.in_flight and worker.step_seconds(job.request) > FULL_SHARE * streams.step_target:
             job.blocked_since.setdefault(worker, now)
             return False
         return self._pace(job, streams, backlog, now)

@@ -16,7 +16,7 @@ HOPELESS_SECONDS = 1.0
 
 
 def hopeless_below(step: float, mixed_step: float) -> float:
-    """No load is light enough for a time per token under this."""
+    """No load is light enough for a step under this."""
     return (step - mixed_step) / HOPELESS_SHARE
 
 
@@ -29,7 +29,10 @@ def _needs_protection(flight: Flight) -> bool:
 
 
 class Streams:
-    """A stream's slack is how far it is ahead of its TPOT target. Plain steps earn it; prefill spends it."""
+    """A stream's slack is how far it is ahead of its TPOT target. Plain steps earn it; prefill spends it.
+
+    A TPOT target is about tokens, of which a step may give several. An ITL target is about steps.
+    """
 
     def __init__(self, worker: Worker, backlog: float, now: float) -> None:
         self._step = worker.step_seconds()
@@ -37,7 +40,8 @@ class Streams:
         self._backlog = backlog
         self._doubt = 1 + min(worker.prediction_error, 0.5) / 2
         self._short_answer = worker.short_output_tokens
-        hopeless_tpot = hopeless_below(self._step, self._mixed)
+        self._tokens_per_step = worker.tokens_per_step
+        hopeless_tpot = hopeless_below(self._step, self._mixed) / self._tokens_per_step
         least_slack = inf
         tpot = inf
         itl = inf
@@ -55,6 +59,7 @@ class Streams:
                 itl = min(itl, slo.itl)
         self._slack = least_slack
         self.tpot = tpot * TPOT_MARGIN
+        self.step_target = self.tpot * self._tokens_per_step  # a step that long just keeps the pace
         self._itl = itl * ITL_MARGIN
 
     def _slack_of(self, flight: Flight, tpot: float, now: float) -> float:
@@ -65,16 +70,19 @@ class Streams:
         else:
             slack = (tokens - 1) * pace - (now - flight.first_token_at)
         if tokens < self._short_answer:
-            slack += BORROWED_SHARE * (self._short_answer - tokens) * (pace - self._step)
-        return slack
+            slack += (
+                BORROWED_SHARE * (self._short_answer - tokens) * (pace - self._step / self._tokens_per_step)
+            )
+        # Its last step may give it only one token.
+        return slack - (self._tokens_per_step - 1) * pace
 
     def allowance(self, chunk: float) -> float:
         """The most prefill that their slack pays for, if the worker does `chunk` seconds of it in a step."""
-        earned = self.tpot - self._mixed  # by a step, before its chunk is paid for
+        earned = self.step_target - self._mixed  # by a step, before its chunk is paid for
         if chunk <= earned or self._slack == inf:
             return inf
-        # The step in progress ends first, and gives each stream a token too.
-        spare = self._slack - self._backlog + self.tpot - self._step
+        # The step in progress ends first, and gives each stream its tokens too.
+        spare = self._slack - self._backlog + self.step_target - self._step
         most = spare + earned
         if chunk < spare:
             most = max(most, chunk * (spare // (chunk - earned)))
@@ -87,4 +95,4 @@ class Streams:
         return (self._itl - self._mixed) / self._doubt
 
     def seconds_to_earn(self, allowance: float) -> float:
-        return allowance * self._doubt / max(self.tpot / self._step - 1, 0.01)
+        return allowance * self._doubt / max(self.step_target / self._step - 1, 0.01)

@@ -74,7 +74,7 @@ class Driver:
         leg = self._answer
         assert leg
         leg.flight.deltas += deltas
-        self._scheduler.progress(leg, round(leg.flight.deltas * leg.worker.ledger.latency.tokens_per_step))
+        self._scheduler.progress(leg, leg.worker.ledger.latency.acceptance.least_tokens(leg.flight.deltas))
 
     def counted(self, output_tokens: int, *, all_streamed: bool) -> None:
         """The worker's own count for the last leg. `all_streamed` if each token came in a delta at once."""

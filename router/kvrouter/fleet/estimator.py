@@ -1,6 +1,6 @@
 """Learns the coefficients of a linear cost from timings, while serving."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import exp, log
 from operator import mul
 
@@ -60,6 +60,11 @@ class Estimator:
         ]
         self.error += ERROR_WEIGHT * (min(abs(residual), 1.0) - self.error)
         return residual
+
+    def scale(self, terms: Iterable[int], factor: float) -> None:
+        """For terms whose unit has changed."""
+        for term in terms:
+            self.coefficients[term] *= factor
 
     def _project(self, shares: list[float]) -> tuple[list[float], float]:
         spread = [sum(map(mul, row, shares)) for row in self._covariance]

@@ -3,6 +3,7 @@
 from math import exp, sqrt
 from typing import NamedTuple
 
+from kvrouter.fleet.acceptance import Acceptance
 from kvrouter.fleet.estimator import Estimator
 from kvrouter.fleet.topology import Bandwidths, Reach
 
@@ -18,6 +19,7 @@ class Work(NamedTuple):
     step_sequences: float = 0
 
 
+_STEP_TERMS = range(Work._fields.index("steps"), len(Work._fields))
 # Seconds per unit, for an 8B model on an H100. Only a starting point.
 PRIOR = Work(5e-3, 2.4e-5, 9e-10, 6.5e-3, 4.5e-8, 2e-5)
 TRANSFER_SECONDS = 1e-2  # besides those for its tokens
@@ -36,8 +38,6 @@ BIAS_WEIGHT = 0.25
 SLOWNESS_WEIGHT = 0.05
 # Of the latest request, in the mean lengths.
 LENGTH_WEIGHT = 0.02
-# Of the latest stream, in the tokens of a step.
-STREAM_WEIGHT = 0.25
 
 
 class ModelLatency:
@@ -49,6 +49,8 @@ class ModelLatency:
         self.mean_prefill_tokens = 1000.0
         self.mean_output_tokens = 256.0
         self.short_output_tokens = 1.0
+        self.acceptance = Acceptance()  # of the worker that last ended a stream
+        self._has_timed_answers = False
         self._sampled_until = 0.0
         self._bias = 0.0
 
@@ -71,7 +73,14 @@ class ModelLatency:
         self._sampled_until = max(self._sampled_until, now) + 1 / MAX_TIMINGS_PER_SECOND
         return True
 
+    def share_acceptance(self, acceptance: Acceptance) -> None:
+        if self._has_timed_answers and not self.acceptance.known:
+            # With no stream to tell, each token was timed as a step. The time of a token stays as learned.
+            self.compute.scale(_STEP_TERMS, acceptance.tokens_per_step)
+        self.acceptance = acceptance
+
     def count_request(self, prefill_tokens: float, output_tokens: int) -> None:
+        self._has_timed_answers = True
         self.mean_prefill_tokens += LENGTH_WEIGHT * (prefill_tokens - self.mean_prefill_tokens)
         self.mean_output_tokens += LENGTH_WEIGHT * (output_tokens - self.mean_output_tokens)
         # A running quantile: its small steps up and large steps down cancel at SHORT_SHARE.
@@ -87,9 +96,14 @@ class Latency:
     def __init__(self, model: ModelLatency) -> None:
         self.model = model
         self.slowness = 1.0
-        self.tokens_per_step = 1.0  # more under speculative decoding
         self._evidence = 0.0  # for its logarithm
         self._faded_at: float | None = None
+        self._acceptance = Acceptance()
+
+    @property
+    def acceptance(self) -> Acceptance:
+        """Its own, or until it has ended a stream, that of another worker of its model."""
+        return self._acceptance if self._acceptance.known else self.model.acceptance
 
     def prefill(self, tokens: float, attention_pairs: float) -> float:
         _, per_token, per_pair, _, _, _ = self.model.compute.coefficients
@@ -118,8 +132,13 @@ class Latency:
             self.fade(now)
 
     def observe_stream(self, tokens: int, deltas: int) -> None:
-        """A stream has one delta for each step."""
-        self.tokens_per_step += STREAM_WEIGHT * (tokens / deltas - self.tokens_per_step)
+        self._acceptance.observe(tokens, deltas)
+        if self._acceptance.known:
+            self.model.share_acceptance(self._acceptance)
+
+    def forget_acceptance(self) -> None:
+        """A new process may have another drafter, or none."""
+        self._acceptance = Acceptance()
 
     def observe_transfer(self, tokens: float, reach: Reach, seconds: float, now: float) -> None:
         if self.model.try_sample(now):

@@ -184,7 +184,7 @@ class Ledger:
             self._unstreamed[flight] = None
 
     def _grow_unstreamed(self, now: float) -> None:
-        token_seconds = self.step_seconds()
+        token_seconds = self.step_seconds() / self.latency.acceptance.tokens_per_step
         tokens = int((now - self._estimated_until) / token_seconds)
         if tokens <= 0:
             return
@@ -222,7 +222,8 @@ class Ledger:
         model.count_request(flight.new_tokens, flight.generated_tokens)
         if self.foreign_requests or model.has_enough_samples(now):
             return
-        if work := decode_work(flight, self._snapshot(now)):
+        steps = self.latency.acceptance.steps(flight.generated_tokens, flight.deltas)
+        if work := decode_work(flight, steps, self._snapshot(now)):
             self.latency.observe(work, now - flight.timed_from.time, now)
 
     def _snapshot(self, now: float) -> Snapshot:

@@ -23,10 +23,9 @@ def prefill_work(flight: Flight, prefills: PrefillQueue, context_tokens: int, ot
     )
 
 
-def decode_work(flight: Flight, end: Snapshot) -> Work | None:
-    """Its steps, and the prefills that stalled them. None if it is too short to learn from."""
+def decode_work(flight: Flight, steps: float, end: Snapshot) -> Work | None:
+    """The steps after its first token, and the prefills that stalled them. None if there are too few."""
     start = flight.timed_from
-    steps = flight.generated_tokens - 1
     requests = 0
     if not flight.streamed:
         # It is timed from its sending, so its call and its first step count too.

@@ -109,6 +109,8 @@ class Worker:
         self.ledger.reconcile(report, kv_tokens, own_requests=self.ledger.sent_count - ended_before)
         self.cache.expire(now)
         self.ledger.latency.fade(now)
+        if report.started != self.report.started:
+            self.ledger.latency.forget_acceptance()
         self.report = report
         # A server with ranks does not say which of them has an adapter.
         adapters = () if self.data_parallel.numbering else report.adapters
@@ -169,6 +171,10 @@ class Worker:
         return self.ledger.latency.model.short_output_tokens
 
     @property
+    def tokens_per_step(self) -> float:
+        return self.ledger.latency.acceptance.tokens_per_step
+
+    @property
     def prediction_error(self) -> float:
         return self.ledger.latency.model.compute.error
 
@@ -222,7 +228,8 @@ class Worker:
         slots = self.ledger.slots.limit
         if slots is None or self.in_flight < slots:
             return 0.0
-        return (self.in_flight + 1 - slots) / slots * self.mean_output_tokens * self.step_seconds()
+        answers = (self.in_flight + 1 - slots) / slots
+        return answers * self.mean_output_tokens * self.step_seconds() / self.tokens_per_step
 
 
 def _block_to_audit(flight: Flight) -> int | None:

@@ -22,7 +22,7 @@ class SLO:
 
     ttft: float | None = None
     tpot: float | None = None  # the mean over its tokens
-    itl: float | None = None  # the 99th percentile of its gaps
+    itl: float | None = None  # the 99th percentile of the gaps between its events
     priority: int = 0  # higher goes first
     max_wait: float = 30.0  # after this long it may be refused
 
@@ -91,7 +91,8 @@ class Flight(Protocol):
         """None until then. For an answer that is not streamed, this and the next are estimates."""
 
     @property
-    def generated_tokens(self) -> int: ...
+    def generated_tokens(self) -> int:
+        """Where a step gives a varying number of tokens, this is a cautious estimate."""
 
 
 class Worker(Protocol):
@@ -139,6 +140,10 @@ class Worker(Protocol):
     @property
     def short_output_tokens(self) -> float:
         """A length that all but about 2% of those reach."""
+
+    @property
+    def tokens_per_step(self) -> float:
+        """The mean tokens that a decode step gives an answer: 1, or more under speculative decoding."""
 
     @property
     def prediction_error(self) -> float:

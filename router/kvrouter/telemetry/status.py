@@ -121,4 +121,5 @@ def _worker(monitor: Monitor, rank: Rank) -> dict[str, object]:
         "events": dict(cache.counts),
         "prefill_tokens_per_second": round(1000 / ledger.latency.prefill(1000, 1000**2 / 2)),
         "step_seconds": round(worker.step_seconds(), 5),
+        "tokens_per_step": round(worker.tokens_per_step, 2),
     }
