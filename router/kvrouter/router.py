@@ -30,17 +30,23 @@ from kvrouter.dispatch.retries import Retries
 from kvrouter.dispatch.sender import Sender
 from kvrouter.dispatch.watchdog import Watchdog
 from kvrouter.errors import InputError
-from kvrouter.fleet.monitor import Surroundings
-from kvrouter.fleet.registry import Registry, base_entry
+from kvrouter.fleet.entry import Entry
+from kvrouter.fleet.models import base_model_of
+from kvrouter.fleet.monitor import Monitor
+from kvrouter.fleet.pages import Pages
+from kvrouter.fleet.rank import Rank
+from kvrouter.fleet.registry import Registry
+from kvrouter.fleet.scraper import Scraper
 from kvrouter.fleet.servers import Servers
 from kvrouter.fleet.topology import Bandwidths
 from kvrouter.fleet.worker import Worker
 from kvrouter.http.upstream import Pool
+from kvrouter.index.feed import Feed
 from kvrouter.index.redis_link import RedisLink
 from kvrouter.index.redis_url import read_redis_url
 from kvrouter.processes import Sibling
 from kvrouter.prompt.reader import PromptReader, TokenizerSource
-from kvrouter.scheduling.channels import LocalChannel, RedisChannel
+from kvrouter.scheduling.channels import Channel, LocalChannel, RedisChannel
 from kvrouter.scheduling.contract import Policy
 from kvrouter.scheduling.gossip import Gossip
 from kvrouter.scheduling.queue import Scheduler
@@ -50,7 +56,10 @@ from kvrouter.telemetry.observer import Observer
 from kvrouter.telemetry.siblings import SiblingMetrics
 from kvrouter.telemetry.status import Status
 from kvrouter.tls import trusting
+from kvrouter.turns import Turns
 from kvrouter.vllm.connectors import Connector
+from kvrouter.vllm.models import location_of
+from kvrouter.vllm.ranks import Numbering
 
 log = logging.getLogger("kvrouter")
 
@@ -67,71 +76,133 @@ class Router:
         prompts: PromptReader,
         sibling: Sibling | None = None,
     ) -> None:
-        self._settings, self._prompts = settings, prompts
+        self._settings = settings
+        self._prompts = prompts
         self.discovered = asyncio.Event()
-        url = settings.redis_url
-        self._redis = redis = RedisLink(read_redis_url(url), settings.redis_namespace) if url else None
-        if not redis:
-            log.info("No --redis-url: the index is kept in memory, and lost on a restart")
+        self._redis = _redis_link(settings)
+        self._tls = _worker_tls(settings)
+        self._build_fleet(settings)
+        self._build_scheduling(settings, policy, sibling)
+        self._build_dispatch(settings, connector)
+        self._build_request_checks(settings)
+        self._build_telemetry(settings, sibling)
+        self._build_routes(settings)
+
+    def _build_fleet(self, settings: Settings) -> None:
         bandwidths = Bandwidths(settings.intra_node_gbps, settings.inter_node_gbps, settings.inter_zone_gbps)
-        self.registry = registry = Registry(bandwidths=bandwidths)
-        self._pools = pools = WeakKeyDictionary[Worker, Pool]()
-        tls = _worker_tls(settings)
-        self.servers = servers = Servers(
-            Surroundings(
-                registry,
-                pools,
-                redis,
-                lambda: self._settings.api_key,
-                tls,
-                self._prepare_tokenizer,
-                prompts.doubt,
-            )
-        )
-        self.discovery = Discovery(settings, servers.want, redis)
-        scheduler = Scheduler(policy, registry, time.monotonic, always_split=settings.vllm_pd_disaggregation)
-        self._observer = observer = Observer(
-            registry, settings.log_format == "json", settings.record, settings.otlp_traces_endpoint
-        )
-        scheduler.before_first_decision = observer.journal.explain
-        sender = Sender(pools)
-        self._handshake = Handshake(sender, connector, tls)
+        self.registry = Registry(bandwidths=bandwidths)
+        self._pools = WeakKeyDictionary[Worker, Pool]()
+        self._turns = Turns()
+        self._large_scrapers: set[Scraper] = set()
+        self.servers = Servers(self._new_monitor)
+        self.discovery = Discovery(settings, self.servers.want, self._redis)
+
+    def _build_scheduling(self, settings: Settings, policy: Policy, sibling: Sibling | None) -> None:
+        always_split = settings.vllm_pd_disaggregation
+        self._scheduler = Scheduler(policy, self.registry, time.monotonic, always_split=always_split)
+        self._gossip = None
+        if channel := _load_channel(self._redis, sibling):
+            self._gossip = Gossip(channel, self.registry, self._scheduler)
+
+    def _build_dispatch(self, settings: Settings, connector: Connector) -> None:
+        sender = Sender(self._pools)
+        self._handshake = Handshake(sender, connector, self._tls)
         legs = Legs(sender, self._handshake)
-        retries = Retries(registry, time.monotonic)
-        self.dispatcher = dispatcher = Dispatcher(scheduler, legs, retries, Resumer(prompts, registry))
-        self._watchdog = Watchdog(pools, registry, settings.stall_timeout_secs, settings.idle_timeout_secs)
-        channel = (
-            RedisChannel(redis) if redis else LocalChannel(*sibling.sockets("load")) if sibling else None
+        retries = Retries(self.registry, time.monotonic)
+        resumer = Resumer(self._prompts, self.registry)
+        self.dispatcher = Dispatcher(self._scheduler, legs, retries, resumer)
+        self._watchdog = Watchdog(
+            self._pools, self.registry, settings.stall_timeout_secs, settings.idle_timeout_secs
         )
-        self._gossip = gossip = Gossip(channel, registry, scheduler) if channel else None
-        self.keys = keys = Keys(settings)
-        self.guard = guard = OperatorGuard(settings)
-        admission = Admission(settings)
+
+    def _build_request_checks(self, settings: Settings) -> None:
+        self.keys = Keys(settings)
+        self.guard = OperatorGuard(settings)
+        self._admission = Admission(settings)
         isolation = Isolation(settings)
         targets = Targets(settings)
-        self._configurable = (keys, guard, admission, isolation, targets, self.discovery)
-        self.requests = requests = RequestReader(registry, prompts, targets, keys, isolation)
-        metrics = Metrics(
-            observer,
-            servers,
-            scheduler,
-            dispatcher,
-            gossip,
-            redis,
-            lambda: admission.total.held_bytes,
+        self.requests = RequestReader(self.registry, self._prompts, targets, self.keys, isolation)
+        self._configurable = (self.keys, self.guard, self._admission, isolation, targets, self.discovery)
+
+    def _build_telemetry(self, settings: Settings, sibling: Sibling | None) -> None:
+        json_logs = settings.log_format == "json"
+        self._observer = Observer(self.registry, json_logs, settings.record, settings.otlp_traces_endpoint)
+        self._scheduler.before_first_decision = self._observer.journal.explain
+        self._metrics = Metrics(
+            self._observer,
+            self.servers,
+            self._scheduler,
+            self.dispatcher,
+            self._gossip,
+            self._redis,
+            open_bytes=lambda: self._admission.total.held_bytes,
         )
-        self.status = status = Status(
-            settings.policy, servers, self.discovered, prompts, scheduler, gossip, redis, sibling
+        self._sibling_metrics = None
+        if sibling:
+            self._sibling_metrics = SiblingMetrics(self._metrics.exposition, *sibling.sockets("metrics"))
+        self.status = Status(
+            settings.policy,
+            self.servers,
+            self.discovered,
+            self._prompts,
+            self._scheduler,
+            self._gossip,
+            self._redis,
+            sibling,
         )
-        proxy = Proxy(settings, keys, admission, requests, dispatcher, observer, self.discovered)
-        self._siblings = SiblingMetrics(metrics.exposition, *sibling.sockets("metrics")) if sibling else None
-        probes = Probes(status, (self._siblings or metrics).exposition)
+
+    def _build_routes(self, settings: Settings) -> None:
+        observer = self._observer
+        requests = self.requests
+        metrics = self._sibling_metrics or self._metrics
+        probes = Probes(self.status, metrics.exposition)
+        proxy = Proxy(
+            settings, self.keys, self._admission, requests, self.dispatcher, observer, self.discovered
+        )
         self.public_routes = PublicRoutes(
-            proxy, keys, guard, registry, self.discovered, probes, observer, requests.aliases
+            proxy, self.keys, self.guard, self.registry, self.discovered, probes, observer, requests.aliases
         )
-        self.operator_app = operator_app(
-            status, probes, Admin(settings, self.discovery, observer.journal, requests, scheduler), guard
+        admin = Admin(settings, self.discovery, observer.journal, requests, self._scheduler)
+        self.operator_app = operator_app(self.status, probes, admin, self.guard)
+
+    # What is built as the fleet shows itself: for each server, for each of its ranks, and for each model.
+
+    def _new_monitor(self, entry: Entry) -> Monitor:
+        # The key is read at each call, since a reload may change it.
+        pages = Pages(entry.url, self._tls(entry.url), lambda: self._settings.api_key, self._turns)
+        scraper = Scraper(pages, self._large_scrapers)
+        return Monitor(
+            entry, self.registry, pages, scraper, self._turns, self._new_rank, self._prepare_tokenizer
         )
+
+    def _new_rank(self, entry: Entry, number: int, numbering: Numbering | None) -> Rank:
+        worker = Worker(entry, time.monotonic, number, numbering)
+        pool = Pool(entry.url, self._tls(entry.url))
+        self._pools[worker] = pool
+        feed = Feed(worker.name, worker.cache, self._redis, self._turns)
+        return Rank(worker, pool, feed, on_wrong_tokens=self._prompts.doubt)
+
+    def _prepare_tokenizer(self, worker: Worker) -> None:
+        settings = self._settings
+        name = base_model_of(worker)
+        model = self.registry.models[name]
+        if model.base != name:
+            return
+        own = self._model_settings(name)
+        # One worker speaks for the model: others may keep the same files under another path.
+        location = own.tokenizer or settings.tokenizer or location_of(model.entry)
+        template = own.chat_template or settings.chat_template
+        revision = own.tokenizer_revision or settings.tokenizer_revision
+        self._prompts.prepare(name, TokenizerSource(location, template, own.chat_template_kwargs, revision))
+
+    def _model_settings(self, base: str) -> ModelSettings:
+        """The config may know it by any of its names."""
+        for name in self.registry.names_of(base):
+            if name in self._settings.models:
+                return self._settings.models[name]
+        return ModelSettings()
+
+    # Running.
 
     def configure(self, settings: Settings) -> None:
         """Take up what may change while the router runs."""
@@ -139,9 +210,9 @@ class Router:
         for part in self._configurable:
             part.configure(settings)
         self.requests.aliases.clear()
-        self.requests.aliases.update(
-            (alias, name) for name, model in settings.models.items() for alias in model.aliases
-        )
+        for name, model in settings.models.items():
+            for alias in model.aliases:
+                self.requests.aliases[alias] = name
 
     def begin_draining(self) -> None:
         self.status.draining = True
@@ -152,9 +223,11 @@ class Router:
         self.configure(self._settings)
         loops = [self._await_discovery(), self._watchdog.run(), self.servers.reap()]
         loops += [source.run() for source in self.discovery.sources]
-        loops += self._gossip.loops() if self._gossip else []
-        loops += [self._siblings.run(), self.status.tell_siblings()] if self._siblings else []
-        tasks = list(map(asyncio.create_task, loops))
+        if self._gossip:
+            loops += self._gossip.loops()
+        if self._sibling_metrics:
+            loops += [self._sibling_metrics.run(), self.status.tell_siblings()]
+        tasks = [asyncio.create_task(loop) for loop in loops]
         try:
             yield
         finally:
@@ -166,27 +239,33 @@ class Router:
             if self._redis:
                 await self._redis.close()
 
+    async def wait_for_fleet(self) -> None:
+        """Until every source of workers has been tried, and every server probed."""
+        for source in self.discovery.sources:
+            await source.loaded.wait()
+        await self.servers.wait_until_probed()
+
     async def _await_discovery(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(DISCOVERY_SECONDS):
-                for source in self.discovery.sources:
-                    await source.loaded.wait()
-                for monitor in list(self.servers.monitors.values()):
-                    await monitor.probed.wait()
+                await self.wait_for_fleet()
         self.discovered.set()
 
-    def _prepare_tokenizer(self, worker: Worker) -> None:
-        settings = self._settings
-        name = base_entry(worker.models)["id"]
-        if (model := self.registry.models[name]).base != name:
-            return
-        # One worker speaks for the model: others may keep the same files under another path.
-        names = self.registry.names_of(name)
-        own = next((settings.models[name] for name in names if name in settings.models), ModelSettings())
-        location = own.tokenizer or settings.tokenizer or str(model.entry.get("root") or name)
-        template = own.chat_template or settings.chat_template
-        revision = own.tokenizer_revision or settings.tokenizer_revision
-        self._prompts.prepare(name, TokenizerSource(location, template, own.chat_template_kwargs, revision))
+
+def _redis_link(settings: Settings) -> RedisLink | None:
+    if not settings.redis_url:
+        log.info("No --redis-url: the index is kept in memory, and lost on a restart")
+        return None
+    return RedisLink(read_redis_url(settings.redis_url), settings.redis_namespace)
+
+
+def _load_channel(redis: RedisLink | None, sibling: Sibling | None) -> Channel | None:
+    """For load reports to and from other replicas."""
+    if redis:
+        return RedisChannel(redis)
+    if sibling:
+        return LocalChannel(*sibling.sockets("load"))
+    return None
 
 
 def _worker_tls(settings: Settings) -> Callable[[str], ssl.SSLContext]:
@@ -198,4 +277,10 @@ def _worker_tls(settings: Settings) -> Callable[[str], ssl.SSLContext]:
             load()
     except OSError as error:
         raise InputError(f"cannot use --ca-cert-path: {error.strerror or error}") from None
-    return lambda url: load() if url.startswith("https:") else unused
+
+    def for_url(url: str) -> ssl.SSLContext:
+        if url.startswith("https:"):
+            return load()
+        return unused
+
+    return for_url

@@ -12,11 +12,11 @@ from msgspec import structs
 
 from kvrouter.fleet import pages
 from kvrouter.fleet.entry import Entry
-from kvrouter.fleet.listing import Listing
-from kvrouter.fleet.registry import Registry, base_entry
+from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Worker
 from kvrouter.http import upstream
 from kvrouter.turns import Turns, fair_timeout
+from kvrouter.vllm.models import ModelList, base_card
 from tests.support.stage import until
 
 
@@ -32,7 +32,7 @@ def from_scratch(workers):
     models = {}
     for worker in workers:
         for entry in worker.models:
-            base = base_entry(worker.models)
+            base = base_card(worker.models)
             adapter = entry["id"] if "parent" in entry or entry["root"] != base["root"] else ""
             *_, up = models.setdefault(entry["id"], (entry["id"], entry, base["id"], adapter, []))
             if worker.healthy and not worker.entry.draining:
@@ -106,14 +106,14 @@ def vllm_page(adapters, now):
 
 def test_a_list_that_differs_only_in_its_times_is_not_read_again_and_entries_are_shared():
     registry = Registry([new_worker(0)])
-    first, second = Listing(registry.models), Listing(registry.models)
+    first, second = ModelList(registry.models.card_of), ModelList(registry.models.card_of)
     first.read(vllm_page(range(500), now=1))
-    registry.set_models(registry.workers[0], entries := first.entries)
+    registry.set_models(registry.workers[0], entries := first.cards)
     assert msgspec.json.encode({"object": "list", "data": entries}) == vllm_page(range(500), now=1)
     page = vllm_page(range(500), now=2)
-    assert calls_made(lambda: first.read(page)) < 20 and first.entries is entries
+    assert calls_made(lambda: first.read(page)) < 20 and first.cards is entries
     second.read(vllm_page(range(501), now=3))
-    assert [id(entry) for entry in second.entries[:-1]] == [id(entry) for entry in entries]
+    assert [id(entry) for entry in second.cards[:-1]] == [id(entry) for entry in entries]
     assert not any(map(gc.is_tracked, entries[0].values()))
 
 

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from kvrouter.fleet import scraper
-from kvrouter.vllm.reports import MetricsPage
+from kvrouter.vllm.metrics import MetricsPage
 from tests.support.stage import CHAT, chat, ids, until
 
 RUNNING = b'vllm:num_requests_running{engine="%d"} %d\n'

@@ -9,7 +9,7 @@ from kvrouter.index.cache import WorkerCache
 from kvrouter.index.feed import Feed
 from kvrouter.index.redis_link import RedisLink
 from kvrouter.index.redis_url import read_redis_url
-from kvrouter.vllm.kv_events import EventSource
+from kvrouter.vllm.event_sources import EventSource
 from kvrouter_loadtest.engine import BlocksStored, Engine, EngineConfig, Sequence, VirtualClock
 from tests.support.scripted import Publisher
 from tests.support.stage import ids, prompt_of, until

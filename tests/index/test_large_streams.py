@@ -10,7 +10,7 @@ from kvrouter.index import subscriber
 from kvrouter.index.cache import WorkerCache
 from kvrouter.index.feed import Feed
 from kvrouter.serve import allow_many_connections
-from kvrouter.vllm.kv_events import EventSource
+from kvrouter.vllm.event_sources import EventSource
 from tests.support.scripted import Publisher, removed, stored
 from tests.support.stage import ids, until
 

@@ -4,7 +4,7 @@ import pytest
 
 from kvrouter import SLO, Refuse
 from kvrouter.scheduling.request import QueuedRequest
-from kvrouter.vllm.reports import read_metrics
+from kvrouter.vllm.metrics import read_metrics
 from tests.routing.core import Core
 from tests.support.stage import ids, prompt_of
 

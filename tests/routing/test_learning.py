@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from kvrouter.fleet.latency import PRIOR
-from kvrouter.vllm.reports import Report, read_metrics
+from kvrouter.vllm.metrics import Report, read_metrics
 from tests.routing.core import Core
 from tests.support.stage import ids
 

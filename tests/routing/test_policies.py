@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from kvrouter import SLO
-from kvrouter.vllm.reports import Report
+from kvrouter.vllm.metrics import Report
 from kvrouter_policies.affinity import CacheAware
 from tests.routing.core import Core
 from tests.support.stage import ids

@@ -14,7 +14,9 @@ import httpx
 import uvloop
 
 from kvrouter.errors import InputError
-from kvrouter.vllm.reports import read_event_sources, read_metrics, read_models
+from kvrouter.vllm.event_sources import read_event_sources
+from kvrouter.vllm.metrics import read_metrics
+from kvrouter.vllm.models import read_models
 from kvrouter_loadtest.bench.lag import LagWatch
 from kvrouter_loadtest.bench.replay import Dialect, probe, replay
 from kvrouter_loadtest.bench.router_process import KVROUTER, router_process
@@ -43,7 +45,7 @@ REPLICAS = "replicas"  # three of kvrouter, which get the sessions in turn
 async def _describe(urls: Sequence[str]) -> tuple[str, list[str]]:
     """The model's name, and the flags that feed vllm-router the workers' events."""
     async with httpx.AsyncClient(trust_env=False) as http:
-        model = read_models((await http.get(f"{urls[0]}/v1/models")).json())[0]["id"]
+        model = read_models((await http.get(f"{urls[0]}/v1/models")).content)[0]["id"]
         block_size = read_metrics((await http.get(f"{urls[0]}/metrics")).content).block_size
         flags = ["--kv-event-model", model, "--kv-event-block-size", str(block_size)]
         for url in urls:

@@ -13,9 +13,9 @@ from kvrouter import SLO, Policy
 from kvrouter.blocks import TOKEN_BYTES, Prompt
 from kvrouter.errors import InputError
 from kvrouter.fleet.flight import Leg
+from kvrouter.fleet.scraper import SCRAPE_SECONDS
 from kvrouter.scheduling.queue import TICK_SECONDS
 from kvrouter.scheduling.request import QueuedRequest
-from kvrouter.vllm.reports import SCRAPE_SECONDS
 from kvrouter_loadtest.engine import VirtualClock
 from kvrouter_loadtest.reports.measures import Outcome, Slo
 from kvrouter_loadtest.simulator.exchange import Exchange

@@ -7,7 +7,7 @@ from kvrouter.fleet.entry import Entry
 from kvrouter.fleet.flight import Flight
 from kvrouter.fleet.worker import Worker
 from kvrouter.vllm.kv_events import Removed, Stored
-from kvrouter.vllm.reports import Report
+from kvrouter.vllm.metrics import Report
 from kvrouter_loadtest.engine import BlocksStored, CacheEvent, Engine, EngineConfig, Sequence, VirtualClock
 
 MODEL = "simulated"

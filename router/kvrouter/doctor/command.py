@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+from collections import Counter
 
 from kvrouter import serve
 
@@ -16,16 +17,15 @@ def run(args: argparse.Namespace) -> int:
 
     settings = serve.read_config(args).first
     logging.disable()  # its findings say the same, with the remedy
-    verdicts: list[str] = []
+    verdicts: Counter[str] = Counter()
 
     async def report() -> None:
         async for finding in examine(settings):
-            verdicts.append(finding.verdict)
+            verdicts[finding.verdict] += 1
             print(f"{finding.verdict:5}{finding.subject}: {finding.text}", flush=True)
             if finding.remedy:
                 print(f"     -> {finding.remedy}")
 
     uvloop.run(report())
-    passed, failed, warned = map(verdicts.count, ("ok", "FAIL", "warn"))
-    print(f"\n{passed} passed, {failed} failed, {warned} with a warning")
+    print(f"\n{verdicts['ok']} passed, {verdicts['FAIL']} failed, {verdicts['warn']} with a warning")
     return int("FAIL" in verdicts)

@@ -31,15 +31,13 @@ async def examine(settings: Settings) -> AsyncIterator[Finding]:
     alone = structs.replace(
         settings, redis_url=None, record=None, otlp_traces_endpoint=None, vllm_pd_disaggregation=True
     )
-    connector, prompts = Watched(load_connector(settings.kv_connector)), PromptReader()
+    connector = Watched(load_connector(settings.kv_connector))
+    prompts = PromptReader()
     router = Router(alone, load_policy("round_robin"), connector, prompts)
     async with router.running():
         with suppress(TimeoutError):
             async with asyncio.timeout(START_SECONDS):
-                for source in router.discovery.sources:
-                    await source.loaded.wait()
-                for monitor in list(router.servers.monitors.values()):
-                    await monitor.probed.wait()
+                await router.wait_for_fleet()
                 while prompts.loading:
                     await asyncio.sleep(0.05)
         checks = [
@@ -51,7 +49,8 @@ async def examine(settings: Settings) -> AsyncIterator[Finding]:
         for findings in await asyncio.gather(*(each.run() for each in checks)):
             for finding in findings:
                 yield finding
-        async for finding in check_transfers(router, connector, {each.url: each.version for each in checks}):
+        versions = {each.url: each.version for each in checks}
+        async for finding in check_transfers(router, connector, versions):
             yield finding
 
 
@@ -75,9 +74,10 @@ async def _check_writes(link: RedisLink) -> Finding | None:
 
 
 async def _check_channel(link: RedisLink) -> Finding | None:
+    channel = RedisChannel(link)
     try:
-        await RedisChannel(link).check()
+        await channel.check()
     except FAILURES as error:
         remedy = "Replicas share no load without it. Let the user of --redis-url publish and subscribe there."
-        return Finding("FAIL", "Redis", RedisChannel(link).explain(error), remedy)
+        return Finding("FAIL", "Redis", channel.explain(error), remedy)
     return None

@@ -2,34 +2,33 @@
 
 import asyncio
 import random
-import re
 import time
-from contextlib import suppress
-from typing import Any
-
-import httpx
-import msgspec
 
 from kvrouter.config.settings import Settings
 from kvrouter.doctor.finding import Finding
+from kvrouter.fleet.entry import Role
+from kvrouter.fleet.models import base_model_of
 from kvrouter.fleet.monitor import Monitor
+from kvrouter.fleet.pages import UNANSWERED, TooLarge
 from kvrouter.fleet.rank import Rank
-from kvrouter.fleet.registry import base_entry
 from kvrouter.prompt.reader import PromptReader
 from kvrouter.protocols.chat import CHAT
-from kvrouter.protocols.completions import COMPLETIONS
+from kvrouter.protocols.completions import COMPLETIONS, CompletionRequest
+from kvrouter.protocols.probes import read_token_ids, sample_chat
 from kvrouter.router import Router
+from kvrouter.vllm import advice
+from kvrouter.vllm.models import base_card, context_length_of
+from kvrouter.vllm.routes import TOKENIZE, VERSION, read_version
 
-REQUEST_SECONDS, EVENT_SECONDS = 120, 3
-# Twice vLLM's usual step budget.
+REQUEST_SECONDS = 120
+EVENT_SECONDS = 3
+# Twice the usual step budget.
 LONG_PROMPT_TOKENS = 16_384
-
-_CONVERSATION = [
-    {"role": role, "content": "Grüße, 世界! 12345\n\n  ok"} for role in ("user", "assistant", "user")
-]
-_EVENTS_FLAG = (
-    """--kv-events-config '{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:5557"}'"""
-)
+# For a worker that does not name its own.
+DEFAULT_CONTEXT_TOKENS = 2048
+# A step budget that is advised fills this share of the ITL target.
+STEP_SHARE = 0.8
+MIN_STEP_BUDGET = 64
 
 
 def fresh_tokens(count: int) -> list[int]:
@@ -39,51 +38,39 @@ def fresh_tokens(count: int) -> list[int]:
 
 class WorkerChecks:
     def __init__(self, monitor: Monitor, router: Router, prompts: PromptReader, settings: Settings) -> None:
-        self.url, self.version = monitor.entry.url, "unknown"
-        self._monitor, self._router, self._prompts, self._settings = monitor, router, prompts, settings
+        self.url = monitor.entry.url
+        self.version = "unknown"
+        self._monitor = monitor
+        self._router = router
+        self._prompts = prompts
+        self._settings = settings
 
     async def run(self) -> list[Finding]:
         monitor = self._monitor
-        if not monitor.ranks[0].worker.healthy:
-            remedy = "Check the URL, --api-key, and that vLLM's --host can be reached from here."
-            return [Finding("FAIL", self.url, monitor.problem or "it does not answer", remedy)]
-        self._model = base_entry(monitor.ranks[0].worker.models)
-        self.version = str((await self._ask("/version")).get("version", self.version))
-        findings = [
-            Finding("ok", self.url, f"vLLM {self.version} serves {self._model['id']!r}"),
-            await self._check_tokens(),
-        ]
-        findings += [await self._check_events(rank) for rank in monitor.ranks]
-        if self._settings.slo_itl_ms and monitor.entry.role != "prefill" and findings[2].verdict == "ok":
-            findings.append(await self._check_budget(monitor.ranks[0], self._settings.slo_itl_ms / 1000))
+        first = monitor.ranks[0]
+        if not first.worker.healthy:
+            return [Finding("FAIL", self.url, monitor.problem or "it does not answer", advice.CHECK_ADDRESS)]
+        model = base_model_of(first.worker)
+        self.version = read_version(await self._get(VERSION))
+        serves = Finding("ok", self.url, f"vLLM {self.version} serves {model!r}")
+        tokens = await self._check_tokens(model)
+        events = [await self._check_events(rank, model) for rank in monitor.ranks]
+        findings = [serves, tokens, *events]
+        itl_ms = self._settings.slo_itl_ms
+        if itl_ms and monitor.entry.role != Role.PREFILL and events[0].verdict == "ok":
+            findings.append(await self._check_step_budget(first, model, itl_ms / 1000))
         return findings
 
-    async def _ask(self, path: str, body: object = None, rank: Rank | None = None) -> dict[str, Any]:
-        """Empty if it fails."""
-        numbering = rank and rank.worker.data_parallel.numbering
-        headers = (
-            {"x-data-parallel-rank": str(numbering.number(rank.worker.data_parallel.rank))}
-            if rank and numbering
-            else None
-        )
-        with suppress(httpx.HTTPError, ValueError, TypeError):
-            method = "GET" if body is None else "POST"
-            reply = await self._monitor.client.request(
-                method, path, json=body, headers=headers, timeout=REQUEST_SECONDS
-            )
-            return dict(reply.raise_for_status().json())
-        return {}
-
-    async def _check_tokens(self) -> Finding:
-        request = {"model": self._model["id"], "messages": _CONVERSATION}
-        ours = (await self._router.requests.dry_run(CHAT, msgspec.json.encode(request))).prompt
+    async def _check_tokens(self, model: str) -> Finding:
+        chat = sample_chat(model)
+        ours = (await self._router.requests.dry_run(CHAT, chat)).prompt
         if not ours.exact:
-            why = self._prompts.status().get(self._model["id"], "text")
-            return Finding(
-                "warn", self.url, f"chats are matched as {why}", "Give --tokenizer and --chat-template."
-            )
-        if (theirs := (await self._ask("/tokenize", request)).get("tokens")) is None:
-            return Finding("warn", self.url, "/tokenize does not answer, so tokens cannot be compared")
+            why = self._prompts.status().get(model, "text")
+            remedy = "Give --tokenizer and --chat-template."
+            return Finding("warn", self.url, f"chats are matched as {why}", remedy)
+        theirs = read_token_ids(await self._post(TOKENIZE, chat))
+        if theirs is None:
+            return Finding("warn", self.url, f"{TOKENIZE} does not answer, so tokens cannot be compared")
         if theirs != ours.token_ids(ours.length):
             remedy = (
                 "Give the worker's own --chat-template, --tokenizer and models.NAME.chat_template_kwargs."
@@ -91,50 +78,66 @@ class WorkerChecks:
             return Finding("FAIL", self.url, "its tokens for a chat are not the router's", remedy)
         return Finding("ok", self.url, "its tokens equal the router's")
 
-    async def _prefill(self, rank: Rank, tokens: int) -> float | None:
-        """The seconds that it took, once its events have had time to come. None if it failed."""
-        request, began = (
-            {"model": self._model["id"], "prompt": fresh_tokens(tokens), "max_tokens": 1},
-            time.monotonic(),
-        )
-        stored = rank.worker.cache.counts["stored"]
-        if not await self._ask(COMPLETIONS, request, rank):
-            return None
-        ended = time.monotonic()
-        while rank.worker.cache.counts["stored"] == stored and time.monotonic() < ended + EVENT_SECONDS:
-            await asyncio.sleep(0.02)
-        return ended - began
-
-    async def _check_events(self, rank: Rank) -> Finding:
-        name, cache = rank.worker.name, rank.worker.cache
-        if rank.source is None:
-            remedy = f"Start vLLM with {_EVENTS_FLAG}; before 0.32, also set workers[].kv_events."
-            return Finding("FAIL", name, "it names no source of KV events", remedy)
+    async def _check_events(self, rank: Rank, model: str) -> Finding:
+        name = rank.worker.name
+        cache = rank.worker.cache
+        source = rank.source
+        if source is None:
+            return Finding("FAIL", name, "it names no source of KV events", advice.PUBLISH_EVENTS)
         stored = cache.counts["stored"]
-        if await self._prefill(rank, 2 * cache.state.block_size + 1) is None:
+        if await self._prefill(rank, model, 2 * cache.state.block_size + 1) is None:
             return Finding("warn", name, "it served no completion, so its events cannot be checked")
         if cache.counts["stored"] > stored:
             return Finding("ok", name, "its KV events arrive")
-        endpoints = str(await self._ask("/kv_event_sources"))
         if not rank.worker.report.caches_prefixes:
-            remedy = "Start vLLM with --enable-prefix-caching."
-        elif re.search(r"'endpoint': 'tcp://(?![^']*(\*|::))", endpoints):
-            remedy = (
-                "That endpoint connects instead of binding. In --kv-events-config, write it as tcp://*:PORT."
-            )
+            remedy = advice.ENABLE_PREFIX_CACHING
+        elif source.connects:
+            remedy = advice.BIND_EVENT_ENDPOINT
         else:
-            remedy = "Open that port to the router, and check that --kv-events-config has it as tcp://*:PORT."
-        return Finding("FAIL", name, f"no KV event arrives from {rank.source.endpoint}", remedy)
+            remedy = advice.OPEN_EVENT_PORT
+        return Finding("FAIL", name, f"no KV event arrives from {source.endpoint}", remedy)
 
-    async def _check_budget(self, rank: Rank, target: float) -> Finding:
+    async def _check_step_budget(self, rank: Rank, model: str, target: float) -> Finding:
         """A step's new blocks come as one event, so the largest shows the step budget."""
-        tokens, name = min(LONG_PROMPT_TOKENS, self._model.get("max_model_len", 2048) - 2), rank.worker.name
-        if (seconds := await self._prefill(rank, tokens)) is None:
-            return Finding("warn", name, "it served no long prompt, so its steps cannot be timed")
-        step = seconds * rank.worker.cache.largest_store / tokens
+        worker = rank.worker
+        context_tokens = context_length_of(base_card(worker.models)) or DEFAULT_CONTEXT_TOKENS
+        tokens = min(LONG_PROMPT_TOKENS, context_tokens - 2)
+        seconds = await self._prefill(rank, model, tokens)
+        if seconds is None:
+            return Finding("warn", worker.name, "it served no long prompt, so its steps cannot be timed")
+        step = seconds * worker.cache.largest_store / tokens
         text = f"a step of prefill takes {step * 1000:.0f} ms, against an ITL target of {target * 1000:g} ms"
         if step <= target:
-            return Finding("ok", name, text)
-        budget = 2 ** max(int(0.8 * target * tokens / seconds).bit_length() - 1, 6)
-        remedy = f"Start vLLM with --max-num-batched-tokens {budget}. Else prompts must be sliced."
-        return Finding("warn", name, text, remedy)
+            return Finding("ok", worker.name, text)
+        fitting = max(int(STEP_SHARE * target * tokens / seconds), MIN_STEP_BUDGET)
+        power_of_two = 2 ** (fitting.bit_length() - 1)
+        return Finding("warn", worker.name, text, advice.set_step_budget(power_of_two))
+
+    async def _prefill(self, rank: Rank, model: str, tokens: int) -> float | None:
+        """The seconds that it took, once its events have had time to come. None if it failed."""
+        request = CompletionRequest.for_one_token(model, fresh_tokens(tokens))
+        counts = rank.worker.cache.counts
+        stored = counts["stored"]
+        began = time.monotonic()
+        if not await self._post(COMPLETIONS, request.body.data, rank.worker.data_parallel.header):
+            return None
+        ended = time.monotonic()
+        while counts["stored"] == stored and time.monotonic() < ended + EVENT_SECONDS:
+            await asyncio.sleep(0.02)
+        return ended - began
+
+    async def _get(self, path: str) -> bytes:
+        """Empty if it fails."""
+        try:
+            return await self._monitor.pages.get(path)
+        except (*UNANSWERED, TooLarge):
+            return b""
+
+    async def _post(self, path: str, body: bytes, headers: bytes = b"") -> bytes:
+        """Empty if it fails."""
+        reply = bytearray()
+        try:
+            await self._monitor.pages.post(path, headers, body, reply.extend, REQUEST_SECONDS)
+        except (*UNANSWERED, TooLarge):
+            return b""
+        return bytes(reply)

@@ -6,6 +6,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from kvrouter.vllm.connectors import MOONCAKE_BOOTSTRAP_PORT
+
 
 class Role(StrEnum):
     COLOCATED = "colocated"
@@ -30,5 +32,5 @@ class Entry(Struct, forbid_unknown_fields=True, frozen=True):
     kv_events: KvEvents | None = None
     node: str = ""  # by default, its URL's host
     zone: str = ""
-    bootstrap_port: Annotated[int, Meta(gt=0, le=65535)] = 8998  # Mooncake's
+    bootstrap_port: Annotated[int, Meta(gt=0, le=65535)] = MOONCAKE_BOOTSTRAP_PORT
     draining: bool = False

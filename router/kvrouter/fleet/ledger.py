@@ -8,7 +8,7 @@ from kvrouter.fleet.latency import Latency
 from kvrouter.fleet.prefills import PrefillQueue
 from kvrouter.fleet.slots import Slots
 from kvrouter.fleet.timings import decode_work, prefill_work
-from kvrouter.vllm.reports import Report
+from kvrouter.vllm.metrics import Report
 
 Clock = Callable[[], float]
 

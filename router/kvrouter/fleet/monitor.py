@@ -3,34 +3,28 @@
 import asyncio
 import logging
 import random
-import ssl
 import time
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
 
-import httpx
 import msgspec
 
 from kvrouter.fleet.entry import Entry
-from kvrouter.fleet.listing import Listing
-from kvrouter.fleet.pages import TIMEOUT_SECONDS, ErrorStatus, Pages, TooLarge
+from kvrouter.fleet.models import base_model_of
+from kvrouter.fleet.pages import UNANSWERED, ErrorStatus, Pages, TooLarge
 from kvrouter.fleet.rank import Rank
-from kvrouter.fleet.registry import Registry, base_entry
-from kvrouter.fleet.scraper import Scraper
+from kvrouter.fleet.registry import Registry
+from kvrouter.fleet.scraper import SCRAPE_SECONDS, Scraper
 from kvrouter.fleet.worker import Worker
 from kvrouter.http.errors import OutOfSockets, UpstreamError
-from kvrouter.http.upstream import IDLE_SECONDS, Pool
-from kvrouter.index.feed import Feed
-from kvrouter.index.redis_link import RedisLink
 from kvrouter.protocols.completions import COMPLETIONS, CompletionRequest
 from kvrouter.protocols.replies import ABORTED
 from kvrouter.turns import Turns
-from kvrouter.vllm.kv_events import EventSource
+from kvrouter.vllm.event_sources import EventSource, configured_source, read_event_sources
+from kvrouter.vllm.metrics import Report
+from kvrouter.vllm.models import ModelCard, ModelList
 from kvrouter.vllm.ranks import Numbering, is_rank_refusal
-from kvrouter.vllm.reports import SCRAPE_SECONDS, Report, event_source, read_event_sources
+from kvrouter.vllm.routes import EVENT_SOURCES, HEALTH, MODELS
 
 log = logging.getLogger("kvrouter.fleet")
 
@@ -43,75 +37,64 @@ FEW_MODELS = 50
 FEW_MODELS_BYTES = 32 << 10
 RETRY_SECONDS = 0.5
 # A busy worker can be slow to answer; a refusal or an error status counts at once.
-MAX_TIMEOUTS = 3
+MAX_CONSECUTIVE_TIMEOUTS = 3
 # How long a joining worker is held back for its index to load.
 WARM_UP_SECONDS = 0.5
 # Before each generating probe, which only an ejected worker gets.
 EJECTED_SECONDS = 2.0
 
-_UNANSWERED = (UpstreamError, TimeoutError, OutOfSockets)
 # Not the shared generator, from which policies draw.
 _jitter = random.Random()
 
 
-@dataclass(frozen=True)
-class Surroundings:
-    """What all monitors share."""
-
-    registry: Registry
-    pools: MutableMapping[Worker, Pool]
-    redis: RedisLink | None
-    api_key: Callable[[], str | None]  # a reload may change it
-    tls: Callable[[str], ssl.SSLContext]  # for a URL
-    on_models: Callable[[Worker], None]
-    on_wrong_tokens: Callable[[str], None]
-    turns: Turns = field(default_factory=Turns)
-    large_pages: set[Scraper] = field(default_factory=set)
-
-
 class Monitor:
-    def __init__(self, entry: Entry, surroundings: Surroundings) -> None:
-        self.entry, self._around, self._registry = entry, surroundings, surroundings.registry
+    def __init__(
+        self,
+        entry: Entry,
+        registry: Registry,
+        pages: Pages,
+        scraper: Scraper,
+        turns: Turns,
+        new_rank: Callable[[Entry, int, Numbering | None], Rank],
+        on_models: Callable[[Worker], None],
+    ) -> None:
+        self.entry = entry
+        self.pages = pages
         self.probed = asyncio.Event()
-        self._pages = Pages(entry.url, surroundings.tls(entry.url), surroundings.api_key, surroundings.turns)
-        self._scraper = Scraper(self._pages, surroundings.large_pages)
-        self._listing = Listing(self._registry.models)
+        self.ranks: list[Rank] = []
+        self._registry = registry
+        self._scraper = scraper
+        self._turns = turns
+        self._new_rank = new_rank
+        self._on_models = on_models
+        self._model_list = ModelList(registry.models.card_of)
         self._why_down: str | None = None
-        self._timeouts = 0
+        self._consecutive_timeouts = 0
         self._sources_known = False
-        self.ranks = [self._rank(0, None)]
+        self._add_rank(0, None)
 
     @property
     def problem(self) -> str | None:
         """Why the server is down, or else which of its pages are of no use."""
-        return self._why_down or "; ".join(self._pages.faults.values()) or None
+        return self._why_down or "; ".join(self.pages.faults.values()) or None
 
-    @cached_property
-    def client(self) -> httpx.AsyncClient:
-        """For commands that examine the server. It takes too long to make one for every worker."""
-        key = self._around.api_key()
-        return httpx.AsyncClient(
-            base_url=self.entry.url,
-            headers={"authorization": f"Bearer {key}"} if key else None,
-            timeout=TIMEOUT_SECONDS,
-            limits=httpx.Limits(keepalive_expiry=IDLE_SECONDS),
-            verify=self._around.tls(self.entry.url),
-            trust_env=False,  # requests go straight to the worker, so these must too
-        )
-
-    def describe(self, entry: Entry) -> None:
-        self._sources_known &= entry.kv_events == self.entry.kv_events
+    def set_entry(self, entry: Entry) -> None:
+        if entry.kv_events != self.entry.kv_events:
+            self._sources_known = False
         self.entry = entry
         for rank in self.ranks:
             self._registry.describe(rank.worker, entry)
 
     async def run(self) -> None:
-        await self._around.turns.wait()  # a whole fleet may join at once
+        await self._turns.wait()  # a whole fleet may join at once
         while True:
             try:
                 await self._probe()
                 self.probed.set()
-                await (self._watch_load() if self._is_up() else asyncio.sleep(RETRY_SECONDS))
+                if self._is_up():
+                    await self._watch_load()
+                else:
+                    await asyncio.sleep(RETRY_SECONDS)
             except Exception:
                 # Whatever a worker answers, its probes must go on.
                 log.exception("Watching %s failed", self.entry.url)
@@ -119,27 +102,10 @@ class Monitor:
 
     async def close(self) -> None:
         await self._drop_ranks()
-        if "client" in vars(self):
-            await self.client.aclose()
         self._scraper.close()
-        self._pages.close()
+        self.pages.close()
 
-    def _rank(self, number: int, numbering: Numbering | None) -> Rank:
-        around, url = self._around, self.entry.url
-        worker = Worker(self.entry, time.monotonic, number, numbering)
-        around.pools[worker] = pool = Pool(url, around.tls(url))
-        self._registry.add(worker)
-        feed = Feed(worker.name, worker.cache, around.redis, around.turns)
-        return Rank(worker, pool, feed, around.on_wrong_tokens)
-
-    async def _drop_ranks(self) -> None:
-        for rank in self.ranks:
-            self._registry.set_healthy(rank.worker, False)
-        await self._set_models([])
-        dropped, self.ranks = self.ranks, []
-        for rank in dropped:
-            self._registry.remove(rank.worker)
-        await asyncio.gather(*(rank.close() for rank in dropped))
+    # Health.
 
     def _is_up(self) -> bool:
         return any(rank.worker.healthy for rank in self.ranks)
@@ -147,68 +113,66 @@ class Monitor:
     def _is_asleep(self) -> bool:
         return any(rank.worker.report.asleep for rank in self.ranks)
 
-    async def _watch_load(self) -> None:
-        """Returns when the next probe is due, which is at once if anything fails."""
-        with suppress(*_UNANSWERED):
-            for _ in range(SCRAPES_PER_PROBE):
-                pause = max(SCRAPE_SECONDS, len(self._registry.workers) / MAX_SCRAPES_PER_SECOND)
-                # Workers that joined together must not all answer together.
-                await asyncio.sleep(pause * _jitter.uniform(0.75, 1.25))
-                if not self._is_up() or self._is_asleep():
-                    return
-                if self._scraper.due:
-                    await self._scrape()
-                if self._scraper.failures:
-                    return
-
     async def _probe(self) -> None:
         try:
             with suppress(TooLarge):  # only its status counts
-                await self._pages.get("/health")
+                await self.pages.get(HEALTH)
             if self._is_up() and not self._is_asleep():
-                # Adapters come and go. Only /health can take a worker out.
-                with suppress(*_UNANSWERED, ValueError):
-                    await self._list_models()
-                    if not self._sources_known and await self._find_event_sources():
-                        for rank in self.ranks:
-                            rank.feed.start(rank.source)
-                    await self._admit()
+                await self._refresh()
             else:
-                await self._list_models()
-                if self._scraper.due or not self._is_asleep():
-                    await self._scrape()
-                if self._is_asleep():
-                    raise ValueError("it is asleep")
-                await self._admit()
+                await self._bring_up()
         except OutOfSockets:
             pass  # the router's own shortage says nothing of the worker
-        except (UpstreamError, TimeoutError, ValueError) as error:
-            self._timeouts = self._timeouts + 1 if isinstance(error, TimeoutError) else 0
-            if not self._is_up() or self._timeouts in (0, MAX_TIMEOUTS):
-                self._take_out(error)
+        except TimeoutError:
+            self._consecutive_timeouts += 1
+            if not self._is_up() or self._consecutive_timeouts == MAX_CONSECUTIVE_TIMEOUTS:
+                self._take_out("it does not answer in time", fail_requests=True)
+        except (UpstreamError, ValueError) as error:
+            self._consecutive_timeouts = 0
+            # One that only refuses new connections may be finishing its requests.
+            failing = isinstance(error, ErrorStatus) and error.status >= 500
+            self._take_out(str(error), fail_requests=failing or self._is_asleep())
         else:
-            self._timeouts = 0
+            self._consecutive_timeouts = 0
 
-    def _take_out(self, error: Exception) -> None:
-        if (problem := "it does not answer in time" if self._timeouts else str(error)) != self._why_down:
+    async def _refresh(self) -> None:
+        """Adapters come and go. Only the health check can take out a server that is up."""
+        with suppress(*UNANSWERED, ValueError):
+            await self._list_models()
+            if not self._sources_known:
+                await self._find_event_sources()
+                if self._sources_known:
+                    for rank in self.ranks:
+                        rank.feed.start(rank.source)
+            await self._admit_ranks()
+
+    async def _bring_up(self) -> None:
+        await self._list_models()
+        if self._scraper.due or not self._is_asleep():
+            await self._scrape()
+        if self._is_asleep():
+            raise ValueError("it is asleep")
+        await self._admit_ranks()
+
+    def _take_out(self, problem: str, *, fail_requests: bool) -> None:
+        if problem != self._why_down:
             log.warning("%s is down: %s", self.entry.url, problem)
         self._why_down = problem
-        # One that only refuses new connections may be finishing its requests.
-        failing = isinstance(error, ErrorStatus) and error.status >= 500
         for rank in self.ranks:
             self._registry.set_healthy(rank.worker, False)
             rank.feed.in_touch = False
-            if self._timeouts or failing or self._is_asleep():
+            if fail_requests:
                 rank.pool.fail_unanswered()
 
-    async def _admit(self) -> None:
-        """Bring in the ranks that are out."""
+    async def _admit_ranks(self) -> None:
+        """Bring in those that are out. An ejected one must first generate a token."""
         out = [rank for rank in self.ranks if not rank.worker.healthy]
         if all(rank.worker.outlier.ejected for rank in self.ranks):
             await asyncio.sleep(EJECTED_SECONDS)
-        joining = [
-            rank for rank in out if not rank.worker.outlier.ejected or await self._generates(rank.worker)
-        ]
+        joining = []
+        for rank in out:
+            if not rank.worker.outlier.ejected or await self._try_generating(rank.worker):
+                joining.append(rank)
         if not joining:
             if not self._is_up():
                 raise ValueError("it cannot generate a token")
@@ -225,78 +189,107 @@ class Monitor:
             self._registry.set_healthy(rank.worker, True)
             log.info("%s is up, serving %r", rank.worker.name, rank.worker.cache.state.model)
 
-    async def _generates(self, worker: Worker) -> bool:
+    async def _try_generating(self, worker: Worker) -> bool:
         """A worker that serves no completions refuses this at once, which also shows that it answers."""
-        probe = CompletionRequest.for_one_token(base_entry(worker.models)["id"], [0])
+        probe = CompletionRequest.for_one_token(base_model_of(worker), [0])
         now = time.monotonic()
         answer = bytearray()
         try:
-            await self._pages.post(COMPLETIONS, worker.data_parallel.header, probe.body.data, answer.extend)
+            await self.pages.post(COMPLETIONS, worker.data_parallel.header, probe.body.data, answer.extend)
         except ErrorStatus as error:
             if error.status >= 500:
                 return False
-        except (*_UNANSWERED, TooLarge):
+        except (*UNANSWERED, TooLarge):
             return False
-        if worker.data_parallel.numbering and is_rank_refusal(bytes(answer)):
-            worker.data_parallel.numbering.switch(now, now)
-            return not worker.data_parallel.numbering.is_ambiguous
+        numbering = worker.data_parallel.numbering
+        if numbering and is_rank_refusal(bytes(answer)):
+            numbering.switch(now, now)
+            return not numbering.is_ambiguous
         return ABORTED not in probe.read_reply(bytes(answer))
 
+    # Models.
+
     async def _list_models(self) -> None:
-        path = "/v1/models"
         try:
-            page = await self._pages.get(path, MAX_LISTING_BYTES)
-            if len(page) > FEW_MODELS_BYTES or len(self._listing.entries) > FEW_MODELS:
-                await self._around.turns.wait()
-            self._listing.read(page)
+            page = await self.pages.get(MODELS, MAX_LISTING_BYTES)
+            if len(page) > FEW_MODELS_BYTES or len(self._model_list.cards) > FEW_MODELS:
+                await self._turns.wait()
+            self._model_list.read(page)
         except (ErrorStatus, ValueError) as error:
             if self._is_up():
-                self._pages.note_fault(path, f"{path} is refused, and its last list stays: {error}")
+                self.pages.note_fault(MODELS, f"{MODELS} is refused, and its last list stays: {error}")
             if isinstance(error, ErrorStatus):
                 raise
-            raise ValueError(f"{path} is refused: {error}") from None
-        self._pages.note_sound(path)
-        # In the same turn, so that the next server that lists the same can share these entries.
-        self._registry.set_models(self.ranks[0].worker, self._listing.entries)
-        await self._set_models(self._listing.entries)
-        self._around.on_models(self.ranks[0].worker)
+            raise ValueError(f"{MODELS} is refused: {error}") from None
+        self.pages.clear_fault(MODELS)
+        # In the same turn, so that the next server that lists the same can share these cards.
+        self._registry.set_models(self.ranks[0].worker, self._model_list.cards)
+        await self._set_models(self._model_list.cards)
+        self._on_models(self.ranks[0].worker)
 
-    async def _set_models(self, entries: list[dict[str, Any]]) -> None:
+    async def _set_models(self, cards: list[ModelCard]) -> None:
         for rank in self.ranks:
             worker = rank.worker
-            if worker.models != entries:
-                if max(len(worker.models), len(entries)) > FEW_MODELS:
-                    await self._around.turns.wait()
-                self._registry.set_models(worker, entries)
+            if worker.models != cards:
+                if max(len(worker.models), len(cards)) > FEW_MODELS:
+                    await self._turns.wait()
+                self._registry.set_models(worker, cards)
 
-    async def _find_event_sources(self) -> bool:
-        """False if the worker could not say; the last sources then stay, and it is asked again."""
-        url, several = self.entry.url, len(self.ranks) > 1
-        if given := self.entry.kv_events:
-            numbers = [rank.worker.data_parallel.rank * several for rank in self.ranks]
-            sources = {n: event_source(given.endpoint, given.replay_endpoint, url, n) for n in numbers}
+    # Sources of KV events.
+
+    async def _find_event_sources(self) -> None:
+        """If the worker cannot say, the last sources stay, and it is asked again."""
+        sources = self._configured_sources() or await self._ask_for_sources()
+        self._sources_known = sources is not None
+        if sources is None:
+            return
+        if len(self.ranks) > 1:
+            for rank in self.ranks:
+                rank.source = sources.get(rank.worker.data_parallel.rank)
+        elif len(sources) == 1:
+            (self.ranks[0].source,) = sources.values()  # whatever its number
         else:
-            try:
-                sources = await self._ask_for_sources()
-            except ErrorStatus as error:
-                if error.status >= 500:
-                    self._sources_known = False
-                    return False
-                sources = {}
-        only = next(iter(sources.values())) if len(sources) == 1 and not several else None
-        for rank in self.ranks:
-            rank.source = sources.get(rank.worker.data_parallel.rank) if several else only
-        self._sources_known = True
-        return True
+            self.ranks[0].source = None
 
-    async def _ask_for_sources(self) -> dict[int, EventSource]:
-        path = "/kv_event_sources"
-        self._pages.note_sound(path)
-        try:
-            return read_event_sources(msgspec.json.decode(await self._pages.get(path)), self.entry.url)
-        except (ValueError, msgspec.DecodeError, RecursionError) as error:
-            self._pages.note_fault(path, f"{path} is refused: {error}")
+    def _configured_sources(self) -> dict[int, EventSource]:
+        given = self.entry.kv_events
+        if given is None:
             return {}
+        numbers = [0]  # a lone rank's ports are meant as they are written
+        if len(self.ranks) > 1:
+            numbers = [rank.worker.data_parallel.rank for rank in self.ranks]
+        return {
+            number: configured_source(given.endpoint, given.replay_endpoint, self.entry.url, number)
+            for number in numbers
+        }
+
+    async def _ask_for_sources(self) -> dict[int, EventSource] | None:
+        self.pages.clear_fault(EVENT_SOURCES)
+        try:
+            page = await self.pages.get(EVENT_SOURCES)
+            return read_event_sources(msgspec.json.decode(page), self.entry.url)
+        except ErrorStatus as error:
+            if error.status >= 500:
+                return None
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            self.pages.note_fault(EVENT_SOURCES, f"{EVENT_SOURCES} is refused: {error}")
+        return {}
+
+    # Load, and the ranks that it shows.
+
+    async def _watch_load(self) -> None:
+        """Returns when the next probe is due, which is at once if anything fails."""
+        with suppress(*UNANSWERED):
+            for _ in range(SCRAPES_PER_PROBE):
+                pause = max(SCRAPE_SECONDS, len(self._registry.workers) / MAX_SCRAPES_PER_SECOND)
+                # Workers that joined together must not all answer together.
+                await asyncio.sleep(pause * _jitter.uniform(0.75, 1.25))
+                if not self._is_up() or self._is_asleep():
+                    return
+                if self._scraper.due:
+                    await self._scrape()
+                if self._scraper.consecutive_failures:
+                    return
 
     async def _scrape(self) -> None:
         # Every request of ours that was open at any moment of the scrape may be in it.
@@ -313,5 +306,21 @@ class Monitor:
             return
         numbering = Numbering(numbers) if len(numbers) > 1 else None
         await self._drop_ranks()
-        self.ranks = [self._rank(number, numbering) for number in numbers]
-        await self._set_models(self._listing.entries)
+        for number in numbers:
+            self._add_rank(number, numbering)
+        await self._set_models(self._model_list.cards)
+
+    def _add_rank(self, number: int, numbering: Numbering | None) -> None:
+        rank = self._new_rank(self.entry, number, numbering)
+        self.ranks.append(rank)
+        self._registry.add(rank.worker)
+
+    async def _drop_ranks(self) -> None:
+        for rank in self.ranks:
+            self._registry.set_healthy(rank.worker, False)
+        await self._set_models([])
+        dropped = self.ranks
+        self.ranks = []
+        for rank in dropped:
+            self._registry.remove(rank.worker)
+        await asyncio.gather(*(rank.close() for rank in dropped))

@@ -1,12 +1,13 @@
-"""How far a worker is trusted with traffic, by how its requests have fared. No I/O."""
+"""Outlier detection: slow start, cool-down and ejection, by how a worker's requests have fared. No I/O."""
 
 import math
 
-# A worker that joins a busy fleet may hold this many requests, and one more for each that it answers.
-FIRST_WINDOW, LAST_WINDOW = 4, 256
+# In slow start a worker may hold this many requests, and one more for each that it answers.
+SLOW_START_FIRST_LIMIT = 4
+SLOW_START_LAST_LIMIT = 256
 # One that turns a request away is passed over for this long.
 COOL_DOWN_SECONDS = 1.0
-# Requests in a row that failed on it, and were then served by another.
+# Requests in a row that failed on it, and were then served by another. So many eject it.
 MAX_CONSECUTIVE_FAILURES = 3
 
 
@@ -15,22 +16,26 @@ class OutlierDetection:
         self.ejected: str | None = None  # the cause, until it has generated a token again
         self.consecutive_failures = 0
         self.outputs = 0  # a count that moves while its answers do
-        self._window = math.inf
-        self._cools_until = -math.inf
+        self._slow_start_limit = math.inf
+        self._cool_down_ends = -math.inf
 
-    def start_slowly(self) -> None:
-        self._window = FIRST_WINDOW
+    def begin_slow_start(self) -> None:
+        """For a worker that joins a busy fleet."""
+        self._slow_start_limit = SLOW_START_FIRST_LIMIT
 
-    def answered(self) -> None:
-        self._window = self._window + 1 if self._window < LAST_WINDOW else math.inf
+    def count_answer(self) -> None:
+        if self._slow_start_limit < SLOW_START_LAST_LIMIT:
+            self._slow_start_limit += 1
+        else:
+            self._slow_start_limit = math.inf
 
     def cool_down(self, now: float) -> None:
-        self._cools_until = now + COOL_DOWN_SECONDS
+        self._cool_down_ends = now + COOL_DOWN_SECONDS
 
-    def limited(self, now: float) -> bool:
-        """Whether `spared` could be true, now or later."""
-        return self._window < math.inf or now < self._cools_until
+    def is_recovering(self, now: float) -> bool:
+        """Whether it is in slow start or in a cool-down."""
+        return self._slow_start_limit < math.inf or now < self._cool_down_ends
 
-    def spared(self, in_flight: int, now: float) -> bool:
-        """It should get a request only if no other worker can take it."""
-        return in_flight >= self._window or now < self._cools_until
+    def is_deprioritized(self, in_flight: int, now: float) -> bool:
+        """Whether it should get a request only if no other worker can take it."""
+        return in_flight >= self._slow_start_limit or now < self._cool_down_ends

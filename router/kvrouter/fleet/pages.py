@@ -3,8 +3,9 @@
 import logging
 import ssl
 from collections.abc import Callable
+from typing import NamedTuple
 
-from kvrouter.http.errors import StaleConnection, UpstreamError
+from kvrouter.http.errors import OutOfSockets, StaleConnection, UpstreamError
 from kvrouter.http.upstream import Pool
 from kvrouter.turns import Turns, fair_timeout
 
@@ -15,17 +16,28 @@ TIMEOUT_SECONDS = 5.0
 LARGE_PAGE_BYTES = 256 << 10
 MAX_SMALL_PAGE_BYTES = 1 << 20
 
+UNANSWERED = (UpstreamError, TimeoutError, OutOfSockets)
+
 
 class ErrorStatus(UpstreamError):
     def __init__(self, path: str, status: int) -> None:
-        hint = " (give the workers' key with --api-key)" if status in (401, 403) else ""
-        super().__init__(f"{path} answered {status}{hint}")
+        message = f"{path} answered {status}"
+        if status in (401, 403):
+            message += " (give the workers' key with --api-key)"
+        super().__init__(message)
         self.status = status
 
 
 class TooLarge(ValueError):
     def __init__(self, limit: int) -> None:
         super().__init__(f"it is over {limit >> 20} MiB")
+
+
+class _Request(NamedTuple):
+    method: bytes
+    path: str
+    headers: bytes = b""
+    body: bytes = b""
 
 
 class Pages:
@@ -49,7 +61,7 @@ class Pages:
             log.warning("%s: %s", self._url, fault)
         self.faults[path] = fault
 
-    def note_sound(self, path: str) -> None:
+    def clear_fault(self, path: str) -> None:
         self.faults.pop(path, None)
 
     async def get(self, path: str, limit: int = MAX_SMALL_PAGE_BYTES) -> bytes:
@@ -60,39 +72,45 @@ class Pages:
     async def read(self, path: str, limit: int, take: Callable[[bytes], None]) -> None:
         """Hands over the page as it arrives, up to `limit` bytes.
 
-        Raises UpstreamError, TimeoutError, OutOfSockets, TooLarge, and whatever `take` does.
+        Raises one of UNANSWERED, TooLarge, and whatever `take` does.
         """
-        await self._call(b"GET", path, b"", b"", limit, take)
+        await self._call(_Request(b"GET", path), limit, take, TIMEOUT_SECONDS)
 
-    async def post(self, path: str, headers: bytes, body: bytes, take: Callable[[bytes], None]) -> None:
+    async def post(
+        self,
+        path: str,
+        headers: bytes,
+        body: bytes,
+        take: Callable[[bytes], None],
+        seconds: float | None = None,
+    ) -> None:
         """As `read`, but `take` gets an error's body too."""
-        headers += b"content-type: application/json\r\n"
-        await self._call(b"POST", path, headers, body, MAX_SMALL_PAGE_BYTES, take)
+        request = _Request(b"POST", path, headers + b"content-type: application/json\r\n", body)
+        await self._call(request, MAX_SMALL_PAGE_BYTES, take, seconds or TIMEOUT_SECONDS)
 
     async def _call(
-        self, method: bytes, path: str, headers: bytes, body: bytes, limit: int, take: Callable[[bytes], None]
+        self, request: _Request, limit: int, take: Callable[[bytes], None], seconds: float
     ) -> None:
-        async with fair_timeout(TIMEOUT_SECONDS, excused=lambda: self._waits_for_turn):
+        async with fair_timeout(seconds, excused=lambda: self._waits_for_turn):
             try:
-                await self._call_once(method, path, headers, body, limit, take)
+                await self._call_once(request, limit, take)
             except StaleConnection:
-                await self._call_once(method, path, headers, body, limit, take)
+                await self._call_once(request, limit, take)
 
-    async def _call_once(
-        self, method: bytes, path: str, headers: bytes, body: bytes, limit: int, take: Callable[[bytes], None]
-    ) -> None:
+    async def _call_once(self, request: _Request, limit: int, take: Callable[[bytes], None]) -> None:
         reply = await self._pool.acquire()
         try:
+            headers = request.headers
             if key := self._api_key():
                 headers += f"authorization: Bearer {key}\r\n".encode()
-            reply.send(method, path.encode(), headers, body)
+            reply.send(request.method, request.path.encode(), headers, request.body)
             size = 0
             while True:
                 await reply.readable()
                 failed = not 200 <= reply.status < 300
                 await self._wait_for_turn(heavy=size + reply.unread_bytes > LARGE_PAGE_BYTES)
                 piece = reply.take()
-                if method == b"POST" or not failed:
+                if request.method == b"POST" or not failed:
                     take(piece[: limit - size])
                 size += len(piece)
                 if reply.done or size > limit:
@@ -100,7 +118,7 @@ class Pages:
         finally:
             reply.release()
         if failed:
-            raise ErrorStatus(path, reply.status)
+            raise ErrorStatus(request.path, reply.status)
         if size > limit:
             raise TooLarge(limit)
 

@@ -5,13 +5,13 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from kvrouter.fleet.registry import base_entry
+from kvrouter.fleet.models import base_model_of
 from kvrouter.fleet.worker import Worker
 from kvrouter.http.upstream import Pool
 from kvrouter.index.audit import Finding
 from kvrouter.index.feed import Feed
-from kvrouter.vllm.kv_events import EventSource
-from kvrouter.vllm.reports import Report
+from kvrouter.vllm.event_sources import EventSource
+from kvrouter.vllm.metrics import Report
 
 log = logging.getLogger("kvrouter.fleet")
 
@@ -20,14 +20,16 @@ class Rank:
     def __init__(
         self, worker: Worker, pool: Pool, feed: Feed, on_wrong_tokens: Callable[[str], None]
     ) -> None:
-        self.worker, self.pool, self.feed = worker, pool, feed
+        self.worker = worker
+        self.pool = pool
+        self.feed = feed
         self.source: EventSource | None = None
         self.findings: Counter[Finding] = Counter()
         self._on_wrong_tokens = on_wrong_tokens
 
     def take_report(self, report: Report, ended_before: int) -> None:
         worker = self.worker
-        model = base_entry(worker.models)["id"]
+        model = base_model_of(worker)
         if report.started != worker.report.started:
             worker.transfers.coordinates = {}
         worker.cache.describe(model, report.block_size, report.capacity_tokens, report.started)

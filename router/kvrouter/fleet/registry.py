@@ -2,18 +2,17 @@
 
 import logging
 from collections.abc import Sequence
-from itertools import chain
-from typing import Any
 from urllib.parse import urlsplit
 
 from kvrouter.fleet.entry import Entry, Role
 from kvrouter.fleet.latency import ModelLatency
-from kvrouter.fleet.models import Model, Models, base_entry
+from kvrouter.fleet.models import Model, Models, base_model_of
 from kvrouter.fleet.outlier_detection import OutlierDetection
 from kvrouter.fleet.topology import Bandwidths, Place
 from kvrouter.fleet.worker import Worker
+from kvrouter.vllm.models import ModelCard
 
-__all__ = ["Model", "Registry", "base_entry"]
+__all__ = ["Model", "Registry"]
 
 log = logging.getLogger("kvrouter.fleet")
 
@@ -26,10 +25,11 @@ class Registry:
         self.models = Models()
         # For requests that name no model.
         self.any_model = Model("", {}, "", "", self.workers)
-        self.spared: set[Worker] = set()
-        self.cut_off: set[Worker] = set()  # prefillers from which every decoder is barred
-        self.version = 0
-        self.limited: set[Worker] = set()
+        self.version = 0  # it grows whenever a request's candidates may have changed
+        # In slow start or a cool-down, or after a failed transfer. Only these can be in the next two sets.
+        self.recovering: set[Worker] = set()
+        self.deprioritized: set[Worker] = set()  # they get a request only if no other worker can take it
+        self.unreachable_prefillers: set[Worker] = set()  # every decoder is barred from them
         self._latencies: dict[str, ModelLatency] = {}
         self._nodes: dict[str, set[Worker]] = {}
         for worker in workers:
@@ -46,7 +46,8 @@ class Registry:
         self.describe(worker, worker.entry)
 
     def describe(self, worker: Worker, entry: Entry) -> None:
-        worker.entry, worker.role = entry, entry.role
+        worker.entry = entry
+        worker.role = entry.role
         place = Place(entry.node or urlsplit(entry.url).hostname or "", entry.zone)
         if worker not in self._nodes.get(place.node, ()):
             self._leave_node(worker)
@@ -80,31 +81,34 @@ class Registry:
                 "%s cannot read KV from %s, so they are not paired for now", decoder.name, prefiller.name
             )
         decoder.transfers.sources.bar(prefiller, now)
-        self.limited.add(prefiller)
+        self.recovering.add(prefiller)
 
-    def set_models(self, worker: Worker, entries: list[dict[str, Any]]) -> None:
-        if entries == worker.models:
+    def set_models(self, worker: Worker, cards: list[ModelCard]) -> None:
+        if cards == worker.models:
             return
-        worker.models = entries
-        self.models.set_entries(worker, entries)
-        if entries:
-            base = base_entry(entries)["id"]
+        worker.models = cards
+        self.models.set_cards(worker, cards)
+        if cards:
+            base = base_model_of(worker)
             worker.ledger.latency.model = self._latencies.setdefault(base, ModelLatency(self._bandwidths))
         self._follow_models()
 
     def set_healthy(self, worker: Worker, healthy: bool) -> None:
-        if worker.healthy != healthy:
-            if healthy:
-                worker.outlier, worker.transfers.coordinates = OutlierDetection(), {}
-                if any(other.healthy and other.in_flight for other in self.workers):
-                    worker.outlier.start_slowly()
-                    self.limited.add(worker)
-            worker.healthy = healthy
-            self.version += 1
+        if worker.healthy == healthy:
+            return
+        if healthy:
+            worker.outlier = OutlierDetection()
+            worker.transfers.coordinates = {}
+            fleet_is_busy = any(other.healthy and other.in_flight for other in self.workers)
+            if fleet_is_busy:
+                worker.outlier.begin_slow_start()
+                self.recovering.add(worker)
+        worker.healthy = healthy
+        self.version += 1
 
     def eject(self, worker: Worker, cause: str) -> bool:
         """Take out a worker whose /health says nothing of its fault, unless it is its model's last."""
-        if not worker.healthy or self.models[base_entry(worker.models)["id"]].workers == [worker]:
+        if not worker.healthy or self.models[base_model_of(worker)].workers == [worker]:
             return False
         log.warning("%s is ejected: %s", worker.name, cause)
         worker.outlier.ejected = cause
@@ -114,28 +118,37 @@ class Registry:
 
     def cool_down(self, worker: Worker, now: float) -> None:
         worker.outlier.cool_down(now)
-        self.limited.add(worker)
+        self.recovering.add(worker)
 
-    def review(self, now: float) -> None:
-        """Bring `spared` and `cut_off` up to date, which only `limited` workers can be in."""
-        cut_off = set(filter(self._is_cut_off, self.limited))
-        self.limited = cut_off | {worker for worker in self.limited if worker.outlier.limited(now)}
-        spared = {worker for worker in self.limited if worker.outlier.spared(worker.in_flight, now)}
-        self.version += (spared, cut_off) != (self.spared, self.cut_off)
-        self.spared, self.cut_off = spared, cut_off
+    def update_recovering(self, now: float) -> None:
+        """Bring `recovering`, `deprioritized` and `unreachable_prefillers` up to date."""
+        unreachable = {worker for worker in self.recovering if self._is_unreachable(worker)}
+        self.recovering = {worker for worker in self.recovering if worker.outlier.is_recovering(now)}
+        self.recovering |= unreachable
+        deprioritized = {
+            worker for worker in self.recovering if worker.outlier.is_deprioritized(worker.in_flight, now)
+        }
+        if deprioritized != self.deprioritized or unreachable != self.unreachable_prefillers:
+            self.deprioritized = deprioritized
+            self.unreachable_prefillers = unreachable
+            self.version += 1
 
-    def _is_cut_off(self, prefiller: Worker) -> bool:
+    def _is_unreachable(self, prefiller: Worker) -> bool:
+        """Whether its model has decoders, and all of them are barred from it."""
         model = self.models.get(prefiller.cache.state.model, self.any_model)
-        others = (each for each in model.listed_by if each.takes_requests and each is not prefiller)
-        decoders = (each for each in others if each.role in (Role.DECODE, Role.ANY))
-        first = next(decoders, None)
-        return first is not None and all(
-            each.transfers.is_barred(prefiller) for each in chain([first], decoders)
-        )
+        has_decoder = False
+        for other in model.listed_by:
+            if other is not prefiller and other.takes_requests and other.role in (Role.DECODE, Role.ANY):
+                if not other.transfers.is_barred(prefiller):
+                    return False
+                has_decoder = True
+        return has_decoder
 
     def _follow_models(self) -> None:
         self.version += 1
         bases = self.models.bases
         for base in self._latencies.keys() - bases.keys():
             del self._latencies[base]
-        self.any_model.base = next(iter(bases)) if len(bases) == 1 else ""
+        self.any_model.base = ""
+        if len(bases) == 1:
+            (self.any_model.base,) = bases

@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from msgspec import structs
 
 from kvrouter.fleet.entry import Entry
-from kvrouter.fleet.monitor import Monitor, Surroundings
+from kvrouter.fleet.monitor import Monitor
 from kvrouter.fleet.rank import Rank
 from kvrouter.tasks import cancel_all
 
@@ -17,9 +17,9 @@ REAP_SECONDS = 0.25
 
 
 class Servers:
-    def __init__(self, surroundings: Surroundings) -> None:
+    def __init__(self, new_monitor: Callable[[Entry], Monitor]) -> None:
         self.monitors: dict[str, Monitor] = {}
-        self._surroundings = surroundings
+        self._new_monitor = new_monitor
         self._tasks: dict[Monitor, asyncio.Task[None]] = {}
         self._wanted: Mapping[str, Entry] = {}
 
@@ -31,29 +31,47 @@ class Servers:
         for url, monitor in self.monitors.items():
             entry = entries.get(url) or structs.replace(monitor.entry, draining=True)
             if entry != monitor.entry:
-                log.info("%s is now %s", url, "draining" if entry.draining else f"a {entry.role} worker")
-                monitor.describe(entry)
+                state = "draining" if entry.draining else f"a {entry.role} worker"
+                log.info("%s is now %s", url, state)
+                monitor.set_entry(entry)
         for url, entry in entries.items():
             if url not in self.monitors:
-                try:
-                    monitor = self.monitors[url] = Monitor(entry, self._surroundings)
-                except ValueError as error:
-                    log.error("%s is left out: %s", url, error)
-                    continue
-                self._tasks[monitor] = asyncio.create_task(monitor.run())
+                self._add(url, entry)
+
+    async def wait_until_probed(self) -> None:
+        for monitor in list(self.monitors.values()):
+            await monitor.probed.wait()
 
     async def reap(self) -> None:
+        """Keep removing the servers that are no longer wanted, once they are idle."""
         while True:
             await asyncio.sleep(REAP_SECONDS)
             for url, monitor in list(self.monitors.items()):
-                busy = any(rank.worker.ledger.own_requests or rank.pool.dependents for rank in monitor.ranks)
-                if not (busy or url in self._wanted):
-                    await cancel_all([self._tasks[monitor]])
-                    await monitor.close()
-                    del self.monitors[url], self._tasks[monitor]
-                    log.info("%s is removed", url)
-                    self.want(self._wanted)  # it may have come back meanwhile
+                if url not in self._wanted and _is_idle(monitor):
+                    await self._remove(url)
 
     async def close(self) -> None:
         await cancel_all(self._tasks.values())
         await asyncio.gather(*(monitor.close() for monitor in self.monitors.values()))
+
+    def _add(self, url: str, entry: Entry) -> None:
+        try:
+            monitor = self._new_monitor(entry)
+        except ValueError as error:
+            log.error("%s is left out: %s", url, error)
+            return
+        self.monitors[url] = monitor
+        self._tasks[monitor] = asyncio.create_task(monitor.run())
+
+    async def _remove(self, url: str) -> None:
+        monitor = self.monitors[url]
+        await cancel_all([self._tasks[monitor]])
+        await monitor.close()
+        del self.monitors[url]
+        del self._tasks[monitor]
+        log.info("%s is removed", url)
+        self.want(self._wanted)  # it may have come back meanwhile
+
+
+def _is_idle(monitor: Monitor) -> bool:
+    return not any(rank.worker.ledger.own_requests or rank.pool.dependents for rank in monitor.ranks)

@@ -1,6 +1,6 @@
 """Learns how many requests a worker runs at once, since vLLM does not report its max_num_seqs. No I/O."""
 
-from kvrouter.vllm.reports import Report
+from kvrouter.vllm.metrics import Report
 
 
 class Slots:

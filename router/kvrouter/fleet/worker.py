@@ -16,8 +16,8 @@ from kvrouter.fleet.outlier_detection import OutlierDetection
 from kvrouter.fleet.transfers import Transfers
 from kvrouter.index.audit import Audit
 from kvrouter.index.cache import Hit, WorkerCache
+from kvrouter.vllm.metrics import Report
 from kvrouter.vllm.ranks import DataParallel, Numbering
-from kvrouter.vllm.reports import Report
 
 # The share of a recomputation that loading an offloaded block saves.
 CPU_HIT_WORTH = 0.75

@@ -12,7 +12,8 @@ from kvrouter.index.store import StoredCache
 from kvrouter.index.subscriber import OVERSIZED, Subscriber
 from kvrouter.tasks import cancel_all
 from kvrouter.turns import Turns
-from kvrouter.vllm.kv_events import EventSource
+from kvrouter.vllm import advice
+from kvrouter.vllm.event_sources import EventSource
 
 log = logging.getLogger("kvrouter.index")
 
@@ -24,18 +25,23 @@ class Feed:
         """Feeds that share `turns` apply one piece of a large batch at a time between them."""
         self.warm = asyncio.Event()  # all that could be loaded or replayed has been
         self.in_touch = False  # the worker answers this replica
-        self._name, self._cache = worker_url, cache
+        self._name = worker_url
+        self._cache = cache
         self._stored = StoredCache(redis, worker_url, cache) if redis else None
         self._restored = asyncio.Event()
         self._turns = turns or Turns()
         self._subscriber: Subscriber | None = None
-        self._keeping = False
+        self._storing = False
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._no_events = "the worker has not answered yet"
 
     @property
     def status(self) -> str:
-        notes = ["events" if self._cache.state.exact else f"modelled: {self._no_events}"]
+        notes = []
+        if self._cache.state.exact:
+            notes.append("events")
+        else:
+            notes.append(f"modelled: {self._no_events}")
         if self._subscriber and self._subscriber.problem:
             notes.append(self._subscriber.problem)
         if self._cache.counts["oversized"]:
@@ -51,7 +57,7 @@ class Feed:
         """Call whenever the worker comes up: it may be a new process, on other ports."""
         self.in_touch = True
         if "store" not in self._tasks:
-            self._spawn("store", self._keep())
+            self._spawn("store", self._restore_and_store())
         if "events" in self._tasks:
             self._tasks["events"].cancel()
         self._spawn("events", self._follow(source))
@@ -66,24 +72,29 @@ class Feed:
 
     async def close(self) -> None:
         await cancel_all(self._tasks.values())
-        if self._stored and self._keeping and self.in_touch:
+        if self._stored and self._storing and self.in_touch:
             await self._stored.close()
 
-    async def _keep(self) -> None:
-        reached = self._stored is None or await self._stored.restore()
+    async def _restore_and_store(self) -> None:
+        if self._stored is None:
+            self._restored.set()
+            return
+        reached = await self._stored.restore()
         self._restored.set()
-        if self._stored:
-            # A late Redis must not have its copy replaced by a mirror that knows nothing.
-            while not reached and self._cache.state.seq < 0 and not self._cache.state.allocated:
-                await asyncio.sleep(RETRY_SECONDS)
-                reached = await self._stored.restore()
-            self._keeping = True
-            await self._stored.keep(lambda: self.in_touch)
+        # A late Redis must not have its copy replaced by a mirror that knows nothing.
+        while not reached and self._knows_nothing():
+            await asyncio.sleep(RETRY_SECONDS)
+            reached = await self._stored.restore()
+        self._storing = True
+        await self._stored.keep(lambda: self.in_touch)
+
+    def _knows_nothing(self) -> bool:
+        return self._cache.state.seq < 0 and not self._cache.state.allocated
 
     async def _follow(self, source: EventSource | None) -> None:
         self._subscriber = None
         if source is None:
-            reason = "no KV event source (start vLLM with --kv-events-config; before 0.32, set kv_events too)"
+            reason = advice.NO_EVENT_SOURCE
         else:
             try:
                 await self._subscribe(source)
@@ -98,7 +109,8 @@ class Feed:
         self.warm.set()
 
     async def _subscribe(self, source: EventSource) -> None:
-        subscriber = self._subscriber = Subscriber(self._name, source, self._cache, self._turns)
+        subscriber = Subscriber(self._name, source, self._cache, self._turns)
+        self._subscriber = subscriber
         self._no_events = f"no block has been reported yet on {source.endpoint}"
         try:
             await self._restored.wait()

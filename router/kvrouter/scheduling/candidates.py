@@ -18,14 +18,14 @@ class Candidates(NamedTuple):
 def find_candidates(request: QueuedRequest, registry: Registry, *, always_split: bool) -> Candidates:
     model = registry.models.get(request.model) if request.model else registry.any_model
     healthy = model.workers if model else []
-    avoided = registry.spared
+    avoided = registry.deprioritized
     if adapter := request.prompt.adapter:
         avoided = avoided | {worker for worker in healthy if not worker.adapters.has_room(adapter)}
     allowed = [worker for worker in healthy if worker not in request.excluded]
     workers = _preferred(allowed, (Role.COLOCATED, Role.DECODE, Role.ANY), avoided)
     prefillers = _preferred(allowed, (Role.PREFILL, Role.ANY), avoided)
     decoders = _preferred(allowed, (Role.DECODE, Role.ANY), avoided)
-    sources = tuple(worker for worker in prefillers if worker not in registry.cut_off)
+    sources = tuple(worker for worker in prefillers if worker not in registry.unreachable_prefillers)
     if request.plain and sources and decoders and not request.unsplit:
         return Candidates(() if always_split else workers, sources, decoders)
     # A prefiller answers only when nothing else is up: a busy decoder must not push its work there.

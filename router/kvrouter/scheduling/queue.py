@@ -135,7 +135,7 @@ class Scheduler:
             return []
 
     def _note_answer(self, worker: Worker) -> None:
-        worker.outlier.answered()
+        worker.outlier.count_answer()
         if self.on_load_change:
             self.on_load_change(worker)
 
@@ -149,8 +149,8 @@ class Scheduler:
         return find_candidates(request, self._registry, always_split=self._always_split)
 
     def _follow_fleet(self) -> None:
-        if self._registry.limited:
-            self._registry.review(self._clock())
+        if self._registry.recovering:
+            self._registry.update_recovering(self._clock())
         if self._fleet_version == self._registry.version:
             return
         self._fleet_version = self._registry.version

@@ -12,6 +12,7 @@ from kvrouter.processes import Sibling
 from kvrouter.prompt.reader import PromptReader
 from kvrouter.scheduling.gossip import Gossip
 from kvrouter.scheduling.queue import Scheduler
+from kvrouter.vllm.models import name_of
 
 # Readiness waits this long at most for what only improves placement.
 WARM_UP_SECONDS, INDEX_SECONDS = 10.0, 120.0
@@ -109,7 +110,7 @@ def _worker(monitor: Monitor, rank: Rank) -> dict[str, object]:
         "healthy": worker.healthy,
         "draining": worker.entry.draining,
         "problem": monitor.problem or worker.outlier.ejected,
-        "models": [entry["id"] for entry in worker.models],
+        "models": [name_of(card) for card in worker.models],
         "in_flight_requests": worker.ledger.own_requests,
         "replicas_requests": ledger.mirrored_count,
         "foreign_requests": ledger.foreign_requests,

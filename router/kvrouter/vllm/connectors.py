@@ -6,6 +6,11 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from kvrouter.http.urls import host_and_port
+from kvrouter.protocols.body import Body
+
+MOONCAKE_BOOTSTRAP_PORT = 8998
+
 
 class Transfer(msgspec.Struct, frozen=True, kw_only=True):
     """One attempt at a split."""
@@ -66,11 +71,13 @@ class NixlPush(NixlPull):
     )
 
     async def concurrent_params(self, transfer: Transfer) -> object:
+        if not transfer.known:
+            return None
         flags = {"do_remote_prefill": True, "do_remote_decode": False, "remote_request_id": transfer.id}
-        return flags | transfer.known if transfer.known else None
+        return flags | transfer.known
 
     def decode_params(self, transfer: Transfer, returned: bytes | None) -> object:
-        given = msgspec.json.decode(returned) if returned else {}
+        given = msgspec.json.decode(returned or b"{}")
         transfer.known.update((name, given[name]) for name in self._ADDRESS if name in given)
         return returned
 
@@ -81,16 +88,22 @@ class Mooncake(Connector):
 
     async def concurrent_params(self, transfer: Transfer) -> object:
         if not transfer.known:
-            host = urlsplit(transfer.prefiller_url).hostname or ""
-            address = f"http://{f'[{host}]' if ':' in host else host}:{transfer.bootstrap_port}"
-            engines = await transfer.get_json(f"{address}/query")
-            engine = (
-                engines.get(str(transfer.prefiller_rank)) or engines[str(transfer.prefiller_local_rank)]
-            )["engine_id"]
-            transfer.known.update(remote_bootstrap_addr=address, remote_engine_id=engine)
+            await self._find_prefiller(transfer)
         return {
             "do_remote_prefill": True,
             "do_remote_decode": False,
             "transfer_id": transfer.id,
             **transfer.known,
         }
+
+    async def _find_prefiller(self, transfer: Transfer) -> None:
+        host = urlsplit(transfer.prefiller_url).hostname or ""
+        address = f"http://{host_and_port(host, transfer.bootstrap_port)}"
+        engines = await transfer.get_json(f"{address}/query")
+        engine = engines.get(str(transfer.prefiller_rank)) or engines[str(transfer.prefiller_local_rank)]
+        transfer.known.update(remote_bootstrap_addr=address, remote_engine_id=engine["engine_id"])
+
+
+def side_channel_host(returned: bytes | None) -> Any:
+    """The host from which a NIXL prefiller tells its decoder to read, if it names one."""
+    return Body(returned or b"{}").get("remote_host")

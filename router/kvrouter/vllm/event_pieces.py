@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from kvrouter.vllm.kv_events import ARRAY_FIELDS, MALFORMED, Event, Stored, Unreadable, decode_event, labels
+from kvrouter.vllm.kv_events import MALFORMED, Event, Stored, Unreadable, decode_event, label, name_fields
 
 PIECE_BYTES = 128 << 10
 PIECE_BLOCKS = 2048
@@ -19,9 +19,13 @@ PIECE_TOKENS = 32_768
 MAX_PIECE_EVENTS = 256
 MAX_FIELDS = 64
 
-_ARRAY16, _ARRAY32, _MAP16, _MAP32 = 0xDC, 0xDD, 0xDE, 0xDF
+# MessagePack's type codes.
+_ARRAY16 = 0xDC
+_ARRAY32 = 0xDD
+_MAP16 = 0xDE
+_MAP32 = 0xDF
+
 _TRAILING = re.compile(r"trailing characters \(byte (\d+)\)")
-_UNREADABLE = (msgspec.DecodeError, RecursionError, *MALFORMED)
 _skip = msgspec.msgpack.Decoder(msgspec.Raw).decode
 _unpack = msgspec.msgpack.Decoder().decode
 
@@ -35,7 +39,7 @@ class _Cursor:
     def enter(self) -> tuple[bool, int]:
         """Step into an array or a map. Returns whether it is a map, and its length."""
         code = self._data[0]
-        if 0x80 <= code <= 0x9F:
+        if 0x80 <= code <= 0x9F:  # a short one, whose length is in its code
             self._data = self._data[1:]
             return code < 0x90, code & 0x0F
         width = {_ARRAY16: 2, _ARRAY32: 4, _MAP16: 2, _MAP32: 4}[code]
@@ -74,8 +78,9 @@ def _end_of_value(data: bytes) -> int | None:
     try:
         _skip(data)
     except msgspec.DecodeError as error:
-        trailing = _TRAILING.search(str(error))
-        return int(trailing[1]) if trailing else None
+        if trailing := _TRAILING.search(str(error)):
+            return int(trailing[1])
+        return None
     return len(data)
 
 
@@ -104,7 +109,7 @@ def batch_timestamp(payload: memoryview) -> float:
         cursor = _Cursor(payload)
         cursor.enter()
         return float(cursor.take_one())
-    except _UNREADABLE:
+    except MALFORMED:
         return 0.0
 
 
@@ -124,7 +129,7 @@ def batch_pieces(payload: memoryview) -> Iterator[list[Event]]:
                 fields = yield from _read_large_event(cursor)
                 yield from ([event] for event in _split(fields))
                 left -= 1
-    except _UNREADABLE:
+    except MALFORMED:
         yield [Unreadable()]
 
 
@@ -132,8 +137,10 @@ def _read_large_event(cursor: _Cursor) -> Generator[list[Event], None, dict[str,
     is_map, length = cursor.enter()
     if length > MAX_FIELDS:
         raise ValueError("too many fields")
+    if is_map:
+        length *= 2  # a name and a value for each field
     values = []
-    for _ in range(2 * length if is_map else length):
+    for _ in range(length):
         count, part = cursor.take(1)
         if count:
             values.append(_unpack(part)[0])
@@ -145,7 +152,7 @@ def _read_large_event(cursor: _Cursor) -> Generator[list[Event], None, dict[str,
         values.append(_LongArray(start, items, _unpack(part)[-1]))
     if is_map:
         return dict(zip(values[::2], values[1::2], strict=True))
-    return dict(zip(ARRAY_FIELDS.get(values[0], ("type",)), values, strict=False))
+    return name_fields(values)
 
 
 def _split(fields: dict[str, Any]) -> Iterator[Event]:
@@ -155,19 +162,25 @@ def _split(fields: dict[str, Any]) -> Iterator[Event]:
         return
     block_size = int(fields.get("block_size") or 0)
     all_tokens = fields.get("token_ids") or ()
-    described = len(all_tokens) == len(all_hashes) * block_size > 0
-    step = min(PIECE_BLOCKS, max(1, PIECE_TOKENS // block_size)) if described else PIECE_BLOCKS
+    if len(all_tokens) == len(all_hashes) * block_size > 0:
+        step = min(PIECE_BLOCKS, max(1, PIECE_TOKENS // block_size))
+        tokens_a_step = step * block_size
+    else:
+        step = PIECE_BLOCKS
+        tokens_a_step = 0  # they do not describe these blocks
     hashes = iter(all_hashes)
-    tokens = iter(all_tokens if described else ())
+    tokens = iter(all_tokens)
     extra_keys = iter(fields.get("extra_keys") or ())
     parent = fields.get("parent_block_hash")
-    chain_end = labels([next(reversed(all_hashes))])[0] if parent is None else None
+    chain_end = None
+    if parent is None:
+        chain_end = label(next(reversed(all_hashes)))
     opaque = False
     while part := list(islice(hashes, step)):
         own_fields = {
             "block_hashes": part,
             "parent_block_hash": parent,
-            "token_ids": list(islice(tokens, step * block_size)) if described else [],
+            "token_ids": list(islice(tokens, tokens_a_step)),
             "extra_keys": list(islice(extra_keys, step)),
         }
         event = decode_event(fields | own_fields)

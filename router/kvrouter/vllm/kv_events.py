@@ -1,21 +1,12 @@
 """vLLM's KV events, decoded from either encoding: arrays up to 0.23, maps from 0.24."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import IntEnum
-from itertools import compress, repeat
-from operator import and_
 from typing import Any
 
 import msgspec
 
 from kvrouter.blocks import pack
-
-
-@dataclass(frozen=True)
-class EventSource:
-    endpoint: str
-    replay_endpoint: str | None = None
 
 
 class Medium(IntEnum):
@@ -83,7 +74,15 @@ ARRAY_FIELDS = {
 _MEDIA = dict(Medium.__members__)
 # Python keeps an int of 60 bits in 32 bytes, and a longer one in 48.
 _LABEL_MASK = (1 << 60) - 1
-MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
+MALFORMED = (
+    msgspec.DecodeError,
+    AttributeError,
+    LookupError,
+    OverflowError,
+    RecursionError,
+    TypeError,
+    ValueError,
+)
 _unpack = msgspec.msgpack.Decoder().decode
 
 
@@ -92,14 +91,14 @@ def decode_batch(seq: int, payload: bytes | memoryview) -> Batch:
     try:
         timestamp, events, *_ = _unpack(payload)
         return Batch(seq, float(timestamp), [decode_event(event) for event in events])
-    except (msgspec.DecodeError, RecursionError, *MALFORMED):
+    except MALFORMED:
         return Batch(seq, 0.0, [Unreadable()])
 
 
 def decode_event(event: Any) -> Event:
     try:
         if isinstance(event, list):
-            event = dict(zip(ARRAY_FIELDS.get(event[0], ("type",)), event, strict=False))
+            event = name_fields(event)
         match event["type"]:
             case "BlockStored":
                 return _stored(event)
@@ -112,30 +111,10 @@ def decode_event(event: Any) -> Event:
     return Unreadable()
 
 
-def _stored(event: dict[str, Any]) -> Stored:
-    get = event.get
-    parent, kind, lora_name = get("parent_block_hash"), get("kv_cache_spec_kind"), get("lora_name")
-    stored = Stored(
-        labels(event["block_hashes"]),
-        parent & _LABEL_MASK if type(parent) is int else None if parent is None else labels([parent])[0],
-        pack(get("token_ids") or ()),
-        int(get("block_size") or 0),
-        _medium(event),
-        group=_group(event),
-        full_attention=kind is None or kind.endswith(("full_attention", "mla_attention")),
-    )
-    if lora_name or get("lora_id"):
-        # An adapter known only by number matches no request, but must not pass for the base model.
-        stored.adapter = str(lora_name or f"\0{get('lora_id')}")
-    if any(extra_keys := get("extra_keys") or ()):
-        for position, extras in compress(enumerate(extra_keys), extra_keys):
-            # The list is untagged: the LoRA name comes first, and the only other string is the salt.
-            for extra in extras[1 if lora_name else 0 :]:
-                if isinstance(extra, str):
-                    stored.salt = extra
-                elif stored.opaque_from is None:
-                    stored.opaque_from = position
-    return stored
+def name_fields(values: list[Any]) -> dict[str, Any]:
+    """An event in the older encoding, as the newer one has it."""
+    names = ARRAY_FIELDS.get(values[0], ("type",))
+    return dict(zip(names, values, strict=False))
 
 
 def labels(hashes: list[Any]) -> list[int]:
@@ -143,15 +122,63 @@ def labels(hashes: list[Any]) -> list[int]:
     if type(hashes) is not list:
         raise TypeError
     try:
-        return list(map(and_, hashes, repeat(_LABEL_MASK)))
+        # A call for each block would add 4% to a new 8k-token prompt.
+        return [block_hash & _LABEL_MASK for block_hash in hashes]
     except TypeError:
-        return [(h if type(h) is int else int.from_bytes(h[-8:], "big")) & _LABEL_MASK for h in hashes]
+        return [label(block_hash) for block_hash in hashes]
+
+
+def label(block_hash: Any) -> int:
+    if type(block_hash) is int:
+        return block_hash & _LABEL_MASK
+    return int.from_bytes(block_hash[-8:]) & _LABEL_MASK
+
+
+def _stored(event: dict[str, Any]) -> Stored:
+    stored = Stored(
+        hashes=labels(event["block_hashes"]),
+        parent=None,
+        tokens=pack(event.get("token_ids") or ()),
+        block_size=int(event.get("block_size") or 0),
+        medium=_medium(event),
+        group=_group(event),
+    )
+    if (parent := event.get("parent_block_hash")) is not None:
+        stored.parent = label(parent)
+    if (kind := event.get("kv_cache_spec_kind")) is not None:
+        stored.full_attention = kind.endswith(("full_attention", "mla_attention"))
+    lora_name = event.get("lora_name")
+    if lora_name:
+        stored.adapter = str(lora_name)
+    elif lora_id := event.get("lora_id"):
+        # An adapter known only by number matches no request, but must not pass for the base model.
+        stored.adapter = f"\0{lora_id}"
+    extra_keys = event.get("extra_keys") or ()
+    if any(extra_keys):
+        _read_extra_keys(stored, extra_keys, has_lora_name=bool(lora_name))
+    return stored
+
+
+def _read_extra_keys(stored: Stored, extra_keys: Sequence[Any], *, has_lora_name: bool) -> None:
+    """Each block's list is untagged: the LoRA name comes first, and the only other string is the salt."""
+    first = 1 if has_lora_name else 0
+    for position, extras in enumerate(extra_keys):
+        if not extras:
+            continue
+        for extra in extras[first:]:
+            if isinstance(extra, str):
+                stored.salt = extra
+            elif stored.opaque_from is None:
+                stored.opaque_from = position
 
 
 def _medium(event: dict[str, Any]) -> Medium:
-    return _MEDIA.get((event.get("medium") or "GPU").upper(), Medium.STORAGE)
+    name = event.get("medium") or "GPU"
+    return _MEDIA.get(name.upper(), Medium.STORAGE)
 
 
 def _group(event: dict[str, Any]) -> int | None:
     group = event.get("group_idx")
-    return None if group is None else int(group)
+    if group is None:
+        return None
+    return int(group)

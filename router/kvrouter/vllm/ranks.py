@@ -30,7 +30,9 @@ class Numbering:
         return self.ranks[0] != 0
 
     def number(self, rank: int) -> int:
-        return self.ranks.index(rank) if self._local else rank
+        if self._local:
+            return self.ranks.index(rank)
+        return rank
 
     def switch(self, sent_at: float, now: float) -> None:
         """After a refusal, take the other, unless that was done since the refused request was sent."""

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import httpx
 
 from kvrouter.errors import InputError
-from kvrouter.vllm.reports import read_metrics, read_models
+from kvrouter.vllm.metrics import read_metrics
+from kvrouter.vllm.models import read_models
 from kvrouter_loadtest.bench.api_key import HOW_TO_GIVE, without_key
 from kvrouter_loadtest.bench.client import stream_request, tls_context
 from kvrouter_loadtest.reports.measures import Outcome
@@ -37,7 +38,7 @@ class LiveWorker:
         async with client as http:
             listing, page = await _get(http, f"{url}/v1/models"), (await _get(http, f"{url}/metrics")).content
         try:
-            model = read_models(listing.json())[0]
+            model = read_models(listing.content)[0]
         except ValueError:
             raise InputError(f"{url}/v1/models lists no model") from None
         report, max_model_len = read_metrics(page), model.get("max_model_len")

@@ -1,0 +1,17 @@
+"""The routes on which vLLM tells of itself."""
+
+from kvrouter.protocols.body import Body, BodyError
+
+HEALTH = "/health"
+METRICS = "/metrics"
+MODELS = "/v1/models"
+EVENT_SOURCES = "/kv_event_sources"
+TOKENIZE = "/tokenize"
+VERSION = "/version"
+
+
+def read_version(page: bytes) -> str:
+    try:
+        return str(Body(page).get("version", "unknown"))
+    except BodyError:
+        return "unknown"
