@@ -8,7 +8,7 @@ from pathlib import Path
 import uvloop
 
 from benchmarks.cpu import decisions, growth, index, relay, streams
-from benchmarks.cpu.canned import BLOCKS
+from benchmarks.cpu.beside import cpu_beside
 from benchmarks.cpu.rig import rig
 from kvrouter.errors import InputError
 from kvrouter.serve import allow_many_connections
@@ -19,18 +19,30 @@ PARTS = ("cpu", "ttft", "gaps", "decisions", "memory", "warm", "growth", "soak")
 
 
 async def _measure(part: str, args: argparse.Namespace) -> Table:
-    if part in ("decisions", "memory"):
-        return decisions.decisions() if part == "decisions" else index.memory()
-    if part == "growth":
-        return await growth.growth(args.beside)
-    async with rig(args.tokenizer, index.WARM_CAPACITY if part == "warm" else BLOCKS) as built:
-        if part == "warm":
-            return await index.warm_start(built)
+    match part:
+        case "cpu" if args.beside:
+            return await cpu_beside(args.beside, args.tokenizer, args.rounds)
+        case "decisions":
+            return decisions.decisions()
+        case "memory":
+            return index.memory()
+        case "growth":
+            return await growth.growth(args.beside)
+        case "warm":
+            async with rig(args.tokenizer, index.WARM_CAPACITY) as built:
+                return await index.warm_start(built)
+    async with rig(args.tokenizer) as built:
         if part == "soak":
             return await streams.soak(built, args.minutes)
-        return await {"cpu": relay.cpu, "ttft": relay.added_ttft, "gaps": streams.gaps}[part](
-            built, args.rounds
-        )
+        measures = {"cpu": relay.cpu, "ttft": relay.added_ttft, "gaps": streams.gaps}
+        return await measures[part](built, args.rounds)
+
+
+def _checkout(text: str) -> Path:
+    path = Path(text).resolve()
+    if not (path / "router" / "kvrouter").is_dir() or not (path / "pyproject.toml").is_file():
+        raise argparse.ArgumentTypeError(f"{text} is not a checkout of kvrouter")
+    return path
 
 
 def main() -> None:
@@ -39,7 +51,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=count, default=5, metavar="N", help="(default: 5)")
     parser.add_argument("--minutes", type=count, default=20, metavar="N", help="of the soak (default: 20)")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="folder or hub id")
-    parser.add_argument("--beside", type=Path, metavar="CHECKOUT", help="another router, for `growth`")
+    parser.add_argument(
+        "--beside", type=_checkout, metavar="CHECKOUT", help="in `cpu` and `growth`, compare with its router"
+    )
     args = parser.parse_args(namespace=argparse.Namespace(json=False))
     allow_many_connections()
     # A collection here would count as a router's delay.

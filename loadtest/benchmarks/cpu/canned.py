@@ -5,9 +5,12 @@ import json
 import re
 import time
 from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import httptools
 
+from benchmarks.cpu import answers
 from kvrouter.blocks import TOKEN_BYTES, chain
 from kvrouter.prompt.encoder import Encoder
 from kvrouter.protocols.body import Body
@@ -16,21 +19,13 @@ from kvrouter_loadtest.emulator.publisher import Publisher
 from kvrouter_loadtest.engine import CacheEvent, Sequence
 from kvrouter_loadtest.engine.cache import BlockCache
 
-BLOCK_SIZE, BLOCKS = 16, 27_000
+BLOCK_SIZE = 16
+BLOCKS = 27_000
 # As on a GPU, events come a step at a time.
 STEP_SECONDS = 0.01
 # Of a long prefill. If it took no time, a router that learns would rightly ignore the caches.
 SECONDS_PER_TOKEN = 2e-6
 
-_ENVELOPE = {"id": "chatcmpl-0123456789abcdef", "created": 1, "model": "m"}
-_USAGE = {"prompt_tokens": 50, "total_tokens": 51, "completion_tokens": 1}
-_CHOICE = {"index": 0, "logprobs": None, "finish_reason": None}
-_HANDLE = {
-    "do_remote_prefill": True,
-    "remote_block_ids": [[1, 2, 3]],
-    "remote_engine_id": "e",
-    "remote_port": 1,
-}
 _METRICS = (
     b"""process_start_time_seconds 1
 vllm:num_requests_running{engine="0"} 0
@@ -41,6 +36,10 @@ vllm:cache_config_info{block_size="%d",num_gpu_blocks="%d"} 1
     + b'vllm:request_queue_time_seconds_bucket{engine="0",le="0.3",model_name="m"} 0.0\n' * 700
 )
 _LIMIT = re.compile(rb'"max_tokens":(\d+)')
+_INCLUDE_USAGE = re.compile(rb'"include_usage": ?true')
+_STREAM_HEAD = (
+    b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream; charset=utf-8\r\ntransfer-encoding: chunked\r\n\r\n"
+)
 
 
 def reply(content: object, status: bytes = b"200 OK") -> bytes:
@@ -53,11 +52,9 @@ def _chunk(data: bytes) -> bytes:
     return b"%x\r\n%b\r\n" % (len(data), data)
 
 
-_ANSWER = {**_ENVELOPE, "choices": [{**_CHOICE, "message": {"content": "Hi"}}], "usage": _USAGE}
-_WHOLE, _PREFILLED = reply(_ANSWER), reply({**_ANSWER, "kv_transfer_params": _HANDLE})
-_EVENT = {**_ENVELOPE, "choices": [{**_CHOICE, "delta": {"content": " word"}}]}
-_TOKEN = _chunk(b"data: %b\n\n" % json.dumps(_EVENT).encode())
-_STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+class Prefill(NamedTuple):
+    tokens: int
+    seconds: float
 
 
 class CannedServer:
@@ -84,9 +81,8 @@ class CannedServer:
         self.asked[path] += 1
         return self.pages.get(path) or reply({}, b"404 Not Found")
 
-    def prefill(self, path: bytes, body: bytes) -> float:
-        """Returns the seconds until it answers."""
-        return 0.0
+    def prefill(self, path: bytes, body: bytes) -> Prefill:
+        return Prefill(tokens=len(body) // 4, seconds=0.0)
 
 
 class CannedWorker(CannedServer):
@@ -96,19 +92,21 @@ class CannedWorker(CannedServer):
         # By the length of a long prompt's body, its events: working them out would stall the streams.
         self.prepared: dict[int, list[CacheEvent]] = {}
         self.pages[b"/kv_event_sources"] = reply({"0": self.publisher.describe()})
-        self._encoder, self._cache = encoder, BlockCache(blocks, BLOCK_SIZE)
+        self._encoder = encoder
+        self._cache = BlockCache(blocks, BLOCK_SIZE)
         self._next_step: float | None = 0.0  # None while a step is due
 
     async def stop(self) -> None:
         await super().stop()
         await self.publisher.close()
 
-    def prefill(self, path: bytes, body: bytes) -> float:
-        loop, cache = asyncio.get_running_loop(), self._cache
+    def prefill(self, path: bytes, body: bytes) -> Prefill:
+        loop = asyncio.get_running_loop()
+        cache = self._cache
         if prepared := self.prepared.get(len(body)):
             for step, event in enumerate(prepared):
                 loop.call_later(step * STEP_SECONDS, self.publisher.publish, [event])
-            return len(prepared) * STEP_SECONDS
+            return Prefill(tokens=len(body) // 4, seconds=len(prepared) * STEP_SECONDS)
         tokens = self._encoder.encode(ROUTES[path.decode()](Body(body))).tokens
         sequence = Sequence(tokens, len(tokens) // TOKEN_BYTES, hashes=chain(0, tokens, BLOCK_SIZE))
         cache.admit(sequence)
@@ -116,10 +114,18 @@ class CannedWorker(CannedServer):
         cache.grow(sequence, sequence.length)
         cache.store(sequence, sequence.length)
         cache.free(sequence)
-        if self._next_step is not None:
-            wait, self._next_step = self._next_step - time.monotonic(), None
-            loop.call_later(wait, self._end_step) if wait > 0 else self._end_step()
-        return seconds
+        self._schedule_step()
+        return Prefill(sequence.length, seconds)
+
+    def _schedule_step(self) -> None:
+        if self._next_step is None:
+            return
+        wait = self._next_step - time.monotonic()
+        self._next_step = None
+        if wait > 0:
+            asyncio.get_running_loop().call_later(wait, self._end_step)
+        else:
+            self._end_step()
 
     def _end_step(self) -> None:
         self._next_step = time.monotonic() + STEP_SECONDS
@@ -130,7 +136,8 @@ class CannedWorker(CannedServer):
 
 class _Connection(asyncio.Protocol):
     def __init__(self, worker: CannedServer) -> None:
-        self._worker, self._parser = worker, httptools.HttpRequestParser(self)
+        self._worker = worker
+        self._parser = httptools.HttpRequestParser(self)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._transport = transport
@@ -139,33 +146,48 @@ class _Connection(asyncio.Protocol):
         self._parser.feed_data(data)
 
     def on_url(self, url: bytes) -> None:
-        self._path, self._chunks = url, list[bytes]()
+        self._path = url
+        self._chunks: list[bytes] = []
 
     def on_body(self, body: bytes) -> None:
         self._chunks.append(body)
 
     def on_message_complete(self) -> None:
-        if not (body := b"".join(self._chunks)):
+        body = b"".join(self._chunks)
+        if not body:
             self._transport.write(self._worker.page(self._path))
             return
-        if (seconds := self._worker.prefill(self._path, body)) > 0.001:
-            asyncio.get_running_loop().call_later(seconds, self._answer, body)
+        prefill = self._worker.prefill(self._path, body)
+        if prefill.seconds > 0.001:
+            asyncio.get_running_loop().call_later(prefill.seconds, self._answer, body, prefill.tokens)
         else:
-            self._answer(body)
+            self._answer(body, prefill.tokens)
 
-    def _answer(self, body: bytes) -> None:
+    def _answer(self, body: bytes, prompt_tokens: int) -> None:
         if b'"stream":true' in body and (limit := _LIMIT.search(body)):
+            steps = answers.chat_steps(
+                prompt_tokens=prompt_tokens,
+                tokens=int(limit[1]),
+                include_usage=bool(_INCLUDE_USAGE.search(body)),
+            )
             self._transport.write(_STREAM_HEAD)
-            self._stream(int(limit[1]) - 1)
+            self._stream(steps)
         else:
-            self._transport.write(_PREFILLED if b'"do_remote_decode":true' in body else _WHOLE)
+            answer = answers.whole(
+                chat=self._path == b"/v1/chat/completions",
+                prompt_tokens=prompt_tokens,
+                for_a_decoder=b'"do_remote_decode":true' in body,
+            )
+            self._transport.write(reply(answer))
 
-    def _stream(self, left: int) -> None:
+    def _stream(self, steps: Iterator[list[bytes]]) -> None:
         """Paced as a GPU paces them, so that a slow router cannot save work by reading many at once."""
         if self._transport.is_closing():
             return
-        if left:
-            self._transport.write(_TOKEN)
-            asyncio.get_running_loop().call_later(self._worker.chunk_seconds, self._stream, left - 1)
+        events = next(steps)
+        for event in events:
+            self._transport.write(_chunk(event))
+        if answers.is_last(events):
+            self._transport.write(_chunk(b""))
         else:
-            self._transport.write(_chunk(b"data: [DONE]\n\n") + _chunk(b""))
+            asyncio.get_running_loop().call_later(self._worker.chunk_seconds, self._stream, steps)

@@ -12,11 +12,10 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-import kvrouter
 from benchmarks.cpu.canned import BLOCK_SIZE, CannedServer, reply
+from benchmarks.cpu.checkout import THIS_CHECKOUT
 from benchmarks.cpu.stalls import POLL_SECONDS, Stall, get, streaming_router, until
 from benchmarks.cpu.traffic import small_chat
-from kvrouter.errors import InputError
 from kvrouter_loadtest.reports.output import Table
 
 SCALES = (1, 10)
@@ -193,10 +192,8 @@ async def _inputs(checkout: Path, scale: int) -> _Rows:
 
 
 async def growth(other: Path | None) -> Table:
-    checkouts = {"this": Path(kvrouter.__file__).parents[2]}
+    checkouts = {"this": THIS_CHECKOUT}
     if other:
-        if not (other / "router" / "kvrouter").is_dir():
-            raise InputError(f"{other} is not a checkout of kvrouter")
         checkouts[other.name] = other
     rows: dict[str, list[list[str]]] = {}
     for name, checkout in checkouts.items():

@@ -9,7 +9,7 @@ from collections import deque
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
-from benchmarks.cpu.rig import OURS, WORKERS, Contender, Rig, resident_bytes
+from benchmarks.cpu.rig import WORKERS, Contender, Rig, resident_bytes
 from benchmarks.cpu.streams import STEP_BLOCKS, publish_blocks
 from kvrouter.blocks import TOKEN_BYTES
 from kvrouter.index.cache import WorkerCache
@@ -56,11 +56,11 @@ async def warm_start(rig: Rig) -> Table:
 
     async def start() -> None:
         began = time.monotonic()
-        async with rig.contender(OURS) as router:
+        async with rig.kvrouter() as router:
             seconds = time.monotonic() - began
             rows.append([f"{await _blocks(router):,}", f"{seconds:.1f}"])
 
-    async with rig.contender(OURS) as first:
+    async with rig.kvrouter() as first:
         await start()
         await publish_blocks(rig, WARM_BLOCKS, 100_000, WARM_CAPACITY)
         while await _blocks(first) < WARM_BLOCKS:

@@ -4,10 +4,10 @@ import asyncio
 import random
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from functools import partial
 from statistics import median, quantiles
 
-from benchmarks.cpu import traffic
+from benchmarks.cpu import traffic, works
 from benchmarks.cpu.rig import (
     CACHE_AWARE,
     DIRECT,
@@ -19,82 +19,67 @@ from benchmarks.cpu.rig import (
     Contender,
     Rig,
 )
+from benchmarks.cpu.works import Work
 from kvrouter_loadtest.reports.output import Table
 
-CHUNKS = 200
 WITH_SLO = "kvrouter with an SLO"
 _SLO = "--slo-ttft-ms", "3000", "--slo-tpot-ms", "50"
 # Time for events and Redis writes that a request has caused.
 SETTLE_SECONDS = 0.15
 
-_Figures = dict[str, dict[str, list[float]]]
+SATURATING_REQUESTS = 6000
 
 
-async def _cpu(router: Contender, bodies: list[bytes], connections: int, units: int = 1) -> float:
-    before = router.cpu_seconds
-    await router.client.send_all(bodies, connections)
+def ratio_cell(ours: list[float], theirs: list[float], digits: int = 2) -> str:
+    """The median of the rounds' ratios, and their range."""
+    ratios = [our / their for our, their in zip(ours, theirs, strict=True)]
+    return f"{median(ratios):.{digits}f} ({min(ratios):.{digits}f} to {max(ratios):.{digits}f})"
+
+
+async def _cost(router: Contender, work: Work) -> float:
+    await router.client.send_all(work.opening, work.connections)
     await asyncio.sleep(SETTLE_SECONDS)
-    return (router.cpu_seconds - before) * 1e6 / len(bodies) / units
-
-
-async def _small(router: Contender) -> float:
-    return await _cpu(router, [traffic.small_chat() for _ in range(4000)], 32)
-
-
-async def _chunk(router: Contender) -> float:
-    return await _cpu(router, [traffic.small_chat(CHUNKS) for _ in range(100)], 100, CHUNKS)
-
-
-async def _follow_up(router: Contender) -> float:
-    sessions = [traffic.conversation() for _ in range(80)]
-    await _cpu(router, list(map(next, sessions)), 8)
-    return await _cpu(router, [next(session) for _ in range(10) for session in sessions], 8)
-
-
-async def _new(router: Contender) -> float:
-    return await _cpu(router, [traffic.chat(traffic.text(8000)) for _ in range(500)], 8)
-
-
-async def _ids(router: Contender) -> float:
-    return await _cpu(router, [traffic.token_ids(8000) for _ in range(300)], 8)
-
-
-WORKS: dict[str, Callable[[Contender], Awaitable[float]]] = {
-    "Small chat request": _small,
-    "Streamed chunk": _chunk,
-    "8k-token follow-up turn": _follow_up,
-    "New 8k-token prompt": _new,
-    "The same, as token ids": _ids,
-}
+    before = router.cpu_seconds
+    await router.client.send_all(work.bodies, work.connections)
+    await asyncio.sleep(SETTLE_SECONDS)
+    return work.microseconds_each(router.cpu_seconds - before)
 
 
 async def cpu(rig: Rig, rounds: int) -> Table:
     """Each round starts every router afresh, by itself, so that none pays for another's events."""
-    figures: _Figures = defaultdict(lambda: defaultdict(list))
+    colocated = {
+        OURS: rig.kvrouter,
+        WITH_SLO: partial(rig.kvrouter, *_SLO),
+        **{name: partial(rig.contender, name) for name in (CACHE_AWARE, KV_AWARE, SMG, NGINX)},
+    }
+    split = {
+        OURS: partial(rig.kvrouter, split=True),
+        CACHE_AWARE: partial(rig.rival, CACHE_AWARE, "--kv-connector", "nixl", split=True),
+    }
+    costs: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for _ in range(rounds):
-        for name in (OURS, WITH_SLO, CACHE_AWARE, KV_AWARE, SMG, NGINX):
-            async with rig.contender(OURS, *_SLO) if name == WITH_SLO else rig.contender(name) as router:
-                await router.client.send_all([traffic.small_chat() for _ in range(1000)], 32)
-                for work, measure in WORKS.items():
-                    if (name, measure) != (SMG, _ids):  # it takes no token ids
-                        figures[work][name].append(await measure(router))
-            rig.forget_events()
-        for name, flags in ((OURS, ()), (CACHE_AWARE, ("--kv-connector", "nixl"))):
-            async with rig.contender(name, *flags, split=True) as router:
-                await router.client.send_all([traffic.small_chat() for _ in range(1000)], 32)
-                figures["A split request"][name].append(await _small(router))
-    names, rows = list(figures["Small chat request"]), []
-    for work, by_name in figures.items():
-        cells = [f"{median(by_name[name]):,.1f}" if name in by_name else "" for name in names]
-        rival = min((by_name[name] for name in (CACHE_AWARE, KV_AWARE, SMG) if name in by_name), key=median)
-        ratios = [ours / theirs for ours, theirs in zip(by_name[OURS], rival, strict=True)]
-        rows.append([work, *cells, f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"])
-    return Table(["Work", *names, "To the cheapest Rust router"], rows, "CPU time, µs")
+        for starters, makers in ((colocated, works.COLOCATED), (split, [works.split_requests])):
+            for name, start in starters.items():
+                async with start() as router:
+                    for make in makers:
+                        if name == SMG and make is works.token_ids:
+                            continue  # it takes none
+                        work = make()
+                        costs[work.name][name].append(await _cost(router, work))
+    rows = []
+    for row, by_name in costs.items():
+        cells = {name: f"{median(each):,.1f}" for name, each in by_name.items()}
+        rivals = [by_name[name] for name in (CACHE_AWARE, KV_AWARE, SMG) if name in by_name]
+        ratio = ratio_cell(by_name[OURS], min(rivals, key=median))
+        rows.append([row, *(cells.get(name, "") for name in colocated), ratio])
+    return Table(["Work", *colocated, "To the cheapest Rust router"], rows, "CPU time, µs")
 
 
 async def _first_tokens(router: Contender, rate: float, seconds: float) -> list[float]:
     """Of Poisson arrivals."""
-    rng, due, tasks = random.Random(0), time.monotonic(), []
+    rng = random.Random(0)
+    due = time.monotonic()
+    tasks = []
     for _ in range(int(rate * seconds)):
         due += rng.expovariate(rate)
         await asyncio.sleep(due - time.monotonic())
@@ -104,13 +89,14 @@ async def _first_tokens(router: Contender, rate: float, seconds: float) -> list[
 
 async def added_ttft(rig: Rig, rounds: int) -> Table:
     """At half of the slowest router's saturation."""
-    rates, waits = {}, defaultdict(list)
+    rates = {}
+    waits = defaultdict(list)
     for name in NAMES:
         async with rig.contender(name) as router:
+            bodies = [traffic.small_chat(chunks=2) for _ in range(SATURATING_REQUESTS)]
             began = time.monotonic()
-            await router.client.send_all([traffic.small_chat(chunks=2) for _ in range(6000)], 256)
-            rates[name] = 6000 / (time.monotonic() - began)
-        rig.forget_events()
+            await router.client.send_all(bodies, 256)
+            rates[name] = len(bodies) / (time.monotonic() - began)
     rate = min(rates.values()) / 2
     for _ in range(rounds):
         for name in NAMES:
@@ -118,16 +104,11 @@ async def added_ttft(rig: Rig, rounds: int) -> Table:
                 await _first_tokens(router, rate, 0.5)
                 cuts = quantiles(await _first_tokens(router, rate, 3), n=100)
                 waits[name].append((cuts[49], cuts[98]))
-            rig.forget_events()
     typical = {name: [median(cut) for cut in zip(*each, strict=True)] for name, each in waits.items()}
-    rows = [
-        [
-            name,
-            f"{rates[name]:,.0f}",
-            *(f"{(a - b) * 1000:.2f}" for a, b in zip(typical[name], typical[DIRECT], strict=True)),
-        ]
-        for name in NAMES
-    ]
+    rows = []
+    for name in NAMES:
+        added = [wait - direct for wait, direct in zip(typical[name], typical[DIRECT], strict=True)]
+        rows.append([name, f"{rates[name]:,.0f}", *(f"{seconds * 1000:.2f}" for seconds in added)])
     return Table(
         ["Router", "Saturation, req/s", "p50, ms", "p99, ms"], rows, f"Added TTFT at {rate:,.0f} req/s"
     )

@@ -5,8 +5,9 @@ import os
 import shutil
 import socket
 import sys
+import time
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,6 +15,7 @@ from tempfile import TemporaryDirectory
 import httpx
 
 from benchmarks.cpu.canned import BLOCK_SIZE, BLOCKS, CannedWorker
+from benchmarks.cpu.checkout import THIS_CHECKOUT, python_of
 from benchmarks.cpu.traffic import Client, small_chat
 from kvrouter.errors import InputError
 from kvrouter.prompt.encoder import Encoder, load_encoder
@@ -21,9 +23,13 @@ from kvrouter.prompt.files import TokenizerSource
 from kvrouter_loadtest.bench.router_process import router_process
 
 WORKERS = 4
-OURS, CACHE_AWARE, KV_AWARE, SMG, NGINX, DIRECT = NAMES = (
-    *("kvrouter", "vllm-router cache_aware", "vllm-router kv_aware", "smg cache_aware", "nginx", "direct"),
-)
+OURS = "kvrouter"
+CACHE_AWARE = "vllm-router cache_aware"
+KV_AWARE = "vllm-router kv_aware"
+SMG = "smg cache_aware"
+NGINX = "nginx"
+DIRECT = "direct"
+NAMES = (OURS, CACHE_AWARE, KV_AWARE, SMG, NGINX, DIRECT)
 _NGINX = """
 {user}daemon off; master_process off; error_log stderr; pid nginx.pid; events {{ worker_connections 4096; }}
 http {{
@@ -49,8 +55,8 @@ class Contender:
     @property
     def cpu_seconds(self) -> float:
         """User and system time of all its threads."""
-        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        # The clock that Linux's clock_getcpuclockid() names. /proc counts only in ticks of 10 ms.
+        return time.clock_gettime(~self.pid << 3 | 2)
 
     async def status(self) -> httpx.Response:
         async with httpx.AsyncClient(trust_env=False, verify=False) as http:
@@ -62,7 +68,8 @@ def resident_bytes(pid: int) -> int:
 
 
 def _program(name: str) -> str:
-    if not (path := shutil.which(name, path=str(Path(sys.executable).parent)) or shutil.which(name)):
+    path = shutil.which(name, path=str(Path(sys.executable).parent)) or shutil.which(name)
+    if not path:
         raise InputError(f"{name} is not installed; `./run benchmark` installs it")
     return path
 
@@ -91,61 +98,80 @@ async def _server(port: int, *command: str) -> AsyncIterator[int]:
 
 class Rig:
     def __init__(self, workers: list[CannedWorker], encoder: Encoder, redis_url: str, folder: str) -> None:
-        self.workers, self.encoder, self.redis_url, self._folder = workers, encoder, redis_url, folder
+        self.workers = workers
+        self.encoder = encoder
+        self._redis_url = redis_url
+        self._folder = folder
+
+    def contender(self, name: str) -> AbstractAsyncContextManager[Contender]:
+        if name == OURS:
+            return self.kvrouter()
+        if name == NGINX:
+            return self._nginx()
+        if name == DIRECT:
+            return self._serving(self.workers[0].url, os.getpid())
+        return self.rival(name)
 
     @asynccontextmanager
-    async def contender(self, name: str, *more: str, split: bool = False) -> AsyncIterator[Contender]:
-        urls = [worker.url for worker in self.workers]
-        async with AsyncExitStack() as stack:
-            url, operator_url, pid = urls[0], "", os.getpid()
-            if name == NGINX:
-                servers, port = (
-                    " ".join(f"server {each.removeprefix('http://')};" for each in urls),
-                    _free_port(),
-                )
-                (config := Path(self._folder, "nginx.conf")).write_text(
-                    _NGINX.format(user="user root root; " * (os.geteuid() == 0), servers=servers, port=port)
-                )
-                command = _program("nginx"), "-e", "stderr", "-p", self._folder, "-c", str(config)
-                url, pid = (
-                    f"http://127.0.0.1:{port}",
-                    await stack.enter_async_context(_server(port, *command)),
-                )
-            elif name != DIRECT:
-                legs = [
-                    word for n, each in enumerate(urls) for word in (("--prefill", "--decode")[n % 2], each)
-                ]
-                fleet = [*legs, "--vllm-pd-disaggregation"] if split else ["--worker-urls", *urls]
-                flags = [
-                    "--host",
-                    "127.0.0.1",
-                    "--prometheus-host",
-                    "127.0.0.1",
-                    "--log-level",
-                    "error",
-                    *fleet,
-                    *more,
-                ]
-                process = (
-                    router_process([*flags, "--redis-url", self.redis_url])
-                    if name == OURS
-                    else router_process([*flags, *self._rival_flags(name)], self._rival(name), "/health")
-                )
-                url, operator_url, pid = await stack.enter_async_context(process)
-            contender = Contender(Client(url), pid, operator_url)
-            stack.callback(contender.client.close)
-            await _wait_until_it_serves(contender.client)
-            if name == OURS and (tokens := (await contender.status()).json()["tokenizers"]["m"]) != "exact":
-                raise InputError(f"kvrouter would be measured without tokenizing: {tokens}")
+    async def kvrouter(
+        self, *more: str, split: bool = False, checkout: Path = THIS_CHECKOUT
+    ) -> AsyncIterator[Contender]:
+        flags = [*self._fleet_flags(split), "--redis-url", self._redis_url, *more]
+        with python_of(checkout) as python:
+            async with (
+                router_process(flags, [*python, "-m", "kvrouter", "serve"]) as process,
+                self._serving(process.url, process.pid, process.operator_url) as contender,
+            ):
+                tokens = (await contender.status()).json()["tokenizers"]["m"]
+                if tokens != "exact":
+                    raise InputError(f"kvrouter would be measured without tokenizing: {tokens}")
+                yield contender
+
+    @asynccontextmanager
+    async def rival(self, name: str, *more: str, split: bool = False) -> AsyncIterator[Contender]:
+        command = [_program(name.split()[0])]
+        if name == SMG:
+            command.append("launch")
+        flags = [*self._fleet_flags(split), *self._rival_flags(name), *more]
+        async with (
+            router_process(flags, command, "/health") as process,
+            self._serving(process.url, process.pid) as contender,
+        ):
             yield contender
 
-    def forget_events(self) -> None:
-        """So that the next router has nothing to replay."""
-        for worker in self.workers:
-            worker.publisher.recent.clear()
+    @asynccontextmanager
+    async def _nginx(self) -> AsyncIterator[Contender]:
+        port = _free_port()
+        servers = " ".join(f"server {worker.url.removeprefix('http://')};" for worker in self.workers)
+        user = "user root root; " if os.geteuid() == 0 else ""
+        config = Path(self._folder, "nginx.conf")
+        config.write_text(_NGINX.format(user=user, servers=servers, port=port))
+        async with (
+            _server(port, _program("nginx"), "-e", "stderr", "-p", self._folder, "-c", str(config)) as pid,
+            self._serving(f"http://127.0.0.1:{port}", pid) as contender,
+        ):
+            yield contender
 
-    def _rival(self, name: str) -> list[str]:
-        return [_program("smg"), "launch"] if name == SMG else [_program("vllm-router")]
+    @asynccontextmanager
+    async def _serving(self, url: str, pid: int, operator_url: str = "") -> AsyncIterator[Contender]:
+        client = Client(url)
+        try:
+            await _wait_until_it_serves(client)
+            yield Contender(client, pid, operator_url)
+        finally:
+            client.close()
+            # So that the next router has nothing to replay.
+            for worker in self.workers:
+                worker.publisher.recent.clear()
+
+    def _fleet_flags(self, split: bool) -> list[str]:
+        flags = ["--host", "127.0.0.1", "--prometheus-host", "127.0.0.1", "--log-level", "error"]
+        urls = [worker.url for worker in self.workers]
+        if not split:
+            return [*flags, "--worker-urls", *urls]
+        for prefill, decode in zip(urls[::2], urls[1::2], strict=True):
+            flags += ["--prefill", prefill, "--decode", decode]
+        return [*flags, "--vllm-pd-disaggregation"]
 
     def _rival_flags(self, name: str) -> list[str]:
         flags = ["--policy", name.split()[1]]
@@ -169,7 +195,8 @@ async def _wait_until_it_serves(client: Client) -> None:
 @asynccontextmanager
 async def rig(tokenizer: str, blocks: int = BLOCKS) -> AsyncIterator[Rig]:
     async with AsyncExitStack() as stack:
-        folder, port = stack.enter_context(TemporaryDirectory()), _free_port()
+        folder = stack.enter_context(TemporaryDirectory())
+        port = _free_port()
         flags = "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dir", folder
         await stack.enter_async_context(_server(port, _program("redis-server"), *flags))
         encoder = load_encoder(TokenizerSource(tokenizer))

@@ -3,11 +3,11 @@
 import asyncio
 import secrets
 import ssl
-import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,6 +16,7 @@ import msgspec
 
 from benchmarks.cpu import timed_router
 from benchmarks.cpu.canned import STEP_SECONDS, CannedServer
+from benchmarks.cpu.checkout import python_of
 from benchmarks.cpu.rig import Contender
 from benchmarks.cpu.traffic import Client, small_chat
 from kvrouter.http.upstream import Pool
@@ -65,7 +66,8 @@ class StreamingRouter:
         draft.replace(self._config)
 
     async def start(self, checkout: Path, client_key: str = "") -> None:
-        command = [sys.executable, timed_router.__file__, str(checkout), str(self._turns)]
+        python = self._stack.enter_context(python_of(checkout))
+        command = [*python, timed_router.__file__, str(self._turns)]
         flags = ["--config", str(self._config), "--admin-key", self.key, "--log-level", "error"]
         self.url, operator_url, pid = await self._stack.enter_async_context(router_process(flags, command))
         self.process = Contender(Client(self.url), pid, operator_url)
@@ -95,7 +97,7 @@ class StreamingRouter:
         async with asyncio.timeout(GIVE_UP_SECONDS):
             await work()
         await self._next_chunks()
-        gaps = [later - earlier for earlier, later in zip(self._arrivals, self._arrivals[1:], strict=False)]
+        gaps = [later - earlier for earlier, later in pairwise(self._arrivals)]
         return Stall(
             added_gap=max(0, max(gaps) - STEP_SECONDS),
             longest_turn=max(map(float, self._turns.read_text().split()), default=0),

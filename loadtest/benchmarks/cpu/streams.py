@@ -10,7 +10,7 @@ from statistics import median, quantiles
 
 from benchmarks.cpu import traffic
 from benchmarks.cpu.canned import BLOCK_SIZE, BLOCKS, STEP_SECONDS
-from benchmarks.cpu.rig import OURS, Contender, Rig, resident_bytes
+from benchmarks.cpu.rig import Contender, Rig, resident_bytes
 from kvrouter.blocks import TOKEN_BYTES, chain
 from kvrouter.protocols.body import Body
 from kvrouter.protocols.chat import CHAT
@@ -72,7 +72,7 @@ async def _beside_streams(router: Contender, work: _Work) -> tuple[float, float,
 
 
 async def gaps(rig: Rig, rounds: int) -> Table:
-    async with rig.contender(OURS) as router:
+    async with rig.kvrouter() as router:
         works: dict[str, Callable[[], _Work]] = {
             "Nothing": lambda: lambda: asyncio.sleep(0),
             f"{LONG_PROMPTS_PER_SECOND} new 128k-token prompts a second": lambda: _long_prompts(rig, router),
@@ -98,7 +98,7 @@ async def soak(rig: Rig, minutes: int) -> Table:
     """Each stream has a chunk a second, ends after 20 to 200 of them, and is followed by another."""
     for worker in rig.workers:
         worker.chunk_seconds = 1.0
-    async with rig.contender(OURS) as router:
+    async with rig.kvrouter() as router:
         # Each takes two descriptors, here and in the router, and idle connections take more.
         most = min(OPEN_STREAMS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2 - 1000)
         rng, rows, before = random.Random(0), [], resident_bytes(router.pid)

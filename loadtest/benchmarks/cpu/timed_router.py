@@ -1,6 +1,6 @@
-"""python timed_router.py CHECKOUT LOG FLAGS...
+"""python timed_router.py LOG FLAGS...
 
-Runs a checkout's `kvrouter serve`, and logs the CPU time that its event loop spends between two ticks.
+Runs `kvrouter serve`, and logs the CPU time that its event loop spends between two ticks.
 Unlike a stream's gap, that does not grow when other programs keep the machine busy.
 """
 
@@ -26,8 +26,7 @@ async def _tick(path: str) -> None:
 
 
 def main() -> None:
-    _, checkout, log, *flags = sys.argv
-    sys.path[:1] = [f"{checkout}/router", f"{checkout}/policies"]
+    _, log, *flags = sys.argv
     sys.argv = ["kvrouter", "serve", *flags]
     run = uvloop.run
 

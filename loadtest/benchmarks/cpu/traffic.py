@@ -60,7 +60,8 @@ def token_ids(tokens: int) -> bytes:
 
 class Client:
     def __init__(self, url: str) -> None:
-        self._url, self._pool = url, Pool(url, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+        self._url = url
+        self._pool = Pool(url, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
 
     def close(self) -> None:
         for connection in list(self._pool.connections):
@@ -72,7 +73,8 @@ class Client:
         A list that is given as `times` grows while the answer comes.
         """
         path = b"/v1/chat/completions" if b'"messages"' in body[:100] else b"/v1/completions"
-        reply, last = await self._pool.acquire(), b""
+        reply = await self._pool.acquire()
+        last = b""
         headers = b"content-type: application/json\r\n"
         if key:
             headers += f"authorization: Bearer {key}\r\n".encode()
@@ -92,7 +94,8 @@ class Client:
         return times
 
     async def send_all(self, bodies: Iterable[bytes], connections: int) -> list[list[float]]:
-        left, times = iter(bodies), []
+        left = iter(bodies)
+        times = []
 
         async def one_by_one() -> None:
             for body in left:
