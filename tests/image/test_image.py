@@ -56,6 +56,13 @@ def test_every_module_finds_what_it_imports(image):
     assert os.path.commonpath(output.splitlines()).startswith(str(image / "lib"))
 
 
+def test_the_benchmarks_are_not_installed(image):
+    (record,) = image.glob("lib/*/site-packages/kvrouter-*.dist-info/RECORD")
+    files = record.read_text()
+    assert "kvrouter_loadtest/bench/routers.py" in files
+    assert "benchmark" not in files
+
+
 async def test_it_serves_with_redis_spans_and_the_dashboard(image, stage, redis, tmp_path):
     async def collects(exchange):
         exchange.reply(b"")

@@ -1,1 +1,1 @@
-"""Checks of the engine model against real engines. Run each with `python -m`."""
+"""Checks of the engine model against real engines. Run each with `./run check-model NAME`."""

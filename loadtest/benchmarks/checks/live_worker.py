@@ -20,7 +20,8 @@ from kvrouter_loadtest.engine import Engine, EngineConfig, Sequence, VirtualCloc
 from kvrouter_loadtest.engine.calibration.file import read_profile
 from kvrouter_loadtest.engine.calibration.worker import LiveWorker
 from kvrouter_loadtest.reports.measures import Outcome, Slo, summarize
-from kvrouter_loadtest.reports.output import Table, emit, milliseconds
+from kvrouter_loadtest.reports.output import emit, milliseconds
+from kvrouter_loadtest.reports.parts import Table
 from kvrouter_loadtest.workloads.workload import WORD_IDS
 
 DOCUMENTS = 8

@@ -16,7 +16,8 @@ from kvrouter.plugins import load_policy
 from kvrouter_loadtest.commands.options.common import add_output_options, positive
 from kvrouter_loadtest.engine import H100, MODELS, EngineConfig
 from kvrouter_loadtest.reports.measures import Outcome, Slo, Summary, summarize
-from kvrouter_loadtest.reports.output import Table, emit
+from kvrouter_loadtest.reports.output import emit
+from kvrouter_loadtest.reports.parts import Table
 from kvrouter_loadtest.simulator import Fleet, simulate
 from kvrouter_loadtest.simulator.baselines import LlmD
 from kvrouter_loadtest.workloads.workload import Session, Turn, Workload

@@ -1,4 +1,4 @@
-"""python -m benchmarks.cpu"""
+"""./run benchmark"""
 
 import argparse
 import gc
@@ -13,7 +13,8 @@ from benchmarks.cpu.rig import rig
 from kvrouter.errors import InputError
 from kvrouter.serve import allow_many_connections
 from kvrouter_loadtest.commands.options.common import count
-from kvrouter_loadtest.reports.output import Table, emit
+from kvrouter_loadtest.reports.output import emit
+from kvrouter_loadtest.reports.parts import Table
 
 PARTS = ("cpu", "ttft", "gaps", "decisions", "memory", "warm", "growth", "soak")
 

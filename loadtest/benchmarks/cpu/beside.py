@@ -15,7 +15,7 @@ from benchmarks.cpu.checkout import THIS_CHECKOUT
 from benchmarks.cpu.relay import SETTLE_SECONDS, ratio_cell
 from benchmarks.cpu.rig import Contender, Rig, rig
 from benchmarks.cpu.works import Work
-from kvrouter_loadtest.reports.output import Table
+from kvrouter_loadtest.reports.parts import Table
 
 # On each connection.
 REQUESTS_A_TURN = 4

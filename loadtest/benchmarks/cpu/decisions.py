@@ -13,7 +13,7 @@ from kvrouter.fleet.worker import Worker
 from kvrouter.scheduling.queue import Scheduler
 from kvrouter.scheduling.request import QueuedRequest
 from kvrouter.vllm.kv_events import Stored
-from kvrouter_loadtest.reports.output import Table
+from kvrouter_loadtest.reports.parts import Table
 from kvrouter_policies.goodput import Goodput
 
 ARRIVALS, GAP_SECONDS = 600, 0.01

@@ -16,7 +16,7 @@ from benchmarks.cpu.canned import BLOCK_SIZE, CannedServer, reply
 from benchmarks.cpu.checkout import THIS_CHECKOUT
 from benchmarks.cpu.stalls import POLL_SECONDS, Stall, get, streaming_router, until
 from benchmarks.cpu.traffic import small_chat
-from kvrouter_loadtest.reports.output import Table
+from kvrouter_loadtest.reports.parts import Table
 
 SCALES = (1, 10)
 # At scale 1.

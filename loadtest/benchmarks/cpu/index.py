@@ -14,7 +14,7 @@ from benchmarks.cpu.streams import STEP_BLOCKS, publish_blocks
 from kvrouter.blocks import TOKEN_BYTES
 from kvrouter.index.cache import WorkerCache
 from kvrouter.vllm.kv_events import Removed, Stored, labels
-from kvrouter_loadtest.reports.output import Table
+from kvrouter_loadtest.reports.parts import Table
 
 WARM_BLOCKS = 1954 * STEP_BLOCKS
 WARM_CAPACITY = 3 * WARM_BLOCKS // WORKERS

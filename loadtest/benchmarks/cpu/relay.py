@@ -20,7 +20,7 @@ from benchmarks.cpu.rig import (
     Rig,
 )
 from benchmarks.cpu.works import Work
-from kvrouter_loadtest.reports.output import Table
+from kvrouter_loadtest.reports.parts import Table
 
 WITH_SLO = "kvrouter with an SLO"
 _SLO = "--slo-ttft-ms", "3000", "--slo-tpot-ms", "50"

@@ -16,7 +16,7 @@ from kvrouter.protocols.body import Body
 from kvrouter.protocols.chat import CHAT
 from kvrouter.protocols.routes import ROUTES
 from kvrouter_loadtest.engine import BlocksRemoved, BlocksStored, CacheEvent
-from kvrouter_loadtest.reports.output import Table
+from kvrouter_loadtest.reports.parts import Table
 
 SECONDS = 4
 STEP_BLOCKS = 8192 // BLOCK_SIZE

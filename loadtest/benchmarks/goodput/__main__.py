@@ -1,4 +1,4 @@
-"""python -m benchmarks.goodput"""
+"""./run goodput"""
 
 import argparse
 import re

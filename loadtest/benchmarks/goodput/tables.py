@@ -6,7 +6,8 @@ from typing import Any
 
 from benchmarks.goodput.cases import SLOS, Case, cases
 from benchmarks.goodput.episodes import OVERLOAD_MINUTES
-from kvrouter_loadtest.reports.output import Part, Plot, Table, milliseconds
+from kvrouter_loadtest.reports.output import milliseconds
+from kvrouter_loadtest.reports.parts import Part, Plot, Table
 
 Results = Mapping[str, Any]
 

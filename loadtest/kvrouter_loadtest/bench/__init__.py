@@ -1,1 +1,1 @@
-"""`kvrouter bench`: open-loop load against an OpenAI endpoint."""
+"""Open-loop load over HTTP: against an OpenAI endpoint, or against routers that are started for it."""

@@ -6,7 +6,8 @@ from dataclasses import asdict
 
 from kvrouter_loadtest.bench.sweep import Run, Sweep
 from kvrouter_loadtest.reports.measures import Slo
-from kvrouter_loadtest.reports.output import Part, Table, emit, notes
+from kvrouter_loadtest.reports.output import emit, notes
+from kvrouter_loadtest.reports.parts import Part, Table
 from kvrouter_loadtest.reports.summaries import summary_table, sweep_plots
 
 

@@ -1,6 +1,7 @@
 """Runs `kvrouter serve`, or a router with the same flags, as a child process on loopback."""
 
 import asyncio
+import math
 import os
 import socket
 import sys
@@ -9,6 +10,8 @@ from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
 import httpx
+
+from kvrouter_loadtest.reports.measures import Slo
 
 KVROUTER = (sys.executable, "-m", "kvrouter", "serve")
 START_SECONDS = 60
@@ -25,13 +28,29 @@ class RouterProcess(NamedTuple):
     pid: int
 
 
+def slo_flags(slo: Slo) -> list[str]:
+    """The same targets, for `kvrouter serve`."""
+    targets = {
+        "--slo-ttft-ms": slo.ttft,
+        "--slo-ttft-ms-per-token": slo.ttft_per_token,
+        "--slo-tpot-ms": slo.tpot,
+        "--slo-itl-ms": slo.itl,
+    }
+    flags = []
+    for flag, seconds in targets.items():
+        if 0 < seconds < math.inf:
+            flags += [flag, f"{seconds * 1000:g}"]
+    return flags
+
+
 @asynccontextmanager
 async def router_process(
     flags: Sequence[str], command: Sequence[str] = KVROUTER, ready_path: str = "/ready"
 ) -> AsyncIterator[RouterProcess]:
     """Gives the router once it is ready. Its log goes to this process's stderr."""
     with socket.create_server(("127.0.0.1", 0)) as public, socket.create_server(("127.0.0.1", 0)) as operator:
-        port, operator_port = public.getsockname()[1], operator.getsockname()[1]
+        port = public.getsockname()[1]
+        operator_port = operator.getsockname()[1]
     ports = ["--port", str(port), "--prometheus-port", str(operator_port)]
     # The user's own settings, a production Redis above all, must not reach this router.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("KVROUTER_")}

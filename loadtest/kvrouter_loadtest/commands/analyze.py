@@ -24,7 +24,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kvrouter_loadtest.reports.output import Part, emit, notes, progress
+    from kvrouter_loadtest.reports.output import emit, notes, progress
+    from kvrouter_loadtest.reports.parts import Part
     from kvrouter_loadtest.workloads.analysis.display import headline, plots, tables
     from kvrouter_loadtest.workloads.analysis.findings import Columns, findings_of
     from kvrouter_loadtest.workloads.analysis.reuse import reuse_of

@@ -2,7 +2,8 @@
 
 import argparse
 
-from kvrouter_loadtest.bench.api_key import add_api_key_options, api_key_from, key_kept_out_of_errors
+from kvrouter_loadtest.bench.api_key import key_kept_out_of_errors
+from kvrouter_loadtest.commands.options.api_key import add_api_key_options, api_key_from
 from kvrouter_loadtest.commands.options.common import (
     add_output_options,
     add_slo_options,

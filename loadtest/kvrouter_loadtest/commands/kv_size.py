@@ -34,7 +34,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kvrouter_loadtest.reports.output import Table, emit
+    from kvrouter_loadtest.reports.output import emit
+    from kvrouter_loadtest.reports.parts import Table
 
     config = _config(args)
     try:

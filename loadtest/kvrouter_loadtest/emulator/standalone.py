@@ -12,7 +12,8 @@ from kvrouter_loadtest.bench.lag import LagWatch
 from kvrouter_loadtest.emulator.fleet import Fleet, emulated_fleet
 from kvrouter_loadtest.emulator.protocol import MODEL_NAME
 from kvrouter_loadtest.engine import EngineConfig
-from kvrouter_loadtest.reports.output import Table, emit, warn
+from kvrouter_loadtest.reports.output import emit, warn
+from kvrouter_loadtest.reports.parts import Table
 
 WATCH_SECONDS = 10
 

@@ -3,7 +3,7 @@
 import json
 import shlex
 
-from kvrouter_loadtest.commands.options.common import slo_flags
+from kvrouter_loadtest.bench.router_process import slo_flags
 from kvrouter_loadtest.reports.measures import Slo
 from kvrouter_loadtest.simulator import Fleet
 

@@ -5,7 +5,6 @@ import math
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import TextIO
 
 import msgspec
@@ -16,34 +15,10 @@ from rich.text import Text
 
 from kvrouter.errors import InputError
 from kvrouter_loadtest.reports.output_file import OutputFile, save_spare_copy
+from kvrouter_loadtest.reports.parts import Part, Table
 
 # A file this small is shown on stderr when it can be saved nowhere.
 MAX_SHOWN_BYTES = 4096
-
-
-@dataclass(frozen=True)
-class Table:
-    """The first column names the row; the others hold figures."""
-
-    headings: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    title: str = ""
-
-
-@dataclass(frozen=True)
-class Plot:
-    """Lines through (x, y) points. Only a page shows it."""
-
-    title: str
-    x_label: str
-    y_label: str
-    series: Mapping[str, Sequence[tuple[float, float]]]
-    log_x: bool = False
-    log_y: bool = False
-
-
-# A string is a paragraph.
-Part = str | Table | Plot
 
 
 def emit(
@@ -69,6 +44,7 @@ def emit(
     finally:
         # Also when the reader has left, as `head` does.
         if report:
+            # Only now, since matplotlib takes long to import.
             from kvrouter_loadtest.reports.page import render_report
 
             failures.append(_save(report, render_report(title, parts)))

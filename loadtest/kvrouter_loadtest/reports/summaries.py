@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from kvrouter_loadtest.reports.measures import Summary
-from kvrouter_loadtest.reports.output import Plot, Table, milliseconds
+from kvrouter_loadtest.reports.output import milliseconds
+from kvrouter_loadtest.reports.parts import Plot, Table
 
 _ROWS: dict[str, Callable[[Summary], str]] = {
     "Requests": lambda run: f"{run.offered:,}",

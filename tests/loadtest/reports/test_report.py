@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 import pytest
 
 from kvrouter_loadtest.commands.options.common import REPORT
-from kvrouter_loadtest.reports.output import Plot, Table
+from kvrouter_loadtest.reports.parts import Plot, Table
 from kvrouter_loadtest.reports.page import render_report
 
 pytestmark = pytest.mark.filterwarnings("error")

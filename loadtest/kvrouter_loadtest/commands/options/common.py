@@ -90,19 +90,6 @@ def slo_from(args: argparse.Namespace) -> "Slo":
     )
 
 
-def slo_flags(slo: "Slo") -> list[str]:
-    """The same targets, for `kvrouter serve`."""
-    targets = {
-        "ttft-ms": slo.ttft,
-        "ttft-ms-per-token": slo.ttft_per_token,
-        "tpot-ms": slo.tpot,
-        "itl-ms": slo.itl,
-    }
-    return [
-        word for name, s in targets.items() if 0 < s < math.inf for word in (f"--slo-{name}", f"{s * 1000:g}")
-    ]
-
-
 def add_output_options(parser: argparse.ArgumentParser, *, report: bool = True) -> None:
     group = parser.add_argument_group("output")
     group.add_argument("--json", action="store_true", help="print JSON instead of tables")

@@ -15,8 +15,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 
 from kvrouter_loadtest.bench.replay import replay
-from kvrouter_loadtest.bench.router_process import RouterError, RouterProcess, router_process
-from kvrouter_loadtest.commands.options.common import slo_flags
+from kvrouter_loadtest.bench.router_process import RouterError, RouterProcess, router_process, slo_flags
 from kvrouter_loadtest.emulator import MODEL_NAME, emulated_fleet
 from kvrouter_loadtest.engine import EngineConfig
 from kvrouter_loadtest.reports.measures import Outcome, Slo, Summary, summarize

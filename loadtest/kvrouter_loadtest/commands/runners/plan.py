@@ -12,7 +12,8 @@ from kvrouter_loadtest.commands.options.workload import trace_warnings, workload
 from kvrouter_loadtest.engine.config import NO_KV_SIZE
 from kvrouter_loadtest.planner.launch import launch_commands
 from kvrouter_loadtest.planner.shapes import BUDGETS, GRID, Problem, Rated, fewest_workers, rate_shapes
-from kvrouter_loadtest.reports.output import Part, Plot, Table, emit, milliseconds, notes, progress
+from kvrouter_loadtest.reports.output import emit, milliseconds, notes, progress
+from kvrouter_loadtest.reports.parts import Part, Plot, Table
 from kvrouter_loadtest.simulator import Fleet
 from kvrouter_loadtest.simulator.search import Goal, padding, require_fit
 from kvrouter_loadtest.workloads.workload import Workload, first_requests

@@ -15,7 +15,8 @@ from kvrouter_loadtest.commands.options.common import slo_from
 from kvrouter_loadtest.commands.options.fleet import fleet_from
 from kvrouter_loadtest.commands.options.workload import trace_warnings, workload_from
 from kvrouter_loadtest.reports.measures import Slo, Summary, summarize
-from kvrouter_loadtest.reports.output import Part, Plot, Table, emit, notes, progress, warn
+from kvrouter_loadtest.reports.output import emit, notes, progress, warn
+from kvrouter_loadtest.reports.parts import Part, Plot, Table
 from kvrouter_loadtest.reports.summaries import summary_table, sweep_plots
 from kvrouter_loadtest.simulator.baselines import options_of, policy_named
 from kvrouter_loadtest.simulator.fleet import Fleet

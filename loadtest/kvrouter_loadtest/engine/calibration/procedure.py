@@ -14,7 +14,8 @@ from kvrouter_loadtest.engine.calibration.fit import Decode, Fit, Prefill, Probe
 from kvrouter_loadtest.engine.calibration.probes import Prober
 from kvrouter_loadtest.engine.calibration.worker import LiveWorker
 from kvrouter_loadtest.engine.model_config import DTYPE_BYTES, config_of
-from kvrouter_loadtest.reports.output import Part, Plot, Table, emit, milliseconds, progress, warn
+from kvrouter_loadtest.reports.output import emit, milliseconds, progress, warn
+from kvrouter_loadtest.reports.parts import Part, Plot, Table
 
 # vLLM's smallest default.
 FALLBACK_BUDGET = 2048

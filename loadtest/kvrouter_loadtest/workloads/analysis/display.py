@@ -6,7 +6,7 @@ from dataclasses import astuple
 
 import numpy as np
 
-from kvrouter_loadtest.reports.output import Plot, Table
+from kvrouter_loadtest.reports.parts import Plot, Table
 from kvrouter_loadtest.workloads.analysis.bursts import Times, poisson_like
 from kvrouter_loadtest.workloads.analysis.findings import Columns, Distribution, Findings, Values, quantiles
 from kvrouter_loadtest.workloads.analysis.reuse import Reuse
