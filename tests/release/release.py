@@ -1,9 +1,9 @@
 """Release 45df7e2: its source, from git's history, and what was frozen of it."""
 
 import subprocess
-import tomllib
 from pathlib import Path
 
+from benchmarks.cpu.checkout import register
 from tests.support.stage import ids
 
 COMMIT = "45df7e2"
@@ -28,19 +28,6 @@ def unpack(folder):
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     register(folder / "pyproject.toml", folder)
     return [folder, folder / "router", folder / "policies", folder / "loadtest"]
-
-
-def register(pyproject, folder):
-    """Writes a project's entry points into a folder, as pip would."""
-    project = tomllib.loads(pyproject.read_text())["project"]
-    info = folder / f"{project['name'].replace('-', '_')}-{project['version']}.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text(f"Name: {project['name']}\nVersion: {project['version']}\n")
-    lines = []
-    for group, points in project["entry-points"].items():
-        lines.append(f"[{group}]")
-        lines += [f"{name} = {target}" for name, target in points.items()]
-    (info / "entry_points.txt").write_text("\n".join(lines))
 
 
 async def admin_workers(router):

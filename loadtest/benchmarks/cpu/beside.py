@@ -7,6 +7,7 @@ A turn lasts about a tenth of a second, so a slow spell falls on both.
 import asyncio
 from collections import defaultdict
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -34,7 +35,7 @@ async def cpu_beside(other: Path, tokenizer: str, rounds: int) -> Table:
                         await _start(stack, their_rig, other, split),
                     ]
                     for make in makers:
-                        work = make()
+                        work = _first_half(make())
                         our_cost, their_cost = await _measure(routers, work)
                         ours[work.name].append(our_cost)
                         theirs[work.name].append(their_cost)
@@ -43,6 +44,11 @@ async def cpu_beside(other: Path, tokenizer: str, rounds: int) -> Table:
         costs = [f"{median(side[name]):,.1f}" for side in (ours, theirs)]
         rows.append([name, *costs, ratio_cell(ours[name], theirs[name], digits=3)])
     return Table(["Work", "This checkout", other.name, "Ratio (its range)"], rows, "CPU time, µs")
+
+
+def _first_half(work: Work) -> Work:
+    """Taking turns removes so much noise that half is enough."""
+    return replace(work, bodies=work.bodies[: len(work.bodies) // 2])
 
 
 async def _start(stack: AsyncExitStack, own_rig: Rig, checkout: Path, split: bool) -> Contender:
@@ -55,9 +61,8 @@ async def _measure(routers: list[Contender], work: Work) -> list[float]:
     await asyncio.sleep(SETTLE_SECONDS)
     before = [router.cpu_seconds for router in routers]
     if work.chunks:
-        # One stream outlasts many turns. But streams are paced, so both routers can have half at once.
-        connections = work.connections // 2
-        await asyncio.gather(*(router.client.send_all(work.bodies, connections) for router in routers))
+        # One stream outlasts many turns. But streams are paced, so both routers can have them at once.
+        await asyncio.gather(*(router.client.send_all(work.bodies, work.connections) for router in routers))
     else:
         await _take_turns(routers, work)
     await asyncio.sleep(SETTLE_SECONDS)
