@@ -41,7 +41,8 @@ class DocumentShape:
         library = [_ids(new_ids, self.document.tokens(rng), size) for _ in range(self.documents)]
         popularity = list(accumulate(rank**-self.zipf for rank in range(1, self.documents + 1)))
         while True:
-            document, question = rng.choices(library, cum_weights=popularity)[0], self.question.tokens(rng)
+            document = rng.choices(library, cum_weights=popularity)[0]
+            question = self.question.tokens(rng)
             hash_ids = document + _ids(new_ids, question, size)
             yield Session(0.0, (Turn(len(document) * size + question, self.answer.tokens(rng), hash_ids),))
 
@@ -76,11 +77,13 @@ def generate(
 
     The seed alone picks the sessions, so runs at other rates or with other arrivals can be compared.
     """
-    contents, times = random.Random(f"contents {seed}"), random.Random(f"times {seed}")
+    contents = random.Random(f"contents {seed}")
+    times = random.Random(f"times {seed}")
     # Another seed's prompts must not find these in a live worker's cache.
     new_ids = count(contents.randrange(MAX_ID // 2))
     sessions = first_requests(shape.sessions(contents, new_ids), rate * duration)
-    starts = accumulate((times.gammavariate(ARRIVALS[arrivals] ** -2, 1) for _ in sessions[1:]), initial=0.0)
+    gaps = [times.gammavariate(ARRIVALS[arrivals] ** -2, 1) for _ in sessions[1:]]
+    starts = accumulate(gaps, initial=0.0)
     timed = (replace(session, start=start) for session, start in zip(sessions, starts, strict=True))
     return Workload(tuple(timed), shape.block_size).at_rate(rate)
 

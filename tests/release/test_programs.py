@@ -8,9 +8,10 @@ import sys
 
 import pytest
 
+from benchmarks.cpu.checkout import register
 from kvrouter import SLO
 from kvrouter.testing import Fleet, Submitted, check_policy
-from tests.release.release import FROZEN, register
+from tests.release.release import FROZEN
 from tests.support.processes import RouterProcess
 from tests.support.scripted import stored
 from tests.support.stage import CHAT, COMPLETIONS, chat, ids

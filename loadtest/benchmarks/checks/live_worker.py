@@ -36,9 +36,11 @@ class Call:
 
 def questions(requests: int, rate: float, seed: int) -> list[Call]:
     """The seed sets the lengths and times. The tokens are new each time, so that no earlier run is cached."""
-    draw, fresh = random.Random(seed), random.Random()
+    draw = random.Random(seed)
+    fresh = random.Random()
     documents = [fresh.choices(WORD_IDS, k=draw.randint(300, 1200)) for _ in range(DOCUMENTS)]
-    calls, start = [], 0.0
+    calls = []
+    start = 0.0
     for _ in range(requests):
         prompt = draw.choice(documents) + fresh.choices(WORD_IDS, k=draw.randint(20, 300))
         calls.append(Call(start, prompt, draw.randint(16, 48)))
@@ -57,7 +59,8 @@ async def on_worker(worker: LiveWorker, calls: list[Call]) -> list[Outcome]:
 
 
 def on_model(config: EngineConfig, calls: list[Call]) -> list[Outcome]:
-    clock, sequences = VirtualClock(), []
+    clock = VirtualClock()
+    sequences = []
     engine = Engine(config, clock)
     for call in calls:
         clock.run(call.start)
@@ -77,7 +80,8 @@ async def compare(args: argparse.Namespace) -> None:
     modelled = on_model(read_profile(args.profile).engine(), calls)
     live = await on_worker(await LiveWorker.examine(base_url(args.url)), calls)
     equal = sum((a.cached_tokens or 0) == b.cached_tokens for a, b in zip(live, modelled, strict=True))
-    real, model = summarize(live, Slo()), summarize(modelled, Slo())
+    real = summarize(live, Slo())
+    model = summarize(modelled, Slo())
     figures = {
         "TTFT, median": (real.ttft.p50, model.ttft.p50),
         "TTFT, p90": (real.ttft.p90, model.ttft.p90),

@@ -23,7 +23,11 @@ from kvrouter_loadtest.simulator.baselines import LlmD
 from kvrouter_loadtest.workloads.workload import Session, Turn, Workload
 
 ENGINE = EngineConfig(MODELS["Qwen3-32B"], H100, cache_tokens=307_328, tensor_parallel_size=2)
-GROUPS, USERS, QUESTION_TOKENS, SYSTEM_BLOCKS, OUTPUT_TOKENS = 150, 5, 1200, 5, 1000
+GROUPS = 150
+USERS = 5
+QUESTION_TOKENS = 1200
+SYSTEM_BLOCKS = 5
+OUTPUT_TOKENS = 1000
 # Requests a second, and seconds. The first is the warm-up.
 STAGES = ((15, 50), (3, 20), (10, 20), (15, 20), (20, 38), (22, 34), (25, 30))
 # Far more than any stage needs to drain.
@@ -51,18 +55,13 @@ PUBLISHED = {
 
 def workload(seed: int) -> Workload:
     draw = random.Random(seed)
-    turns = [
-        Turn(
-            (SYSTEM_BLOCKS + 1) * QUESTION_TOKENS,
-            OUTPUT_TOKENS,
-            tuple(
-                group * (SYSTEM_BLOCKS + USERS) + block
-                for block in (*range(SYSTEM_BLOCKS), SYSTEM_BLOCKS + user)
-            ),
-        )
-        for group in range(GROUPS)
-        for user in range(USERS)
-    ]
+    turns = []
+    for group in range(GROUPS):
+        first_id = group * (SYSTEM_BLOCKS + USERS)
+        system = range(first_id, first_id + SYSTEM_BLOCKS)
+        for user in range(USERS):
+            hash_ids = (*system, system.stop + user)
+            turns.append(Turn(len(hash_ids) * QUESTION_TOKENS, OUTPUT_TOKENS, hash_ids))
     draw.shuffle(turns)
     prompts = cycle(turns)
     sessions = [
@@ -106,7 +105,8 @@ def main() -> None:
     for name, stages in runs.items():
         rows = []
         for rate, summary in stages.items():
-            (tokens, ttft, itl), simulated = PUBLISHED[name][rate], summary.output_tokens_per_second
+            tokens, ttft, itl = PUBLISHED[name][rate]
+            simulated = summary.output_tokens_per_second
             throughput = f"{simulated:,.0f}", f"{tokens:,}", f"{simulated / tokens - 1:+.0%}"
             latency = f"{summary.ttft.p90:.2f}", f"{ttft:.2f}", f"{summary.itl.mean * 1000:.0f}", str(2 * itl)
             rows.append([str(rate), *throughput, *latency])

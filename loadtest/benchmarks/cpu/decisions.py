@@ -16,8 +16,12 @@ from kvrouter.vllm.kv_events import Stored
 from kvrouter_loadtest.reports.parts import Table
 from kvrouter_policies.goodput import Goodput
 
-ARRIVALS, GAP_SECONDS = 600, 0.01
-SYSTEM, HISTORY, PROMPT = 1024, 7680, 8192
+ARRIVALS = 600
+GAP_SECONDS = 0.01
+# Where each part of a prompt ends, in tokens.
+SYSTEM = 1024
+HISTORY = 7680
+PROMPT = 8192
 TARGETS = SLO(ttft=3, tpot=0.05)
 
 
@@ -25,7 +29,8 @@ class _Core:
     """Every worker has the system prompt and ten running requests. Half of the arrivals are follow-ups."""
 
     def __init__(self, workers: int) -> None:
-        self._now, self._rng = 0.0, random.Random(0)
+        self._now = 0.0
+        self._rng = random.Random(0)
         self._system = self._tokens(SYSTEM)
         self._workers = [Worker(Entry(str(n)), lambda: self._now) for n in range(workers)]
         registry = Registry(self._workers)
@@ -48,9 +53,8 @@ class _Core:
         queued = QueuedRequest(
             "m", Prompt(tokens, len(tokens) // TOKEN_BYTES), self._now, slo, streamed=True, plain=True
         )
-        queued.prompt.keys(
-            "m", BLOCK_SIZE
-        )  # hashing takes as long in any fleet, and would flatter the ratios
+        # Hashing takes as long in any fleet, and would flatter the ratios.
+        queued.prompt.keys("m", BLOCK_SIZE)
         began = time.perf_counter()
         self._scheduler.submit(queued, lambda outcome: None)
         seconds = time.perf_counter() - began

@@ -23,10 +23,14 @@ WARM_CAPACITY = 3 * WARM_BLOCKS // WORKERS
 def _fill(blocks: int) -> list[str]:
     """Caches of 20,000 to 100,000 blocks, each filled and then turned over once."""
     gc.freeze()
-    rng, caches, before = random.Random(0), list[WorkerCache](), resident_bytes(os.getpid())
+    rng = random.Random(0)
+    caches: list[WorkerCache] = []
+    before = resident_bytes(os.getpid())
     while (held := sum(cache.sizes()["gpu"] for cache in caches)) < blocks:
-        steps, recent = rng.randint(40, 200), deque[bytes]()
-        caches.append(cache := WorkerCache())
+        steps = rng.randint(40, 200)
+        recent: deque[bytes] = deque()
+        cache = WorkerCache()
+        caches.append(cache)
         cache.describe("m", 1, steps * STEP_BLOCKS, None)
         for _ in range(2 * steps):
             if len(recent) == steps:
@@ -34,7 +38,8 @@ def _fill(blocks: int) -> list[str]:
             recent.append(rng.randbytes(8 * STEP_BLOCKS))
             hashes = labels(memoryview(recent[-1]).cast("Q").tolist())
             cache.apply(Stored(hashes, None, rng.randbytes(STEP_BLOCKS * TOKEN_BYTES), 1))
-    size, began = resident_bytes(os.getpid()) - before, time.perf_counter()
+    size = resident_bytes(os.getpid()) - before
+    began = time.perf_counter()
     gc.collect()
     return [f"{held:,}", f"{size / held:.0f}", f"{(time.perf_counter() - began) * 1000:.1f}"]
 

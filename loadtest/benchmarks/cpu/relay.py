@@ -4,6 +4,8 @@ import asyncio
 import random
 import time
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from statistics import median, quantiles
 
@@ -29,6 +31,8 @@ SETTLE_SECONDS = 0.15
 
 SATURATING_REQUESTS = 6000
 
+_Starters = dict[str, Callable[[], AbstractAsyncContextManager[Contender]]]
+
 
 def ratio_cell(ours: list[float], theirs: list[float], digits: int = 2) -> str:
     """The median of the rounds' ratios, and their range."""
@@ -47,12 +51,12 @@ async def _cost(router: Contender, work: Work) -> float:
 
 async def cpu(rig: Rig, rounds: int) -> Table:
     """Each round starts every router afresh, by itself, so that none pays for another's events."""
-    colocated = {
+    colocated: _Starters = {
         OURS: rig.kvrouter,
         WITH_SLO: partial(rig.kvrouter, *_SLO),
         **{name: partial(rig.contender, name) for name in (CACHE_AWARE, KV_AWARE, SMG, NGINX)},
     }
-    split = {
+    split: _Starters = {
         OURS: partial(rig.kvrouter, split=True),
         CACHE_AWARE: partial(rig.rival, CACHE_AWARE, "--kv-connector", "nixl", split=True),
     }

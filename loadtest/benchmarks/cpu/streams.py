@@ -5,6 +5,7 @@ import random
 import resource
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from itertools import pairwise, repeat
 from statistics import median, quantiles
 
@@ -20,7 +21,8 @@ from kvrouter_loadtest.reports.parts import Table
 
 SECONDS = 4
 STEP_BLOCKS = 8192 // BLOCK_SIZE
-LONG_PROMPTS_PER_SECOND, BLOCKS_PER_SECOND = 4, 100_000
+LONG_PROMPTS_PER_SECOND = 4
+BLOCKS_PER_SECOND = 100_000
 OPEN_STREAMS = 10_000
 
 _labels = map(random.Random(0).getrandbits, repeat(64))
@@ -28,16 +30,20 @@ _Work = Callable[[], Awaitable[object]]
 
 
 def _steps(tokens: bytes) -> list[CacheEvent]:
-    hashes, width = chain(0, tokens, BLOCK_SIZE), BLOCK_SIZE * TOKEN_BYTES
-    return [
-        BlocksStored(part, hashes[at - 1] if at else None, tokens[at * width : (at + len(part)) * width], "")
-        for at in range(0, len(hashes), STEP_BLOCKS)
-        if (part := hashes[at : at + STEP_BLOCKS])
-    ]
+    hashes = chain(0, tokens, BLOCK_SIZE)
+    width = BLOCK_SIZE * TOKEN_BYTES
+    events: list[CacheEvent] = []
+    parent = None
+    for at in range(0, len(hashes), STEP_BLOCKS):
+        part = hashes[at : at + STEP_BLOCKS]
+        events.append(BlocksStored(part, parent, tokens[at * width : (at + len(part)) * width], ""))
+        parent = part[-1]
+    return events
 
 
 def _long_prompts(rig: Rig, router: Contender) -> _Work:
     bodies = [traffic.chat(traffic.text(128_000)) for _ in range(SECONDS * LONG_PROMPTS_PER_SECOND)]
+    # The workers know each by its length, so no two may have the same.
     bodies = list({len(body) + n: body + b" " * n for n, body in enumerate(bodies)}.values())
     prepared = {len(body): _steps(rig.encoder.encode(ROUTES[CHAT](Body(body))).tokens) for body in bodies}
     for worker in rig.workers:
@@ -52,7 +58,9 @@ def _long_prompts(rig: Rig, router: Contender) -> _Work:
 
 async def publish_blocks(rig: Rig, blocks: int, per_second: float, capacity: int = BLOCKS) -> None:
     """New prompts of a full step each. Beyond half of the capacity, as many old blocks are removed."""
-    rng, began, held = random.Random(0), time.monotonic(), list[list[int]]()
+    rng = random.Random(0)
+    began = time.monotonic()
+    held: list[list[int]] = []
     tokens = b"".join(rng.randrange(40_000).to_bytes(TOKEN_BYTES, "little") for _ in range(8192))
     for step in range(blocks // STEP_BLOCKS):
         await asyncio.sleep(began + step * STEP_BLOCKS / per_second - time.monotonic())
@@ -65,26 +73,30 @@ async def publish_blocks(rig: Rig, blocks: int, per_second: float, capacity: int
 
 async def _beside_streams(router: Contender, work: _Work) -> tuple[float, float, float]:
     """The p99 and the longest of the streams' gaps, and the router's CPU time."""
-    bodies, before = [traffic.small_chat(int(SECONDS / STEP_SECONDS)) for _ in range(20)], router.cpu_seconds
+    bodies = [traffic.small_chat(int(SECONDS / STEP_SECONDS)) for _ in range(20)]
+    before = router.cpu_seconds
     streams, _ = await asyncio.gather(router.client.send_all(bodies, len(bodies)), work())
     gaps = [later - earlier for times in streams for earlier, later in pairwise(times[1:])]
     return quantiles(gaps, n=100)[98], max(gaps), router.cpu_seconds - before
 
 
 async def gaps(rig: Rig, rounds: int) -> Table:
+    names = [
+        "Nothing",
+        f"{LONG_PROMPTS_PER_SECOND} new 128k-token prompts a second",
+        f"Events that store and remove {BLOCKS_PER_SECOND:,} blocks a second",
+    ]
+    nothing = partial(asyncio.sleep, 0)
+    events = partial(publish_blocks, rig, BLOCKS_PER_SECOND * SECONDS, BLOCKS_PER_SECOND)
+    runs = []
     async with rig.kvrouter() as router:
-        works: dict[str, Callable[[], _Work]] = {
-            "Nothing": lambda: lambda: asyncio.sleep(0),
-            f"{LONG_PROMPTS_PER_SECOND} new 128k-token prompts a second": lambda: _long_prompts(rig, router),
-            f"Events that store and remove {BLOCKS_PER_SECOND:,} blocks a second": lambda: (
-                lambda: publish_blocks(rig, BLOCKS_PER_SECOND * SECONDS, BLOCKS_PER_SECOND)
-            ),
-        }
-        runs = [[await _beside_streams(router, work()) for work in works.values()] for _ in range(rounds)]
+        for _ in range(rounds):
+            works: list[_Work] = [nothing, _long_prompts(rig, router), events]
+            runs.append([await _beside_streams(router, work) for work in works])
     medians = [[median(figure) for figure in zip(*each, strict=True)] for each in zip(*runs, strict=True)]
     rows = [
         [name, f"{p99 * 1000:.1f}", f"{most * 1000:.1f}", ""]
-        for name, (p99, most, _) in zip(works, medians, strict=True)
+        for name, (p99, most, _) in zip(names, medians, strict=True)
     ]
     rows[-1][-1] = f"{BLOCKS_PER_SECOND * SECONDS / (medians[-1][2] - medians[0][2]):,.0f}"
     return Table(
@@ -101,7 +113,9 @@ async def soak(rig: Rig, minutes: int) -> Table:
     async with rig.kvrouter() as router:
         # Each takes two descriptors, here and in the router, and idle connections take more.
         most = min(OPEN_STREAMS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2 - 1000)
-        rng, rows, before = random.Random(0), [], resident_bytes(router.pid)
+        rng = random.Random(0)
+        before = resident_bytes(router.pid)
+        rows = []
 
         async def keep_one_open(delay: float) -> None:
             await asyncio.sleep(delay)
@@ -112,7 +126,8 @@ async def soak(rig: Rig, minutes: int) -> Table:
             tasks = [group.create_task(keep_one_open(20 * n / most)) for n in range(most)]
             for minute in range(1, minutes + 1):
                 await asyncio.sleep(60)
-                workers, now = (await router.status()).json()["workers"], resident_bytes(router.pid)
+                workers = (await router.status()).json()["workers"]
+                now = resident_bytes(router.pid)
                 streams = sum(worker["in_flight_requests"] for worker in workers)
                 rows.append(
                     [str(minute), f"{streams:,}", f"{now / 1e6:.0f}", f"{(now - before) / streams / 1e3:.1f}"]

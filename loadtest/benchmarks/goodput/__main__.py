@@ -77,7 +77,8 @@ def main() -> None:
     contests = {}
     for case in cases():
         for side in case.sides:
-            known = msgspec.convert(results.get(key := f"{case.name}: {side}", []), list[Score])
+            key = f"{case.name}: {side}"
+            known = msgspec.convert(results.get(key, []), list[Score])
             if len(known) < args.seeds:
                 contests[key] = partial(scores, args.traces, case, side, args.seeds, known)
     _complete(results, contests, args)

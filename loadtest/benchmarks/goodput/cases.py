@@ -78,7 +78,8 @@ def _mooncake(workload: str, slo: str, guess: float, caps: Sequence[int]) -> Cas
         for name in ("lmetric", "llm_d")
         for each in budgets(f"{name}, cap {cap}", partial(_capped, _KNOBS[name], cap), 1024, 512)
     ]
-    ours, usual = [Contender("goodput", Goodput, FLEET)], 10 if workload == "conversation" else 13
+    ours = [Contender("goodput", Goodput, FLEET)]
+    usual = {"conversation": 10, "synthetic": 13}[workload]  # the best rival's req/s under SLO A
     sides = {
         "rival": Side(_defaults(FLEET), guess),
         "ours": Side(ours, 2.2 * usual),

@@ -29,22 +29,32 @@ class Score:
 
 def scores(traces: Path, case: Case, side_name: str, seeds: int, known: list[Score]) -> list[Score]:
     """One for each seed from 1, of which the first are `known`."""
-    side, found = case.sides[side_name], list(known)
+    side = case.sides[side_name]
+    found = list(known)
     goal = Goal(SLOS[case.slo], strict=side.strict)
     for seed in range(len(found) + 1, seeds + 1):
-        # The last seed's winner goes first, from its last rate.
-        contenders = sorted(
-            side.contenders, key=lambda each: bool(found) and each.name != found[-1].contender
-        )
-        guess, stride = (found[-1].rate, 1) if found else (side.guess, 3)
-        best, rate, result = contenders[0], 0.0, None
-        for contender in contenders[:1] if found and side.chosen_once else contenders:
+        contenders = list(side.contenders)
+        guess = side.guess
+        stride = 3
+        if found:
+            # The last seed's winner goes first, from its last rate.
+            contenders.sort(key=lambda each: each.name != found[-1].contender)
+            guess = found[-1].rate
+            stride = 1
+            if side.chosen_once:
+                del contenders[1:]
+        best = contenders[0]
+        rate = 0.0
+        result = None
+        for contender in contenders:
             attempt = partial(_attempt, traces, case.workload, contender, goal, seed)
             if not result:
-                best, (rate, result) = contender, highest_rate(attempt, guess, stride=stride)
+                best = contender
+                rate, result = highest_rate(attempt, guess, stride=stride)
             # A challenger is searched only if it passes one step above the best so far.
             elif passed := attempt(rate * GRID):
-                best, (rate, result) = contender, highest_rate(attempt, rate * GRID, stride=1, known=passed)
+                best = contender
+                rate, result = highest_rate(attempt, rate * GRID, stride=1, known=passed)
         found.append(_score(best.name, rate, result or Result([], 0, 0, 0), goal.slo))
     return found
 
@@ -53,9 +63,9 @@ def _attempt(
     traces: Path, name: str, contender: Contender, goal: Goal, seed: int, rate: float
 ) -> Result | None:
     def simulation(played: Workload, fleet: Fleet, policy: Policy, slo: Slo) -> Simulation:
-        built = Simulation(
-            played, fleet, policy, slo if contender.told_slo else Slo(), seed, contender.streamed
-        )
+        if not contender.told_slo:
+            slo = Slo()
+        built = Simulation(played, fleet, policy, slo, seed, contender.streamed)
         built.workers[0].ledger.latency.model.compute = Estimator([x * contender.model_error for x in PRIOR])
         return built
 
@@ -67,7 +77,8 @@ def _attempt(
 
 def _score(name: str, rate: float, result: Result, slo: Slo) -> Score:
     outcomes: list[Outcome] = sorted(result.outcomes, key=lambda outcome: outcome.prompt_tokens)
-    summary, longest = summarize(outcomes, slo), summarize(outcomes[len(outcomes) * 9 // 10 :], slo)
+    summary = summarize(outcomes, slo)
+    longest = summarize(outcomes[len(outcomes) * 9 // 10 :], slo)
     offered = max(summary.offered, 1)
     return Score(
         name, rate, summary.ttft.p50, summary.failed / offered, longest.attainment, result.slices / offered

@@ -5,14 +5,17 @@ from pathlib import Path
 
 from benchmarks.goodput.cases import ENGINE, FLEET, SLOS
 from benchmarks.goodput.workloads import TUNING_SHARE, workload
-from kvrouter_loadtest.reports.measures import summarize
+from kvrouter_loadtest.reports.measures import Spread, summarize
 from kvrouter_loadtest.simulator import Fleet, simulate
 from kvrouter_loadtest.simulator.baselines import policy_named
 from kvrouter_loadtest.simulator.search import Goal, repeated, trial
 
-OVERLOAD_MINUTES, CALM_MINUTES = 20, 3
+OVERLOAD_MINUTES = 20
+CALM_MINUTES = 3
 # Times the rate that the best rival can hold.
-OVERLOAD, CALM, LOW_LOAD = 2.0, 0.8, 0.25
+OVERLOAD = 2.0
+CALM = 0.8
+LOW_LOAD = 0.25
 TWO_NODES_RATE = 12.0
 
 
@@ -24,7 +27,8 @@ class Minute:
 
 def overload(traces: Path, policy: str, rival_rate: float, seed: int) -> list[Minute]:
     """The conversation trace, over and over. Requests count in the minute of their arrival."""
-    trace, end = workload("conversation", traces, OVERLOAD * rival_rate, seed), 60 * OVERLOAD_MINUTES
+    trace = workload("conversation", traces, OVERLOAD * rival_rate, seed)
+    end = 60 * OVERLOAD_MINUTES
     slowing = OVERLOAD / CALM
     sessions = repeated(trace, trace.requests / trace.rate, 0, end + 60 * CALM_MINUTES / slowing)
     played = tuple(replace(s, start=min(s.start, end) + max(s.start - end, 0) * slowing) for s in sessions)
@@ -40,17 +44,19 @@ def overload(traces: Path, policy: str, rival_rate: float, seed: int) -> list[Mi
 
 def low_load_ttft(traces: Path, policy: str, rival_rate: float, seed: int) -> float:
     """The mean, on the conversation trace."""
-    trace, goal = workload("conversation", traces, LOW_LOAD * rival_rate, seed), Goal(SLOS["A"], attainment=0)
-    result = trial(trace, FLEET, policy_named(policy), goal, TUNING_SHARE)
-    assert result
-    return summarize(result.outcomes, goal.slo).ttft.mean
+    return _ttft(traces, LOW_LOAD * rival_rate, seed, FLEET, policy).mean
 
 
 def two_nodes_ttft(traces: Path, labelled: bool, seed: int) -> tuple[float, float]:
     """The mean and the p90. Each node has four prefillers and four decoders, and every request is split."""
     fleet = Fleet(ENGINE, prefill=8, decode=8, always_split=True, gbps=100, spread=True, labelled=labelled)
-    trace, goal = workload("conversation", traces, TWO_NODES_RATE, seed), Goal(SLOS["A"], attainment=0)
-    result = trial(trace, fleet, policy_named("goodput"), goal, TUNING_SHARE)
-    assert result
-    ttft = summarize(result.outcomes, goal.slo).ttft
+    ttft = _ttft(traces, TWO_NODES_RATE, seed, fleet, "goodput")
     return ttft.mean, ttft.p90
+
+
+def _ttft(traces: Path, rate: float, seed: int, fleet: Fleet, policy: str) -> Spread:
+    trace = workload("conversation", traces, rate, seed)
+    goal = Goal(SLOS["A"], attainment=0)
+    result = trial(trace, fleet, policy_named(policy), goal, TUNING_SHARE)
+    assert result
+    return summarize(result.outcomes, goal.slo).ttft

@@ -38,8 +38,11 @@ def parts(results: Results) -> list[Part]:
 
 
 def _sides(results: Results, case: Case, ours: str, theirs: str) -> tuple[Any, Any]:
-    rivals_case = case.name if "rival" in case.sides or theirs != "rival" else f"{case.workload}, {case.slo}"
-    own, rival = results.get(f"{case.name}: {ours}", []), results.get(f"{rivals_case}: {theirs}", [])
+    rivals_case = case.name
+    if theirs == "rival" and "rival" not in case.sides:
+        rivals_case = f"{case.workload}, {case.slo}"  # the plain case
+    own = results.get(f"{case.name}: {ours}", [])
+    rival = results.get(f"{rivals_case}: {theirs}", [])
     return own[: len(rival)], rival[: len(own)]
 
 
@@ -74,7 +77,8 @@ def _costs(results: Results) -> Iterator[Table]:
         if "ours strict" in case.sides and (scores := results.get(f"{case.name}: {side}"))
     ]
     headings = ["Case", "Refused or failed", "Longest tenth in SLO", "Median TTFT", "Slices a request"]
-    yield from [Table(headings, rows, "Who pays, at each side's own limit")] if rows else ()
+    if rows:
+        yield Table(headings, rows, "Who pays, at each side's own limit")
 
 
 def _ratios(results: Results) -> Iterator[Plot]:
@@ -96,12 +100,14 @@ def _by_policy(results: Results, episode: str) -> dict[str, list[Any]]:
 
 
 def _overload(results: Results) -> Iterator[Part]:
-    series, rows = {}, []
+    series = {}
+    rows = []
     for policy, seeds in _by_policy(results, "overload: ").items():
         minutes = list(zip(*seeds, strict=True))
         shares = [_mean(minute, "attainment") for minute in minutes]
         series[policy] = [(number + 0.5, 100 * share) for number, share in enumerate(shares)]
-        during, after = shares[:OVERLOAD_MINUTES], shares[OVERLOAD_MINUTES:]
+        during = shares[:OVERLOAD_MINUTES]
+        after = shares[OVERLOAD_MINUTES:]
         rows.append([policy, *(f"{share:.1%}" for share in (mean(during), min(during), *after))])
     if rows:
         title = f"In the SLO at twice the rival's limit, for {OVERLOAD_MINUTES} minutes"

@@ -1,5 +1,6 @@
 """The benchmark's traffic. Each workload is a function of a rate and a seed."""
 
+import math
 import random
 from collections.abc import Callable
 from dataclasses import replace
@@ -32,7 +33,8 @@ def _read(path: Path) -> Workload:
 
 def _traced(path: Path, rate: float, seed: int) -> Workload:
     """A seed delays each start by up to ten mean gaps. That also spreads Mooncake's 3 s clumps."""
-    trace, rng = _read(path), random.Random(seed)
+    trace = _read(path)
+    rng = random.Random(seed)
     most = 10 * trace.sessions[-1].start / len(trace.sessions)
     moved = (replace(session, start=session.start + rng.random() * most) for session in trace.sessions)
     return replace(trace, sessions=tuple(sorted(moved, key=lambda session: session.start))).at_rate(rate)
@@ -40,10 +42,13 @@ def _traced(path: Path, rate: float, seed: int) -> Workload:
 
 def _unshared(rate: float, seed: int, seconds: float, *phases: tuple[int, int]) -> Workload:
     """Poisson arrivals of new prompts. A phase is the median lengths of a prompt and of an answer."""
-    rng, ids, sessions, start = random.Random(seed), count(), [], 0.0
+    rng = random.Random(seed)
+    ids = count()
+    sessions = []
+    start = 0.0
     while (phase := int(start // seconds)) < len(phases):
         prompt, answer = (LogNormal(median, 0.5, 4 * median).tokens(rng) for median in phases[phase])
-        hash_ids = tuple(islice(ids, -(-prompt // BLOCK_SIZE)))
+        hash_ids = tuple(islice(ids, math.ceil(prompt / BLOCK_SIZE)))
         sessions.append(Session(start, (Turn(prompt, answer, hash_ids),)))
         start += rng.expovariate(rate)
     return Workload(tuple(sessions), BLOCK_SIZE)
@@ -57,4 +62,6 @@ GENERATED: dict[str, Callable[[float, int], Workload]] = {
 
 
 def workload(name: str, traces: Path, rate: float, seed: int) -> Workload:
-    return _traced(traces / TRACES[name], rate, seed) if name in TRACES else GENERATED[name](rate, seed)
+    if name in TRACES:
+        return _traced(traces / TRACES[name], rate, seed)
+    return GENERATED[name](rate, seed)

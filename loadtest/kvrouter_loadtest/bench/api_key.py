@@ -1,12 +1,18 @@
 """Keeps an endpoint's key out of all that is shown."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kvrouter.errors import InputError
 
-HOW_TO_GIVE = "give a key with --api-key, or name its variable, as in --api-key-env OPENAI_API_KEY"
+
+def key_advice(key: str | None) -> str:
+    """For a user who was not let in."""
+    if key:
+        return "the API key was refused"
+    return "give a key with --api-key, or name its variable, as in --api-key-env OPENAI_API_KEY"
 
 
 def without_key(text: str, key: str | None) -> str:
@@ -17,6 +23,11 @@ def without_key(text: str, key: str | None) -> str:
     for spelling in (in_json.replace("/", "\\/"), in_json, key):
         text = text.replace(spelling, "***")
     return text
+
+
+def printable(text: str, key: str | None) -> str:
+    """A server's reason, as one short line of ASCII."""
+    return re.sub(r"[^!-~]+", " ", without_key(text, key))[:400]
 
 
 @contextmanager

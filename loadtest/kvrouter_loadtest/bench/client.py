@@ -72,7 +72,9 @@ class _AnswerReader(asyncio.Protocol):
 
     def end(self, error: str | None) -> None:
         if not self.ended.is_set():
-            self.error = error if self._status == 200 else f"HTTP {self._status}"
+            self.error = error
+            if self._status != 200:
+                self.error = f"HTTP {self._status}"
             self.ended.set()
 
     def data_received(self, data: bytes) -> None:
@@ -115,22 +117,30 @@ class _AnswerReader(asyncio.Protocol):
             self.end("error event")
         self.usage = chunk.usage or self.usage
         for choice in chunk.choices or ():
-            delta = choice.delta or _NO_DELTA
-            text = delta.content if choice.text is None else choice.text
-            # A chat opens with an empty chunk for the role. A later one is a token that has no text.
-            hidden = text == "" and self.times and not choice.finish_reason
-            if text or hidden or delta.reasoning or delta.reasoning_content:
-                self.pieces.append(text or "")
-                self.times.append(now)
-            if choice.finish_reason in ("abort", "error"):
-                self.end(f"finish_reason {choice.finish_reason}")
-            elif choice.finish_reason:
-                self._finished_at = now
+            self._on_choice(choice, now)
+
+    def _on_choice(self, choice: _Choice, now: float) -> None:
+        delta = choice.delta or _NO_DELTA
+        text = choice.text
+        if text is None:
+            text = delta.content
+        # A chat opens with an empty chunk for the role. A later one is a token that has no text.
+        hidden = text == "" and self.times and not choice.finish_reason
+        if text or hidden or delta.reasoning or delta.reasoning_content:
+            self.pieces.append(text or "")
+            self.times.append(now)
+        if choice.finish_reason in ("abort", "error"):
+            self.end(f"finish_reason {choice.finish_reason}")
+        elif choice.finish_reason:
+            self._finished_at = now
 
     def _complete(self) -> None:
         if not self.times and self._finished_at is not None and self.usage.completion_tokens:
             self.times.append(self._finished_at)  # an answer of special tokens alone
-        self.end(None if self.times else "empty answer")
+        if self.times:
+            self.end(None)
+        else:
+            self.end("empty answer")
 
 
 @cache
@@ -158,14 +168,16 @@ async def stream_request(
         f"POST {target.path} HTTP/1.1\r\nHost: {target.netloc}\r\nConnection: close\r\n{authorization}"
         f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
     )
-    reader, secure = _AnswerReader(), target.scheme == "https"
+    tls = None
+    port = target.port or 80
+    if target.scheme == "https":
+        tls = tls_context()
+        port = target.port or 443
+    reader = _AnswerReader()
     try:
         async with asyncio.timeout(timeout):
             transport, _ = await asyncio.get_running_loop().create_connection(
-                lambda: reader,
-                target.hostname or "",
-                target.port or (443 if secure else 80),
-                ssl=tls_context() if secure else None,
+                lambda: reader, target.hostname or "", port, ssl=tls
             )
             try:
                 transport.write(head.encode() + data)
@@ -173,8 +185,10 @@ async def stream_request(
             finally:
                 transport.abort()
     except OSError as error:
-        exhausted = error.errno in (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
-        reader.end(OUT_OF_SOCKETS if exhausted else type(error).__name__)
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL):
+            reader.end(OUT_OF_SOCKETS)
+        else:
+            reader.end(type(error).__name__)
 
     usage = reader.usage
     cached = (usage.prompt_tokens_details or _PromptDetails()).cached_tokens

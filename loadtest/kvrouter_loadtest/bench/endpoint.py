@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from kvrouter.errors import InputError
-from kvrouter_loadtest.bench.api_key import HOW_TO_GIVE, without_key
+from kvrouter_loadtest.bench.api_key import key_advice, printable
 from kvrouter_loadtest.bench.client import tls_context
 from kvrouter_loadtest.bench.replay import Dialect, PromptFormat, probe
 from kvrouter_loadtest.reports.measures import Outcome
@@ -17,7 +17,8 @@ from kvrouter_loadtest.reports.measures import Outcome
 CONNECT_SECONDS = 5
 PROBE_SECONDS = 20
 # The difference of two prompts' lengths leaves the chat template out.
-_SHORT_PROBE, _LONG_PROBE = 16, 272
+_SHORT_PROBE = 16
+_LONG_PROBE = 272
 # These say that the endpoint is busy, not that the request is wrong.
 _BUSY = ("HTTP 429", "HTTP 502", "HTTP 503", "HTTP 504", "TimeoutError")
 _FALLBACKS: dict[PromptFormat, tuple[PromptFormat, ...]] = {"ids": ("text", "chat"), "chat": ("text",)}
@@ -43,8 +44,10 @@ class Endpoint:
 
 def base_url(text: str) -> str:
     """Without /v1, or the route after it."""
+    if "://" not in text:
+        text = f"http://{text}"
     try:
-        parts = urlsplit(text if "://" in text else f"http://{text}")
+        parts = urlsplit(text)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         valid = False
@@ -59,9 +62,13 @@ def base_url(text: str) -> str:
 async def examine(url: str, model: str | None, dialect: Dialect, usual: PromptFormat) -> Endpoint:
     """`usual`, the workload's own format, is tried first if `dialect` names none. Raises InputError."""
     listed = {each.id: each.max_model_len for each in await _list_models(url, dialect.api_key)}
-    if not (model := model or next(iter(listed), None)):
+    model = model or next(iter(listed), None)
+    if not model:
         raise InputError(f"{url}/v1/models lists no model; check the URL, or name one with --model")
-    formats = [dialect.prompt_format] if dialect.prompt_format else [usual, *_FALLBACKS[usual]]
+    if dialect.prompt_format:
+        formats = [dialect.prompt_format]
+    else:
+        formats = [usual, *_FALLBACKS[usual]]
     dialect = replace(dialect, prompt_format=formats[0])
     outcome, reason = await _probe(url, model, dialect, _SHORT_PROBE)
     warnings = []
@@ -69,11 +76,12 @@ async def examine(url: str, model: str | None, dialect: Dialect, usual: PromptFo
     if not outcome.served and listed and model not in listed:
         raise InputError(f"{url} has no model {model!r}; it has {', '.join(map(repr, list(listed)[:20]))}")
     if outcome.error == "HTTP 401" and not dialect.api_key:
-        raise InputError(f"{url} answered HTTP 401: {HOW_TO_GIVE}")
+        raise InputError(f"{url} answered HTTP 401: {key_advice(None)}")
     if outcome.error in _BUSY:
         warnings.append(f"A trial request failed before any load was sent: {reason}")
     elif not outcome.served:
-        if not (accepted := await _first_accepted(url, model, dialect, formats)):
+        accepted = await _first_accepted(url, model, dialect, formats)
+        if not accepted:
             raise InputError(f"{url} did not answer a trial request: {reason}")
         dialect, outcome = accepted
         if dialect.prompt_format != formats[0]:
@@ -91,20 +99,25 @@ async def examine(url: str, model: str | None, dialect: Dialect, usual: PromptFo
     return Endpoint(url, model, listed.get(model), dialect, tuple(warnings))
 
 
-async def _list_models(url: str, api_key: str | None) -> list[_Model]:
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+async def get_page(url: str, path: str, api_key: str | None, timeout: float) -> httpx.Response:
+    """With any status. Raises InputError if there is no answer."""
+    headers = {}
+    if api_key:
+        headers["Authorization"] = f"Bearer {api_key}"
     verify = url.startswith("https") and tls_context()
     try:
-        async with httpx.AsyncClient(trust_env=False, verify=verify, timeout=CONNECT_SECONDS) as http:
-            reply = await http.get(f"{url}/v1/models", headers=headers)
+        async with httpx.AsyncClient(trust_env=False, verify=verify, timeout=timeout) as http:
+            return await http.get(url + path, headers=headers)
+    except httpx.TimeoutException:
+        raise InputError(f"cannot reach {url}: no answer within {timeout} s") from None
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-        cause = (
-            f"no answer within {CONNECT_SECONDS} s" if isinstance(error, httpx.TimeoutException) else error
-        )
-        raise InputError(f"cannot reach {url}: {str(cause) or type(error).__name__}") from None
+        raise InputError(f"cannot reach {url}: {str(error) or type(error).__name__}") from None
+
+
+async def _list_models(url: str, api_key: str | None) -> list[_Model]:
+    reply = await get_page(url, "/v1/models", api_key, CONNECT_SECONDS)
     if reply.status_code == 401:
-        advice = "the API key was refused" if api_key else HOW_TO_GIVE
-        raise InputError(f"{url} answered HTTP 401: {advice}")
+        raise InputError(f"{url} answered HTTP 401: {key_advice(api_key)}")
     if reply.is_redirect:
         raise InputError(
             f"{url} answered HTTP {reply.status_code}, a redirect: give the URL that it leads to"
@@ -120,15 +133,16 @@ async def _first_accepted(
 ) -> tuple[Dialect, Outcome] | None:
     for prompt_format in formats:
         for ignore_eos in (True, False):
-            if (dialect := replace(refused, prompt_format=prompt_format, ignore_eos=ignore_eos)) != refused:
-                outcome, _ = await _probe(url, model, dialect, _SHORT_PROBE)
-                if outcome.served:
-                    return dialect, outcome
+            dialect = replace(refused, prompt_format=prompt_format, ignore_eos=ignore_eos)
+            if dialect == refused:
+                continue
+            outcome, _ = await _probe(url, model, dialect, _SHORT_PROBE)
+            if outcome.served:
+                return dialect, outcome
     return None
 
 
 async def _probe(url: str, model: str, dialect: Dialect, words: int) -> tuple[Outcome, str]:
     """The outcome, and a printable reason if it failed."""
     outcome, text = await probe(url, model, replace(dialect, timeout=PROBE_SECONDS), words)
-    text = without_key(text, dialect.api_key)
-    return outcome, f"{outcome.error} {re.sub(r'[^!-~]+', ' ', text)[:400]}".strip()
+    return outcome, f"{outcome.error} {printable(text, dialect.api_key)}".strip()

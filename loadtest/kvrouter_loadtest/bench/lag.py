@@ -34,7 +34,8 @@ class LagWatch:
     """Samples the running event loop until it is stopped, and keeps one number for each 20 ms."""
 
     def __init__(self) -> None:
-        self._started, self._cpu_before = time.monotonic(), time.process_time()
+        self._started = time.monotonic()
+        self._cpu_before = time.process_time()
         self._lags: list[float] = []
         self._tick()
 
@@ -43,9 +44,8 @@ class LagWatch:
         self._sample()
         # One burst of work in a run of a few milliseconds is no strain.
         seconds = max(time.monotonic() - self._started, 1)
-        return Strain(
-            float(np.percentile(self._lags, 99)), (time.process_time() - self._cpu_before) / seconds
-        )
+        cpu_seconds = time.process_time() - self._cpu_before
+        return Strain(float(np.percentile(self._lags, 99)), cpu_seconds / seconds)
 
     def _tick(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(self._sample(), self._tick)

@@ -31,7 +31,11 @@ class Dialect:
     timeout: float = TIMEOUT_SECONDS
 
     def format_for(self, session: Session) -> PromptFormat:
-        return self.prompt_format or ("ids" if session.system_length is None else "chat")
+        if self.prompt_format:
+            return self.prompt_format
+        if session.system_length is None:
+            return "ids"
+        return "chat"
 
 
 async def replay(
@@ -68,7 +72,9 @@ async def replay(
             outcome, answer = await _send(url, model, dialect, prompt, turn.output_length, due)
             on_outcome(outcome)
             # The session goes on after a failure, or refusing a turn would lighten the load that is offered.
-            prompts.answered(turn, answer if outcome.served else "")
+            if not outcome.served:
+                answer = ""
+            prompts.answered(turn, answer)
             due = time.monotonic()
 
     async with asyncio.TaskGroup() as tasks:
@@ -137,7 +143,8 @@ class _Prompts:
         """Each block is shortened by itself, so that shared blocks stay shared."""
         size = self._workload.block_size
         kept = []
-        for first, last in pairwise([start, *range(start - start % size + size, end, size), end]):
+        next_block = start - start % size + size
+        for first, last in pairwise([start, *range(next_block, end, size), end]):
             words = math.ceil((last - first) / self._tokens_per_word)
             kept.append(tokens[first * TOKEN_BYTES : (first + words) * TOKEN_BYTES])
         return to_text(b"".join(kept))

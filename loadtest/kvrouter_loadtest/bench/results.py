@@ -12,7 +12,8 @@ from kvrouter_loadtest.reports.summaries import summary_table, sweep_plots
 
 
 def show(args: argparse.Namespace, result: Sweep, slo: Slo) -> None:
-    endpoint, runs = result.endpoint, {_heading(run): run for run in result.runs}
+    endpoint = result.endpoint
+    runs = {_heading(run): run for run in result.runs}
     data = {
         "url": endpoint.url,
         "model": endpoint.model,
@@ -36,7 +37,9 @@ def show(args: argparse.Namespace, result: Sweep, slo: Slo) -> None:
 
 
 def _heading(run: Run) -> str:
-    return f"{run.rate:.4g} req/s" if run.rate < math.inf else "all at once"
+    if math.isinf(run.rate):
+        return "all at once"
+    return f"{run.rate:.4g} req/s"
 
 
 def _as_json(run: Run) -> dict[str, object]:

@@ -89,7 +89,8 @@ async def sweep(
 
 
 def _check_lengths(result: Sweep, workload: Workload) -> None:
-    if not (limit := result.endpoint.max_model_len):
+    limit = result.endpoint.max_model_len
+    if not limit:
         return
     lengths = [turn.input_length + turn.output_length for each in workload.sessions for turn in each.turns]
     over = sum(length > limit for length in lengths)
@@ -108,8 +109,10 @@ def _longest_pause(workload: Workload) -> float:
 
 
 async def _run(result: Sweep, workload: Workload, rate: float, slo: Slo, stop: asyncio.Event) -> None:
-    endpoint, label = result.endpoint, f"{rate:.4g} req/s"
-    if (pause := _longest_pause(workload)) > LONG_PAUSE_SECONDS:
+    endpoint = result.endpoint
+    label = f"{rate:.4g} req/s"
+    pause = _longest_pause(workload)
+    if pause > LONG_PAUSE_SECONDS:
         warn(f"At {label} this workload has a pause of {pause:,.0f} s. --duration or --rate shortens a run.")
     outcomes: list[Outcome] = []
     send_lags: list[float] = []
@@ -145,9 +148,11 @@ async def _run(result: Sweep, workload: Workload, rate: float, slo: Slo, stop: a
         )
     if not errors and len(outcomes) == workload.requests:
         asked = sum(turn.output_length for session in workload.sessions for turn in session.turns)
-        if (share := sum(outcome.output_tokens for outcome in outcomes) / asked) < MIN_OUTPUT_SHARE:
+        share = sum(outcome.output_tokens for outcome in outcomes) / asked
+        if share < MIN_OUTPUT_SHARE:
             result.warn(f"At {label} the answers had only {share:.0%} of the tokens that were asked for.")
-    summary, unfinished = summarize(outcomes, slo), len(send_lags) - len(outcomes)
+    summary = summarize(outcomes, slo)
+    unfinished = len(send_lags) - len(outcomes)
     if summary.failed < summary.offered and math.isnan(summary.hit_rate):
         result.warn(
             f"At {label} the hit rate is unknown: no answer had cached_tokens. "

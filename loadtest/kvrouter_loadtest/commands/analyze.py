@@ -36,11 +36,10 @@ def run(args: argparse.Namespace) -> int:
         reuse = reuse_of(trace, bar.track(trace.requests, task_id=task))
         columns = Columns.of(trace)
         found = findings_of(trace, columns, reuse)
-        parts: list[Part] = [
-            headline(found),
-            *(plots(found, columns, reuse) if args.report else ()),
-            *tables(found),
-            *notes(trace.warnings),
-        ]
+        parts: list[Part] = [headline(found)]
+        if args.report:
+            parts += plots(found, columns, reuse)
+        parts += tables(found)
+        parts += notes(trace.warnings)
     emit(args, f"Trace {args.trace.name}", found, parts)
     return 0

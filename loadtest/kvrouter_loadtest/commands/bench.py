@@ -58,7 +58,8 @@ def run(args: argparse.Namespace) -> int:
     from kvrouter_loadtest.bench.results import show
     from kvrouter_loadtest.bench.sweep import sweep
 
-    url, slo = base_url(args.url), slo_from(args)
+    url = base_url(args.url)
+    slo = slo_from(args)
     workloads = [(rate, workload_from(args, rate)) for rate in dict.fromkeys(args.rate or [None])]
     dialect = Dialect(args.prompt_format, api_key=api_key, timeout=args.timeout)
     allow_many_connections()
@@ -68,4 +69,6 @@ def run(args: argparse.Namespace) -> int:
     show(args, result, slo)
     if result.interrupted:
         return 130
-    return 0 if any(run.summary.failed < run.summary.offered for run in result.runs) else 1
+    if all(run.summary.failed == run.summary.offered for run in result.runs):
+        return 1
+    return 0

@@ -2,12 +2,18 @@
 
 import argparse
 
+from kvrouter_loadtest.commands.options.common import between
+
 MAX_SECONDS = 3600
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--duration", type=_seconds, default=30.0, metavar="S", help="seconds of traffic (default: 30)"
+        "--duration",
+        type=between(0.001, MAX_SECONDS),
+        default=30.0,
+        metavar="S",
+        help="seconds of traffic (default: 30)",
     )
 
 
@@ -16,12 +22,3 @@ def run(args: argparse.Namespace) -> int:
     from kvrouter_loadtest.commands.runners.demo import main
 
     return main(args.duration)
-
-
-def _seconds(text: str) -> float:
-    try:
-        if 0 < (seconds := float(text)) <= MAX_SECONDS:
-            return seconds
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"must be a number above 0 and at most {MAX_SECONDS}")

@@ -32,7 +32,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.workers > MAX_WORKERS:
         raise InputError(f"--workers is at most {MAX_WORKERS}")
-    if not 0 <= args.port <= (last := MAX_PORT + 1 - args.workers):
+    last = MAX_PORT + 1 - args.workers
+    if not 0 <= args.port <= last:
         raise InputError(f"--port must be from 0 to {last}, as each worker takes one")
     config = engine_from(args)
     # Imported here, so that --help stays quick.

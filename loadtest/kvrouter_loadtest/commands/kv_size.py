@@ -3,7 +3,7 @@
 import argparse
 
 from kvrouter.errors import InputError
-from kvrouter_loadtest.commands.options.common import add_output_options, count, positive
+from kvrouter_loadtest.commands.options.common import add_output_options, count, flag_of, positive
 from kvrouter_loadtest.engine.model_config import DTYPE_BYTES, MAX_LAYERS, KvLayer, ModelConfig, config_of
 
 _SHAPES = {
@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help=text)
     group = parser.add_argument_group("shapes, in place of a model or of its own")
     for name, (_, text) in _SHAPES.items():
-        group.add_argument(_flag(name), type=count, metavar="N", help=text)
+        group.add_argument(flag_of(name), type=count, metavar="N", help=text)
     text = "of the KV cache: fp32, fp16, bf16, fp8, int8, or in full (default: the model's, or fp16)"
     group.add_argument("--dtype", type=str.lower, choices=DTYPE_BYTES, metavar="TYPE", help=text)
     group = parser.add_argument_group("load")
@@ -45,7 +45,8 @@ def run(args: argparse.Namespace) -> int:
     dtype = args.dtype or config.dtype
     per_token = DTYPE_BYTES[dtype] * sum(layer.values_per_token for layer in layers)
     per_request = DTYPE_BYTES[dtype] * sum(layer.values(args.tokens) for layer in layers)
-    total, bytes_per_second = per_request * args.concurrency, args.gbps * 1e9 / 8
+    total = per_request * args.concurrency
+    bytes_per_second = args.gbps * 1e9 / 8
     notes = _notes(config, layers, per_token * args.tokens, per_request, args.dtype)
     data = {
         "dtype": dtype,
@@ -82,7 +83,7 @@ def _config(args: argparse.Namespace) -> ModelConfig:
             raise InputError(f"{config.source} has MLA or lists its layers: give either it or the shapes")
         config.fields |= given
         return config
-    if missing := [_flag(name) for name in _SHAPES if not getattr(args, name)]:
+    if missing := [flag_of(name) for name in _SHAPES if not getattr(args, name)]:
         raise InputError(f"give a model's config.json or name, or {' '.join(missing)}")
     return ModelConfig("the shapes", given)
 
@@ -90,7 +91,8 @@ def _config(args: argparse.Namespace) -> ModelConfig:
 def _notes(
     config: ModelConfig, layers: list[KvLayer], unwindowed: int, per_request: int, dtype: str | None
 ) -> list[str]:
-    fields, notes = config.fields, []
+    fields = config.fields
+    notes = []
     if per_request < unwindowed:
         windows = [layer.window for layer in layers if layer.window]
         notes.append(
@@ -114,14 +116,12 @@ def _notes(
     return notes
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def _size(size: int) -> str:
     power = min(max(size.bit_length() - 1, 0) // 10, 4)
     return f"{size / 1024**power:,.2f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
 def _time(seconds: float) -> str:
-    return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+    if seconds >= 1:
+        return f"{seconds:,.2f} s"
+    return f"{seconds * 1000:.3g} ms"

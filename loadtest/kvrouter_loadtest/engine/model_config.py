@@ -41,7 +41,9 @@ _UNREAD_KEYS = (
 )
 # One layer in so many has full attention. Older files of these families leave that unsaid.
 _FULL_ATTENTION_PERIODS = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4}
-_FULL, _SLIDING, _STATE = "full_attention", "sliding_attention", "linear_attention"
+_FULL = "full_attention"
+_SLIDING = "sliding_attention"
+_STATE = "linear_attention"
 _LAYER_KINDS = {"attention": _FULL, "chunked_attention": _FULL, "mamba": _STATE, "conv": _STATE}
 
 
@@ -71,7 +73,8 @@ class ModelConfig:
     def read(cls, location: str) -> "ModelConfig":
         """From the file or its folder."""
         path = Path(location).expanduser()
-        path = path / "config.json" if path.is_dir() else path
+        if path.is_dir():
+            path /= "config.json"
         if not path.exists() and path.name != "config.json":
             raise InputError(f"{location} is neither a file nor a known model ({', '.join(MODELS)})")
         return cls(str(path), read_json_object(path))
@@ -105,7 +108,9 @@ class ModelConfig:
             if str(scheme).lower() == "fp8" or (isinstance(scheme, dict) and scheme.get("num_bits") == 8):
                 return "fp8"
         name = str(self.fields.get("dtype")).lower().removeprefix("torch.")
-        return name if DTYPE_BYTES.get(name) == 2 else "float16"
+        if DTYPE_BYTES.get(name) == 2:
+            return name
+        return "float16"
 
     @property
     def kv_heads(self) -> int:
@@ -113,9 +118,9 @@ class ModelConfig:
             return self.number("num_kv_heads")
         if self.flag("multi_query"):
             return 1
-        return self.number(
-            "num_key_value_heads" if "num_key_value_heads" in self.fields else "num_attention_heads"
-        )
+        if "num_key_value_heads" in self.fields:
+            return self.number("num_key_value_heads")
+        return self.number("num_attention_heads")
 
     @property
     def head_dim(self) -> int:
@@ -137,14 +142,17 @@ class ModelConfig:
             if "global_head_dim" in self.fields:
                 heads = self.number("num_global_key_value_heads", self.kv_heads)
                 full = 2 * heads * self.number("global_head_dim")
-        return [
-            KvLayer(sliding, self.number("sliding_window")) if kind == _SLIDING else KvLayer(full)
-            for kind in kinds
-            if kind != _STATE
-        ]
+        layers = []
+        for kind in kinds:
+            if kind == _SLIDING:
+                layers.append(KvLayer(sliding, self.number("sliding_window")))
+            elif kind == _FULL:
+                layers.append(KvLayer(full))
+        return layers
 
     def _layer_kinds(self) -> list[str]:
-        fields, layers = self.fields, self.number("num_hidden_layers")
+        fields = self.fields
+        layers = self.number("num_hidden_layers")
         if layers > MAX_LAYERS:
             raise InputError(f"{self.source}: num_hidden_layers is over {MAX_LAYERS:,}")
         if isinstance(listed := fields.get("layer_types"), list):
@@ -155,13 +163,11 @@ class ModelConfig:
         if isinstance(pattern := fields.get("hybrid_override_pattern"), str):
             return [_FULL if letter == "*" else _STATE for letter in pattern[:layers]]
         if "full_attention_interval" in fields:
-            other, period = _STATE, self.number("full_attention_interval")
-        elif fields.get("sliding_window") and self.flag("use_sliding_window", True):
+            return _interleaved(_STATE, self.number("full_attention_interval"), layers)
+        if fields.get("sliding_window") and self.flag("use_sliding_window", True):
             usual = _FULL_ATTENTION_PERIODS.get(str(fields.get("model_type")), layers + 1)
-            other, period = _SLIDING, self.number("sliding_window_pattern", usual)
-        else:
-            other, period = _FULL, 1
-        return [other if (number + 1) % period else _FULL for number in range(layers)]
+            return _interleaved(_SLIDING, self.number("sliding_window_pattern", usual), layers)
+        return [_FULL] * layers
 
     def profile(self) -> ModelProfile:
         """Only for a model whose speed follows from its shapes."""
@@ -171,10 +177,13 @@ class ModelConfig:
                 "Run `kvrouter calibrate URL` on a worker that serves this model, and pass its --profile."
             )
         path = Path(self.source).absolute()
-        in_checkpoint = path.name == "config.json"
+        name = hub_id = path.stem
+        if path.name == "config.json":
+            name = path.parent.name
+            hub_id = str(path.parent)
         return ModelProfile(
-            name=path.parent.name if in_checkpoint else path.stem,
-            hub_id=str(path.parent) if in_checkpoint else path.stem,
+            name=name,
+            hub_id=hub_id,
             layers=self.number("num_hidden_layers"),
             hidden_size=self.number("hidden_size"),
             intermediate_size=self.number("intermediate_size"),
@@ -201,6 +210,11 @@ class ModelConfig:
         return None
 
 
+def _interleaved(kind: str, period: int, layers: int) -> list[str]:
+    """Layers of that kind, of which the last in each period has full attention instead."""
+    return [kind if number % period else _FULL for number in range(1, layers + 1)]
+
+
 def known_model(name: str) -> ModelProfile | None:
     """By profile name or hub id, in any letter case."""
     wanted = name.lower().removesuffix("-instruct").replace("meta-llama-", "llama-")
@@ -211,7 +225,8 @@ def known_model(name: str) -> ModelProfile | None:
 
 
 def config_of(name_or_path: str) -> ModelConfig:
-    if not (model := known_model(name_or_path)):
+    model = known_model(name_or_path)
+    if not model:
         return ModelConfig.read(name_or_path)
     fields = {"num_hidden_layers": model.layers, "num_key_value_heads": model.kv_heads}
     return ModelConfig(model.name, {**fields, "head_dim": model.head_dim, "dtype": "bfloat16"})

@@ -20,25 +20,28 @@ def launch_commands(fleet: Fleet, slo: Slo, block_size: int | None) -> dict[str,
     engine = fleet.engine
     vllm = ["vllm", "serve", engine.model.hub_id, "--tensor-parallel-size", str(engine.tensor_parallel_size)]
     vllm += ["--max-num-batched-tokens", str(engine.max_num_batched_tokens)]
-    vllm += [
-        "--max-num-seqs",
-        str(engine.max_num_seqs),
-        *(["--block-size", str(block_size)] * bool(block_size)),
-    ]
+    vllm += ["--max-num-seqs", str(engine.max_num_seqs)]
+    if block_size:
+        vllm += ["--block-size", str(block_size)]
     vllm += ["--enable-prompt-tokens-details", "--kv-events-config", _json(_EVENTS)]
-    commands, router = {}, "kvrouter serve" + " --vllm-pd-disaggregation" * fleet.always_split
+    commands = {}
+    router = "kvrouter serve"
+    if fleet.always_split:
+        router += " --vllm-pd-disaggregation"
     for name, flag, count, kv_role in (
         ("worker", "--worker-urls", fleet.workers, None),
         ("prefill", "--prefill", fleet.prefill, "kv_producer"),
         ("decode", "--decode", fleet.decode, "kv_consumer"),
     ):
-        if count:
-            hosts, command = f"{name}-{{1..{count}}}" if count > 1 else f"{name}-1", shlex.join(vllm)
-            if kv_role:
-                transfer = shlex.quote(_json({"kv_connector": "NixlConnector", "kv_role": kv_role}))
-                command = f"VLLM_NIXL_SIDE_CHANNEL_HOST=$(hostname) {command} --kv-transfer-config {transfer}"
-            commands[hosts] = command
-            router += f" {flag} http://{hosts}:8000"
+        if not count:
+            continue
+        hosts = f"{name}-{{1..{count}}}" if count > 1 else f"{name}-1"
+        command = shlex.join(vllm)
+        if kv_role:
+            transfer = shlex.quote(_json({"kv_connector": "NixlConnector", "kv_role": kv_role}))
+            command = f"VLLM_NIXL_SIDE_CHANNEL_HOST=$(hostname) {command} --kv-transfer-config {transfer}"
+        commands[hosts] = command
+        router += f" {flag} http://{hosts}:8000"
     return {**commands, "router": " ".join([router, *slo_flags(slo)])}
 
 

@@ -40,7 +40,8 @@ def rate_shapes(
     problem: Problem, base: Fleet, budgets: Sequence[int], done: Callable[[], object]
 ) -> list[Rated]:
     """Colocated fleets, then splits: from the one that the work suggests, for as long as they get better."""
-    workers, sample = base.workers, problem.workload(10.0)
+    workers = base.workers
+    sample = problem.workload(10.0)
     prefill, decode = busy_seconds(sample, base)
 
     def split(prefillers: int) -> Fleet:
@@ -49,7 +50,8 @@ def rate_shapes(
     # A decoder also spends its time on reading the weights, about as much again.
     centre = min(max(round(workers * prefill / (prefill + 2 * decode)), 1), workers - 1)
     rated: list[Rated] = []
-    wave, guess = [base.with_budget(tokens) for tokens in budgets], rough_rate(sample, base)
+    wave = [base.with_budget(tokens) for tokens in budgets]
+    guess = rough_rate(sample, base)
     while True:
         tried = {each.fleet.prefill for each in rated}
         wave += [split(n) for n in (centre, centre - 1, centre + 1) if 0 < n < workers and n not in tried]
@@ -58,24 +60,33 @@ def rate_shapes(
         for each in in_parallel(partial(_rate, problem, guess), wave):
             rated.append(each)
             done()
-        best = max((each for each in rated if each.fleet.prefill), key=lambda each: each.rate, default=None)
-        wave, centre, guess = [], best.fleet.prefill if best else 0, best.rate if best else 0
+        splits = [each for each in rated if each.fleet.prefill]
+        if not splits:
+            return rated
+        best = max(splits, key=lambda each: each.rate)
+        centre = best.fleet.prefill
+        guess = best.rate
+        wave = []
 
 
 def _rate(problem: Problem, guess: float, fleet: Fleet) -> Rated:
     rate, result = highest_rate(partial(problem.attempt, fleet), guess, grid=GRID, stride=4)
-    outcomes, link_use = (result.outcomes, result.link_use) if result else ([], 0.0)
-    return Rated(fleet, rate, summarize(outcomes, problem.goal.slo), link_use)
+    result = result or Result([], 0.0, 0, 0)
+    return Rated(fleet, rate, summarize(result.outcomes, problem.goal.slo), result.link_use)
 
 
 def fewest_workers(problem: Problem, best: Rated, rate: float) -> tuple[Fleet, bool]:
     """The smallest fleet of that shape for the rate, and whether it was simulated at that rate."""
-    least, tested = 2 if best.fleet.prefill else 1, len(best.fleet.roles)
+    least = 2 if best.fleet.prefill else 1
+    tested = len(best.fleet.roles)
     size = max(math.ceil(tested * rate / best.rate), least)
     holds: dict[int, bool] = {least - 1: False}
     while size <= MAX_CHECKED_WORKERS and size not in holds and len(holds) <= MAX_SIZE_TRIALS:
         holds[size] = problem.attempt(_resized(best.fleet, size), rate) is not None
-        size += -1 if holds[size] else 1
+        if holds[size]:
+            size -= 1
+        else:
+            size += 1
     passed = [size for size, held in holds.items() if held]
     return _resized(best.fleet, min(passed, default=size)), bool(passed)
 

@@ -54,17 +54,30 @@ class Slo:
     itl: float = math.inf  # for the 99th percentile of a request's own gaps
 
     def __str__(self) -> str:
-        growth = f" + {self.ttft_per_token * 1000:g} ms a prompt token" if self.ttft_per_token else ""
-        targets = (("TTFT", self.ttft, growth), ("TPOT", self.tpot, ""), ("p99 ITL", self.itl, ""))
-        return ", ".join(f"{name} {s * 1000:g} ms{rest}" for name, s, rest in targets if s < math.inf)
+        targets = []
+        if self.ttft < math.inf:
+            targets.append(f"TTFT {self.ttft * 1000:g} ms")
+            if self.ttft_per_token:
+                targets[0] += f" + {self.ttft_per_token * 1000:g} ms a prompt token"
+        if self.tpot < math.inf:
+            targets.append(f"TPOT {self.tpot * 1000:g} ms")
+        if self.itl < math.inf:
+            targets.append(f"p99 ITL {self.itl * 1000:g} ms")
+        return ", ".join(targets)
 
     def met_by(self, outcome: Outcome) -> bool:
         return (
             outcome.served
             and outcome.ttft <= self.ttft + self.ttft_per_token * outcome.prompt_tokens
             and outcome.tpot <= self.tpot
-            and (self.itl == math.inf or (outcome.itls > self.itl).sum() <= len(outcome.itls) // 100)
+            and self._gaps_hold(outcome)
         )
+
+    def _gaps_hold(self, outcome: Outcome) -> bool:
+        if self.itl == math.inf:
+            return True
+        gaps = outcome.itls
+        return bool((gaps > self.itl).sum() <= len(gaps) // 100)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +91,9 @@ class Spread:
 
     @classmethod
     def of(cls, values: Sequence[float] | NDArray[np.float64]) -> "Spread":
-        ordered = np.sort(values if len(values) else [math.nan])
+        if not len(values):
+            return cls(math.nan, math.nan, math.nan, math.nan)
+        ordered = np.sort(values)
         ranks = [math.ceil(len(ordered) * percent / 100) for percent in (50, 90, 99)]
         return cls(float(ordered.mean()), *(float(ordered[rank - 1]) for rank in ranks))
 
@@ -116,7 +131,7 @@ def summarize(outcomes: Collection[Outcome], slo: Slo, duration: float | None = 
     if duration is None:
         end = max((outcome.token_times[-1] for outcome in served), default=math.inf)
         duration = end - min((outcome.arrival for outcome in outcomes), default=0)
-    good = len(list(filter(slo.met_by, served)))
+    good = sum(slo.met_by(outcome) for outcome in served)
     return Summary(
         offered=len(outcomes),
         failed=len(outcomes) - len(served),

@@ -70,7 +70,15 @@ def progress() -> Progress:
 def milliseconds(seconds: float) -> str:
     if math.isnan(seconds):
         return "-"
-    return f"{seconds * 1000:,.{1 if seconds < 0.1 else 0}f} ms"
+    if seconds < 0.1:
+        return f"{seconds * 1000:,.1f} ms"
+    return f"{seconds * 1000:,.0f} ms"
+
+
+def counted(number: int, noun: str) -> str:
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {noun}s"
 
 
 def _save(file: OutputFile, content: bytes) -> str | None:
@@ -118,8 +126,9 @@ def _draw(parts: Sequence[Part], console: Console) -> None:
             console.print(Text(part), soft_wrap=True)
         elif isinstance(part, Table):
             grid = table.Table(title=Text(part.title, "bold"), title_justify="left", box=box.SIMPLE_HEAD)
-            for number, heading in enumerate(part.headings):
-                grid.add_column(Text(heading), justify="right" if number else "left", overflow="fold")
+            for heading in part.headings:
+                grid.add_column(Text(heading), justify="right", overflow="fold")
+            grid.columns[0].justify = "left"
             for row in part.rows:
                 grid.add_row(*map(Text, row))
             console.print(grid)

@@ -58,7 +58,9 @@ def render_report(title: str, parts: Sequence[Part]) -> bytes:
     body = []
     for kind, alike in groupby(parts, type):
         html = "\n".join(map(_html, alike))
-        body.append(html if kind is str else f'<section class="{kind.__name__.lower()}s">{html}</section>')
+        if kind is not str:
+            html = f'<section class="{kind.__name__.lower()}s">{html}</section>'
+        body.append(html)
     page = (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'

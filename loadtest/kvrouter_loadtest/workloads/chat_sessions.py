@@ -55,15 +55,19 @@ class ChatShape:
     ) -> tuple[Turn, ...]:
         turns: list[Turn] = []
         length = self.system_length
-        while not turns or (
-            len(turns) < self.max_turns and length < self.max_context and rng.random() < self.chance_to_go_on
-        ):
-            length += (self.later_message if turns else self.first_message).tokens(rng)
+        message = self.first_message
+        while not turns or self._goes_on(len(turns), length, rng):
+            length += message.tokens(rng)
             hash_ids += tuple(islice(new_ids, math.ceil(length / self.block_size) - len(hash_ids)))
             answer = self.answer.tokens(rng)
-            turns.append(Turn(length, answer, hash_ids, self.think_seconds.draw(rng) if turns else 0.0))
+            pause = self.think_seconds.draw(rng) if turns else 0.0
+            turns.append(Turn(length, answer, hash_ids, pause))
             length += answer
+            message = self.later_message
         return tuple(turns)
+
+    def _goes_on(self, turns: int, length: int, rng: random.Random) -> bool:
+        return turns < self.max_turns and length < self.max_context and rng.random() < self.chance_to_go_on
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +89,9 @@ class AgentShape(ChatShape):
 def chat_sessions(shape: ChatShape, sessions_per_second: float, duration: float, seed: int) -> Workload:
     """Sessions start as a Poisson process, from time 0."""
     rng = random.Random(seed)
-    chats, sessions, start = shape.sessions(rng, count()), [], 0.0
+    chats = shape.sessions(rng, count())
+    sessions = []
+    start = 0.0
     while start < duration:
         sessions.append(replace(next(chats), start=start))
         start += rng.expovariate(sessions_per_second)

@@ -2,11 +2,12 @@
 
 import codecs
 import io
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, count
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -53,7 +54,10 @@ class Trace:
         """It starts at time 0."""
         sessions: dict[object, list[Request]] = {}
         for request in self.requests:
-            sessions.setdefault(object() if request.session is None else request.session, []).append(request)
+            name: object = request.session
+            if name is None:
+                name = object()  # a session of its own
+            sessions.setdefault(name, []).append(request)
         return Workload(tuple(map(self._session, sessions.values())), self.block_size)
 
     def _session(self, requests: list[Request]) -> Session:
@@ -144,8 +148,9 @@ def _request(line: bytes) -> Request:
     try:
         request = _decode(line)
     except msgspec.ValidationError as error:
-        hint = "" if line.startswith(b"{") else f"; {_HINT}"
-        raise InputError(f"{error}{hint}") from None
+        if line.startswith(b"{"):
+            raise InputError(str(error)) from None
+        raise InputError(f"{error}; {_HINT}") from None
     except msgspec.DecodeError as error:
         raise InputError(f"{error}; {_HINT}") from None
     except RecursionError:
@@ -172,7 +177,8 @@ def _is_recording(requests: list[Request]) -> bool:
     """The router writes whole milliseconds, and its block ids are digests of 48 bits."""
     if not all(request.timestamp.is_integer() for request in requests):
         return False
-    return 1 << 32 <= max(chain.from_iterable(each.hash_ids for each in requests), default=0) < 1 << 48
+    largest_id = max(chain.from_iterable(each.hash_ids for each in requests), default=0)
+    return 2**32 <= largest_id < 2**48
 
 
 def _fits(request: Request, block_size: int) -> bool:
@@ -181,11 +187,13 @@ def _fits(request: Request, block_size: int) -> bool:
 
 
 def _misfit(request: Request, block_size: int, requests: list[Request]) -> str:
-    found, needed = len(request.hash_ids), -(-request.input_length // block_size)
+    found = len(request.hash_ids)
+    needed = math.ceil(request.input_length / block_size)
     text = f"{request.input_length} tokens need {needed} hash_ids in blocks of {block_size}, not {found}"
     longest = max(requests, key=lambda request: len(request.hash_ids))
-    least = -(-longest.input_length // max(len(longest.hash_ids), 1))
-    for size in (1 << (least - 1).bit_length(), least):
+    least = math.ceil(longest.input_length / max(len(longest.hash_ids), 1))
+    power_of_two = 1 << (least - 1).bit_length()
+    for size in (power_of_two, least):
         if all(_fits(request, size) for request in requests):
             return f"{text}; every line fits --trace-block-size {size}"
     return text
@@ -193,12 +201,13 @@ def _misfit(request: Request, block_size: int, requests: list[Request]) -> str:
 
 def _complete_ids(requests: list[Request], block_size: int) -> None:
     """Brings ids into the range that a prompt can spell out, and gives one to each block that has none."""
-    ids = dict.fromkeys(chain.from_iterable(request.hash_ids for request in requests), 0)
+    ids = dict.fromkeys(chain.from_iterable(request.hash_ids for request in requests))
     unused = max(ids, default=0) + 1
     if min(ids, default=0) < 0 or unused + len(requests) > MAX_ID:
-        ids, unused = dict(zip(ids, count())), len(ids)
+        renumbered = {old: new for new, old in enumerate(ids)}
+        unused = len(ids)
         for request in requests:
-            request.hash_ids = tuple(map(ids.__getitem__, request.hash_ids))
+            request.hash_ids = tuple(renumbered[old] for old in request.hash_ids)
     for new_id, request in enumerate(requests, unused):
         if len(request.hash_ids) * block_size < request.input_length:
             request.hash_ids += (new_id,)

@@ -55,14 +55,17 @@ class Workload:
         """Requests a second, over the span in which sessions start. Infinite if all start at once."""
         starts = [session.start for session in self.sessions]
         span = max(starts) - min(starts)
-        return self.requests / span if span else math.inf
+        if not span:
+            return math.inf
+        return self.requests / span
 
     def at_rate(self, rate: float) -> "Workload":
         """Sessions start closer together or further apart, evenly if they all started at once.
 
         The pauses within them stay.
         """
-        if (scale := self.rate / rate) < math.inf:
+        scale = self.rate / rate
+        if scale < math.inf:
             starts = [session.start * scale for session in self.sessions]
         else:
             gap = self.requests / rate / max(len(self.sessions) - 1, 1)
@@ -85,7 +88,8 @@ def first_requests(sessions: Iterable[Session], requests: float) -> tuple[Sessio
     taken = []
     for session in sessions:
         taken.append(session)
-        if (requests := requests - len(session.turns)) <= 0:
+        requests -= len(session.turns)
+        if requests <= 0:
             break
     return tuple(taken)
 
@@ -95,7 +99,7 @@ def filler(seed: int, length: int) -> bytes:
     pool = _filler_pool()
     start = seed * 7919 % _FILLER_TOKENS * TOKEN_BYTES
     end = start + length * TOKEN_BYTES
-    return (pool * -(-end // len(pool)))[start:end]
+    return (pool * math.ceil(end / len(pool)))[start:end]
 
 
 def _block(hash_id: int, size: int) -> bytes:

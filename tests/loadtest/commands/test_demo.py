@@ -58,13 +58,13 @@ def test_the_curl_line_works_and_a_signal_leaves_nothing_behind(tmp_path, send, 
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("duration", ["0", "-1", "nan", "inf", "soon"])
+@pytest.mark.parametrize("duration", ["0", "-1", "nan", "inf", "3601", "soon"])
 def test_a_bad_duration_is_refused(duration, capsys):
     parser = argparse.ArgumentParser()
     demo.configure(parser)
     with pytest.raises(SystemExit):
         parser.parse_args(["--duration", duration])
-    assert "must be a number above 0" in capsys.readouterr().err
+    assert re.search("not a number above 0|outside the limits of 0.001 to 3,600", capsys.readouterr().err)
 
 
 async def test_a_router_that_exits_is_reported():

@@ -4,8 +4,8 @@ from html.parser import HTMLParser
 import pytest
 
 from kvrouter_loadtest.commands.options.common import REPORT
-from kvrouter_loadtest.reports.parts import Plot, Table
 from kvrouter_loadtest.reports.page import render_report
+from kvrouter_loadtest.reports.parts import Plot, Table
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -46,7 +46,8 @@ MAX_RATES = 100
 
 
 def count(text: str) -> int:
-    if not (number := positive(text)).is_integer():
+    number = positive(text)
+    if not number.is_integer():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
     return int(number)
 
@@ -54,7 +55,8 @@ def count(text: str) -> int:
 def share(text: str) -> float:
     """0.9, 90 or 90%."""
     number = positive(text.removesuffix("%"))
-    number /= 100 if number > 1 or text.endswith("%") else 1
+    if number > 1 or text.endswith("%"):
+        number /= 100
     if number > 1:
         raise argparse.ArgumentTypeError(f"{text!r} is over 100%")
     return number
@@ -65,6 +67,10 @@ def rates(text: str) -> list[float]:
     if len(words) > MAX_RATES:
         raise argparse.ArgumentTypeError(f"a sweep has at most {MAX_RATES} rates")
     return [rate(word) for word in words]
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def add_slo_options(parser: argparse.ArgumentParser) -> None:

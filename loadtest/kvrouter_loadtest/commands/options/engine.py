@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvrouter.errors import InputError
-from kvrouter_loadtest.commands.options.common import count
+from kvrouter_loadtest.commands.options.common import count, flag_of
 from kvrouter_loadtest.engine import GPUS, H100, LLAMA_3_1_8B, MODELS, EngineConfig, GpuProfile, ModelProfile
 from kvrouter_loadtest.engine.calibration.file import read_profile
 from kvrouter_loadtest.engine.model_config import ModelConfig, known_model
@@ -33,9 +33,7 @@ def add_engine_options(parser: argparse.ArgumentParser, block_size: int = Engine
     text = "a worker as `kvrouter calibrate` measured it, in place of those three and of the defaults below"
     group.add_argument("--profile", type=Path, metavar="FILE", help=text)
     for name, text in _SETTINGS.items():
-        group.add_argument(
-            "--" + name.replace("_", "-"), type=count, metavar="N", help=text.format(block_size)
-        )
+        group.add_argument(flag_of(name), type=count, metavar="N", help=text.format(block_size))
 
 
 def gpu(text: str) -> GpuProfile:
@@ -69,7 +67,8 @@ def _measured(args: argparse.Namespace) -> EngineConfig:
 
 
 def _worked_out(args: argparse.Namespace) -> EngineConfig:
-    name, device = args.model or LLAMA_3_1_8B.name, args.gpu or H100
+    name = args.model or LLAMA_3_1_8B.name
+    device = args.gpu or H100
     model = known_model(name) or ModelConfig.read(name).profile()
     return EngineConfig(
         model,
@@ -85,7 +84,10 @@ def _gpus(model: ModelProfile, device: GpuProfile, asked: int | None) -> int:
         raise InputError(
             f"{model.name}'s {model.heads} heads and {model.kv_heads} KV heads do not split over {asked} GPUs"
         )
-    for gpus in [asked] if asked else filter(model.splits_over, TENSOR_PARALLEL_SIZES):
+    sizes = [size for size in TENSOR_PARALLEL_SIZES if model.splits_over(size)]
+    if asked:
+        sizes = [asked]
+    for gpus in sizes:
         tokens = EngineConfig(model, device, block_size=1, tensor_parallel_size=gpus).num_blocks
         if tokens >= USEFUL_CACHE_TOKENS:
             return gpus

@@ -27,7 +27,10 @@ def add_fleet_options(parser: argparse.ArgumentParser) -> "argparse._ArgumentGro
 
 
 def worker_count(text: str) -> int:
-    if (number := 0 if text == "0" else count(text)) > MAX_WORKERS:
+    if text == "0":
+        return 0
+    number = count(text)
+    if number > MAX_WORKERS:
         raise argparse.ArgumentTypeError(f"{text!r} is over {MAX_WORKERS}")
     return number
 

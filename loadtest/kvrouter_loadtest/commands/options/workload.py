@@ -1,13 +1,14 @@
 """The flags that choose a workload: a trace, or a generator."""
 
 import argparse
+import math
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
 from kvrouter.errors import InputError
 from kvrouter.telemetry.trace_lines import BLOCK_SIZE
-from kvrouter_loadtest.commands.options.common import count, seconds
+from kvrouter_loadtest.commands.options.common import count, flag_of, seconds
 from kvrouter_loadtest.generators import ARRIVALS, SHAPES, RandomShape, generate
 from kvrouter_loadtest.workloads.trace import read_trace
 from kvrouter_loadtest.workloads.trace_times import UNIT_MILLISECONDS
@@ -22,7 +23,8 @@ MAX_RANDOM_TOKENS = 10**10
 
 
 def add_workload_options(parser: argparse.ArgumentParser) -> None:
-    group, random = parser.add_argument_group("workload"), RandomShape()
+    random = RandomShape()
+    group = parser.add_argument_group("workload")
     source = group.add_mutually_exclusive_group()
     source.add_argument("--trace", type=Path, metavar="FILE", help="a Mooncake trace (JSONL)")
     source.add_argument("--workload", type=str.lower, choices=SHAPES, help="a generator (default: chat)")
@@ -47,7 +49,8 @@ def add_time_unit_option(parser: "argparse._ActionsContainer") -> None:
 
 
 def token_count(text: str) -> int:
-    if (tokens := count(text)) > MAX_TOKENS:
+    tokens = count(text)
+    if tokens > MAX_TOKENS:
         raise argparse.ArgumentTypeError(f"{text!r} is over {MAX_TOKENS:,} tokens")
     return tokens
 
@@ -62,19 +65,24 @@ def workload_from(args: argparse.Namespace, rate: float | None = None) -> Worklo
         ("output_length", args.workload == "random", "--workload random"),
     ):
         if getattr(args, name) and not applies:
-            raise InputError(f"--{name.replace('_', '-')} needs {source}")
-    return _traced(args, rate) if args.trace else _generated(args, rate or DEFAULT_RATE)
+            raise InputError(f"{flag_of(name)} needs {source}")
+    if args.trace:
+        return _traced(args, rate)
+    return _generated(args, rate or DEFAULT_RATE)
 
 
 def trace_warnings(args: argparse.Namespace) -> list[str]:
     """What the trace lacks. It has been on stderr, but a saved result must say so too."""
-    return list(_chosen_trace(args)[1]) if args.trace else []
+    if not args.trace:
+        return []
+    _, warnings = _chosen_trace(args)
+    return list(warnings)
 
 
 def _traced(args: argparse.Namespace, rate: float | None) -> Workload:
     workload, _ = _chosen_trace(args)
     if rate is None:
-        return workload.until(args.duration) if args.duration else workload
+        return workload.until(args.duration or math.inf)
     if args.duration:
         # Cut before it is scaled, since a trace's opening seldom has the rate of the whole.
         workload = replace(workload, sessions=first_requests(workload.sessions, rate * args.duration))
@@ -93,7 +101,8 @@ def _read(path: Path, block_size: int, time_unit: str | None) -> tuple[Workload,
 
 
 def _generated(args: argparse.Namespace, rate: float) -> Workload:
-    shape, duration = SHAPES[args.workload or "chat"], args.duration or DEFAULT_DURATION
+    shape = SHAPES[args.workload or "chat"]
+    duration = args.duration or DEFAULT_DURATION
     if rate * duration > MAX_REQUESTS:
         raise InputError(f"{rate:g} req/s for {duration:g} s is over the limit of {MAX_REQUESTS:,} requests")
     if isinstance(shape, RandomShape):

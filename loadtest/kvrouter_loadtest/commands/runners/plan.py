@@ -12,7 +12,7 @@ from kvrouter_loadtest.commands.options.workload import trace_warnings, workload
 from kvrouter_loadtest.engine.config import NO_KV_SIZE
 from kvrouter_loadtest.planner.launch import launch_commands
 from kvrouter_loadtest.planner.shapes import BUDGETS, GRID, Problem, Rated, fewest_workers, rate_shapes
-from kvrouter_loadtest.reports.output import emit, milliseconds, notes, progress
+from kvrouter_loadtest.reports.output import counted, emit, milliseconds, notes, progress
 from kvrouter_loadtest.reports.parts import Part, Plot, Table
 from kvrouter_loadtest.simulator import Fleet
 from kvrouter_loadtest.simulator.search import Goal, padding, require_fit
@@ -23,20 +23,26 @@ TRACE_REQUESTS = 1200
 
 
 def advise(args: argparse.Namespace) -> None:
-    base, slo = _base_fleet(args), slo_from(args)
+    base = _base_fleet(args)
+    slo = slo_from(args)
     problem = Problem(_workloads(args), Goal(slo, args.attainment, strict=True))
     require_fit(problem.workload(10.0), base, problem.goal)
-    budget = base.engine.max_num_batched_tokens
-    budgets = [budget] if args.max_num_batched_tokens else [budget, *(n for n in BUDGETS if n < budget)]
+    budgets = [base.engine.max_num_batched_tokens]
+    if not args.max_num_batched_tokens:
+        budgets += [tokens for tokens in BUDGETS if tokens < budgets[0]]
     with progress() as bars:
         bar = bars.add_task("Simulating fleets", total=len(budgets) + min(base.workers - 1, 4))
         rated = rate_shapes(problem, base, budgets, lambda: bars.advance(bar))
         best, pays, verdict = _verdict(rated)
         bars.update(bar, description="Sizing the best", total=None)
-        fleet, checked = (
-            fewest_workers(problem, best, args.rate) if args.rate and best.rate else (best.fleet, True)
-        )
-    commands = launch_commands(fleet, slo, args.block_size) if best.rate else {}
+        fleet = best.fleet
+        target = None
+        if args.rate and best.rate:
+            fleet, checked = fewest_workers(problem, best, args.rate)
+            target = {"rate": args.rate, **_shape(fleet), "simulated_at_rate": checked}
+    commands = {}
+    if best.rate:
+        commands = launch_commands(fleet, slo, args.block_size)
     parts: list[Part] = [
         f"Simulated: {base.engine.model.name} on {base.gpus} x {base.engine.gpu.name}. SLO: {slo}.",
         f"Goodput is the highest rate with {args.attainment:.0%} in the SLO, and 99% started within 30 s.",
@@ -44,13 +50,11 @@ def advise(args: argparse.Namespace) -> None:
         *_plots(rated),
         verdict,
     ]
-    target = None
-    if args.rate and best.rate:
-        target = {"rate": args.rate, **_shape(fleet), "simulated_at_rate": checked}
-        how = "" if checked else " That is in proportion; it was not simulated at this size."
-        parts.append(
-            f"{args.rate:g} req/s needs {fleet.gpus} GPU{'s' * (fleet.gpus > 1)}: {_name(fleet)}.{how}"
-        )
+    if target:
+        need = f"{args.rate:g} req/s needs {counted(fleet.gpus, 'GPU')}: {_name(fleet)}."
+        if not checked:
+            need += " That is in proportion; it was not simulated at this size."
+        parts.append(need)
     parts += [f"\nOn {hosts}:\n  {command}" for hosts, command in commands.items()]
     warnings = [*trace_warnings(args), *_sampling(args)]
     parts += notes(warnings)
@@ -68,7 +72,8 @@ def advise(args: argparse.Namespace) -> None:
 
 def _base_fleet(args: argparse.Namespace) -> Fleet:
     fleet = fleet_from(args)
-    engine, size = fleet.engine, fleet.engine.tensor_parallel_size
+    engine = fleet.engine
+    size = engine.tensor_parallel_size
     if args.gpus < size or args.gpus % size:
         raise InputError(
             f"--gpus must be a multiple of {size}, the GPUs in one worker of {engine.model.name}"
@@ -82,16 +87,20 @@ def _workloads(args: argparse.Namespace) -> Callable[[float], Workload]:
     if not args.trace:
         return partial(_generated, args)
     trace = workload_from(args)
-    return (
-        trace if args.duration else replace(trace, sessions=first_requests(trace.sessions, TRACE_REQUESTS))
-    ).at_rate
+    if not args.duration:
+        trace = _opening(trace)
+    return trace.at_rate
+
+
+def _opening(trace: Workload) -> Workload:
+    return replace(trace, sessions=first_requests(trace.sessions, TRACE_REQUESTS))
 
 
 def _sampling(args: argparse.Namespace) -> list[str]:
     if not args.trace or args.duration:
         return []
     whole = workload_from(args)
-    used = replace(whole, sessions=first_requests(whole.sessions, TRACE_REQUESTS)).requests
+    used = _opening(whole).requests
     if used == whole.requests:
         return []
     return [f"This plan is for the first {used:,} of {whole.requests:,} requests. --duration sets how many."]
@@ -117,16 +126,13 @@ def _verdict(rated: list[Rated]) -> tuple[Rated, bool, str]:
     if not colocated.rate:
         return split, True, "Disaggregation pays: no colocated fleet meets this SLO."
     ratio = split.rate / colocated.rate
-    # One step of the search's grid is within its noise.
-    pays = ratio > GRID**1.5
-    verdict = (
+    reason = (
         f"the best split, {_name(split.fleet)}, has {ratio:.2f} x the goodput of the best colocated fleet."
     )
-    return (
-        split if pays else colocated,
-        pays,
-        f"Disaggregation {'pays' if pays else 'does not pay'}: {verdict}",
-    )
+    # One step of the search's grid is within its noise.
+    if ratio > GRID**1.5:
+        return split, True, f"Disaggregation pays: {reason}"
+    return colocated, False, f"Disaggregation does not pay: {reason}"
 
 
 def _name(fleet: Fleet) -> str:
@@ -150,17 +156,15 @@ def _data(each: Rated) -> dict[str, object]:
 
 
 def _table(rated: list[Rated], best: Rated) -> Table:
-    rows = [
-        [
-            _name(each.fleet) + " (best)" * (each is best and each.rate > 0),
-            f"{each.rate:.3g}",
-            f"{each.rate / each.fleet.gpus:.3g}",
-            milliseconds(each.summary.ttft.p90),
-            milliseconds(each.summary.itl.p99),
-            f"{each.link_use:.1%}" if each.fleet.prefill else "-",
-        ]
-        for each in sorted(rated, key=lambda each: each.fleet.prefill)
-    ]
+    rows = []
+    for each in sorted(rated, key=lambda each: each.fleet.prefill):
+        name = _name(each.fleet)
+        if each is best and each.rate:
+            name += " (best)"
+        rates = [f"{each.rate:.3g}", f"{each.rate / each.fleet.gpus:.3g}"]
+        latencies = [milliseconds(each.summary.ttft.p90), milliseconds(each.summary.itl.p99)]
+        link_use = f"{each.link_use:.1%}" if each.fleet.prefill else "-"
+        rows.append([name, *rates, *latencies, link_use])
     return Table(["Fleet", "req/s", "per GPU", "TTFT p90", "ITL p99", "Link use"], rows)
 
 
@@ -170,4 +174,6 @@ def _plots(rated: list[Rated]) -> list[Plot]:
     best = max(rate for _, rate in budgets)
     series = {"split": splits, "best colocated": [(prefill, best) for prefill, _ in splits]}
     plots = [Plot("Colocated fleets", "Step budget, tokens", "Goodput, req/s", {"": budgets}, log_x=True)]
-    return plots + [Plot("Splits", "Prefill workers", "Goodput, req/s", series)] * bool(splits)
+    if splits:
+        plots.append(Plot("Splits", "Prefill workers", "Goodput, req/s", series))
+    return plots

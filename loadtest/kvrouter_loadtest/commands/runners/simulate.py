@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -43,7 +43,8 @@ def compare(args: argparse.Namespace) -> None:
             raise InputError(f"none of these policies has the option {key!r}")
     if args.strict and not args.search:
         raise InputError("--strict needs --search")
-    fleet, slo = _fleet(args), slo_from(args)
+    fleet = _fleet(args)
+    slo = slo_from(args)
     with progress() as bars:
         if args.search:
             runs = [
@@ -72,7 +73,8 @@ def _fleet(args: argparse.Namespace) -> Fleet:
         raise InputError("the fleet has no workers")
     if fleet.prefill and not (fleet.decode or fleet.any):
         raise InputError("--prefill needs --decode workers to send its KV to")
-    if fleet.always_split and not (fleet.prefill or fleet.any > (not fleet.decode)):
+    can_split = fleet.prefill or fleet.any > 1 or (fleet.any and fleet.decode)
+    if fleet.always_split and not can_split:
         raise InputError("--vllm-pd-disaggregation needs --prefill and --decode workers")
     return fleet
 
@@ -82,9 +84,8 @@ def _run(
 ) -> _Run:
     workload = workload_from(args, rate)
     bar = bars.add_task(f"{name} at {workload.rate:.3g} req/s", total=workload.requests)
-    result = Simulation(workload, fleet, policy_named(name, args.policy_options), slo, args.seed).run(
-        lambda _: bars.advance(bar)
-    )
+    simulation = Simulation(workload, fleet, policy_named(name, args.policy_options), slo, args.seed)
+    result = simulation.run(lambda _: bars.advance(bar))
     bars.remove_task(bar)
     return _Run(name, rate or workload.rate, result, summarize(result.outcomes, slo))
 
@@ -118,20 +119,33 @@ def _data(run: _Run) -> dict[str, object]:
 
 def _parts(args: argparse.Namespace, runs: list[_Run]) -> list[Part]:
     if args.search:
-        goal = f"{args.search:.0%} in the SLO" + " and 99% started within 30 s" * args.strict
-        found = [run for run in runs if run.rate]
-        rates = [[run.policy, f"{run.rate:.3g}" if run.rate else "none"] for run in runs]
-        best: list[Part] = [Table(["Policy", "req/s"], rates, f"Highest rate with {goal}")]
-        return [*best, _table(found, "At that rate"), _ttft_plot(found)] if found else best
-    by_rate = [[run for run in runs if run.rate == rate] for rate in dict.fromkeys(run.rate for run in runs)]
-    offered = [
-        "All at once" if math.isinf(rate := each[0].rate) else f"At {rate:.3g} req/s" for each in by_rate
-    ]
-    tables = list(map(_table, by_rate, offered))
+        return _search_parts(args, runs)
+    by_rate = defaultdict(list)
+    sweeps = defaultdict(list)
+    for run in runs:
+        by_rate[run.rate].append(run)
+        sweeps[run.policy].append((run.rate, run.summary))
+    tables = [_table(alike, _offered(rate)) for rate, alike in by_rate.items()]
     if len(by_rate) == 1:
         return [*tables, _ttft_plot(runs)]
-    sweeps = {run.policy: [(r.rate, r.summary) for r in runs if r.policy == run.policy] for run in by_rate[0]}
     return [*tables, *sweep_plots(sweeps)]
+
+
+def _offered(rate: float) -> str:
+    if math.isinf(rate):
+        return "All at once"
+    return f"At {rate:.3g} req/s"
+
+
+def _search_parts(args: argparse.Namespace, runs: list[_Run]) -> list[Part]:
+    title = f"Highest rate with {args.search:.0%} in the SLO"
+    if args.strict:
+        title += " and 99% started within 30 s"
+    rates = [[run.policy, f"{run.rate:.3g}" if run.rate else "none"] for run in runs]
+    parts: list[Part] = [Table(["Policy", "req/s"], rates, title)]
+    if found := [run for run in runs if run.rate]:
+        parts += [_table(found, "At that rate"), _ttft_plot(found)]
+    return parts
 
 
 def _table(runs: list[_Run], title: str) -> Table:

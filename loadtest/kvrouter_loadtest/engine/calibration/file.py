@@ -31,7 +31,8 @@ class Profile(Struct, frozen=True, kw_only=True):
     step_seconds: StepCosts
 
     def engine(self) -> EngineConfig:
-        name, kv_bytes = self.model.rstrip("/").rpartition("/")[2], self.kv_bytes_per_token or 0
+        name = self.model.rstrip("/").rpartition("/")[2]
+        kv_bytes = self.kv_bytes_per_token or 0
         return EngineConfig(
             MeasuredModel(
                 name, self.model, self.max_model_len, kv_bytes, self.cache_tokens, self.step_seconds

@@ -30,7 +30,9 @@ class Prefill:
         return [(size, size * (start + size / 2), 0, 1) for start, size in chunks]
 
     def describe(self) -> str:
-        return f"Prefill of {self.tokens:,}" + (f" after {self.cached:,} cached" if self.cached else "")
+        if self.cached:
+            return f"Prefill of {self.tokens:,} after {self.cached:,} cached"
+        return f"Prefill of {self.tokens:,}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,8 +92,10 @@ def _fit_with(knee: float, probes: list[Probe], budget: int) -> Fit:
 
 def _nonnegative(rows: NDArray[np.float64]) -> NDArray[np.float64]:
     """The weights that bring every row nearest to 1. With so few columns, each subset can be tried."""
-    scale, columns = rows.max(axis=0).clip(min=1e-30), rows.shape[1]
-    rows, candidates = rows / scale, []
+    scale = rows.max(axis=0).clip(min=1e-30)
+    rows = rows / scale
+    columns = rows.shape[1]
+    candidates = []
     for size in range(1, columns + 1):
         for subset in map(list, combinations(range(columns), size)):
             weights = np.zeros(columns)

@@ -22,7 +22,8 @@ MIN_MODEL_LEN = 1024
 # The most that one probe should spend on its prompts, and on decoding.
 PREFILL_SECONDS = 20.0
 DECODE_SECONDS = 2.0
-_MIN_STEPS, _MAX_STEPS = 24, 256
+_MIN_STEPS = 24
+_MAX_STEPS = 256
 _ROUNDS = 5
 
 
@@ -31,12 +32,15 @@ class Prober:
 
     def __init__(self, worker: LiveWorker, on_probe: Callable[[str], object], patience: float = 1.0) -> None:
         self.probes: list[Probe] = []
-        self._worker, self._on_probe = worker, on_probe
-        self._prefill_seconds, self._decode_seconds = PREFILL_SECONDS * patience, DECODE_SECONDS * patience
+        self._worker = worker
+        self._on_probe = on_probe
+        self._prefill_seconds = PREFILL_SECONDS * patience
+        self._decode_seconds = DECODE_SECONDS * patience
         self._room = min(worker.max_model_len, worker.cache_tokens)
         if self._room < MIN_MODEL_LEN:
             raise InputError(f"the worker takes {self._room:,} tokens, and the probes need {MIN_MODEL_LEN:,}")
-        self._tokens_per_second = self._step_seconds = 0.0
+        self._tokens_per_second = 0.0
+        self._step_seconds = 0.0
 
     async def run(self, budget: int | None) -> int | None:
         """Returns the step budget: the one given, or else the one seen, if any."""
@@ -61,7 +65,8 @@ class Prober:
     async def _prefills(self) -> None:
         """In rounds, so that a slow spell does not fall on one length alone."""
         times: defaultdict[tuple[int, int], list[float]] = defaultdict(list)
-        lengths, block_size = [SHORT_PROMPT], self._worker.block_size
+        lengths = [SHORT_PROMPT]
+        block_size = self._worker.block_size
         for number in range(_ROUNDS):
             for length in lengths:  # which the first round extends
                 self._on_probe(f"Prefill of {length:,} tokens, round {number + 1}")
@@ -73,7 +78,8 @@ class Prober:
                     lengths.append(2 * length)
             # A few tokens after a long hit tell attention's cost from the linear layers'.
             new = min(length // 4, 512)
-            if self._worker.prefix_caching and (cached := (length - new) // block_size * block_size):
+            cached = (length - new) // block_size * block_size
+            if cached and self._worker.prefix_caching:
                 times[new, cached].append((await self._worker.ask(prompt[:cached] + _prompt(new))).ttft)
             if sum(map(sum, times.values())) > 2 * self._prefill_seconds:
                 break
@@ -93,11 +99,12 @@ class Prober:
             if context > SHORT_PROMPT and self._worker.prefix_caching:
                 # Cached first, so that all start to decode at about the same time.
                 await self._ask_all(new, 1)
-            # No overlap means that the batch is over --max-num-seqs.
-            if not (probe := steady_step(await self._ask_all(prompts, steps), context)):
-                return
+            probe = steady_step(await self._ask_all(prompts, steps), context)
+            if not probe:
+                return  # they did not overlap, so the batch is over --max-num-seqs
             self.probes.append(probe)
-            if (seconds := probe.seconds) * _MIN_STEPS > self._prefill_seconds / 3:
+            seconds = probe.seconds
+            if seconds * _MIN_STEPS > self._prefill_seconds / 3:
                 return
 
     async def _budget(self) -> int | None:
@@ -124,10 +131,12 @@ def steady_step(outcomes: list[Outcome], prompt_length: int) -> Decode | None:
     """From the time in which all of them were decoding, if there was one."""
     start = max(outcome.token_times[0] for outcome in outcomes)
     end = min(outcome.token_times[-1] for outcome in outcomes)
-    seconds, contexts = [], []
+    seconds = []
+    contexts = []
     for outcome in outcomes:
         times = outcome.token_times
-        first, last = bisect_right(times, start), bisect_left(times, end) - 1
+        first = bisect_right(times, start)
+        last = bisect_left(times, end) - 1
         if last - first < _MIN_STEPS // 3:
             return None
         # A busy server sends several tokens in one piece.

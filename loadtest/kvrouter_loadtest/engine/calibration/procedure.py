@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -34,7 +35,8 @@ async def calibrate(
     url: str, api_key: str | None, args: argparse.Namespace, patience: float = 1.0
 ) -> Calibration:
     """Raises InputError."""
-    worker, warnings = await LiveWorker.examine(url, api_key), []
+    worker = await LiveWorker.examine(url, api_key)
+    warnings = []
     with progress() as bar:
         task = bar.add_task("", total=None)
 
@@ -52,7 +54,8 @@ async def calibrate(
         warnings.append(
             f"The step budget did not show, so {budget:,} is assumed: give --max-num-batched-tokens."
         )
-    if not (kv_bytes := args.kv_bytes_per_token or _kv_bytes_per_token(worker)):
+    kv_bytes = args.kv_bytes_per_token or _kv_bytes_per_token(worker)
+    if not kv_bytes:
         warnings.append(
             f"The config.json of {worker.root!r} is not here, so this profile cannot be used for splits. "
             "Put the bytes a token from `kvrouter kv-size` in the file's kv_bytes_per_token."
@@ -74,21 +77,25 @@ async def calibrate(
 
 def _kv_bytes_per_token(worker: LiveWorker) -> int | None:
     """From a known model, a folder, or the hub's cache on this machine. Nothing is downloaded."""
-    try:
+    location = worker.root
+    with suppress(ValueError):  # a folder's name is no hub id
         cached = try_to_load_from_cache(worker.root, "config.json")
-    except ValueError:  # a folder's name is no hub id
-        cached = None
+        if isinstance(cached, str):
+            location = cached
     try:
-        config = config_of(cached if isinstance(cached, str) else worker.root)
+        config = config_of(location)
         values = sum(layer.values_per_token for layer in config.kv_layers())
     except (InputError, OSError):
         return None
-    return values * DTYPE_BYTES["fp8" if worker.fp8_cache else config.dtype] or None
+    dtype = "fp8" if worker.fp8_cache else config.dtype
+    return values * DTYPE_BYTES[dtype] or None
 
 
 def show(args: argparse.Namespace, calibration: Calibration) -> None:
     """Also writes the profile to `args.output`. Raises InputError."""
-    profile, probes, best = calibration.profile, calibration.probes, calibration.fit
+    profile = calibration.profile
+    probes = calibration.probes
+    best = calibration.fit
     errors = [abs(best.error(probe)) for probe in probes]
     warnings = list(calibration.warnings)
     if fmean(errors) > POOR_FIT:
@@ -106,7 +113,8 @@ def show(args: argparse.Namespace, calibration: Calibration) -> None:
     rows = [
         [
             probe.describe(),
-            *map(milliseconds, (probe.seconds, best.predict(probe))),
+            milliseconds(probe.seconds),
+            milliseconds(best.predict(probe)),
             f"{best.error(probe):+.0%}",
         ]
         for probe in probes

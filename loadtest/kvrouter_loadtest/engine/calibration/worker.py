@@ -1,6 +1,5 @@
 """A live vLLM worker: what it says of itself, and timed requests to it."""
 
-import re
 import time
 from dataclasses import dataclass, field
 
@@ -9,8 +8,9 @@ import httpx
 from kvrouter.errors import InputError
 from kvrouter.vllm.metrics import read_metrics
 from kvrouter.vllm.models import read_models
-from kvrouter_loadtest.bench.api_key import HOW_TO_GIVE, without_key
-from kvrouter_loadtest.bench.client import stream_request, tls_context
+from kvrouter_loadtest.bench.api_key import key_advice, printable
+from kvrouter_loadtest.bench.client import stream_request
+from kvrouter_loadtest.bench.endpoint import get_page
 from kvrouter_loadtest.reports.measures import Outcome
 
 CONNECT_SECONDS = 10
@@ -32,16 +32,14 @@ class LiveWorker:
     @classmethod
     async def examine(cls, url: str, api_key: str | None = None) -> "LiveWorker":
         """Raises InputError unless it is one idle engine."""
-        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        verify = url.startswith("https") and tls_context()
-        client = httpx.AsyncClient(trust_env=False, verify=verify, timeout=CONNECT_SECONDS, headers=headers)
-        async with client as http:
-            listing, page = await _get(http, f"{url}/v1/models"), (await _get(http, f"{url}/metrics")).content
+        listing = await _get(url, "/v1/models", api_key)
+        page = (await _get(url, "/metrics", api_key)).content
         try:
             model = read_models(listing.content)[0]
         except ValueError:
             raise InputError(f"{url}/v1/models lists no model") from None
-        report, max_model_len = read_metrics(page), model.get("max_model_len")
+        report = read_metrics(page)
+        max_model_len = model.get("max_model_len")
         if not (report.block_size and report.capacity_tokens and isinstance(max_model_len, int)):
             raise InputError(f"{url} reports no KV cache: give the URL of a vLLM worker, not of a router")
         if page.count(b"\nvllm:num_requests_running{") > 1:
@@ -69,19 +67,16 @@ class LiveWorker:
             f"{self.url}/v1/completions", {**body, "temperature": 0}, time.monotonic(), api_key=self.api_key
         )
         if not outcome.served:
-            reason = re.sub(r"[^!-~]+", " ", without_key(text, self.api_key))
-            raise InputError(f"a prompt of {len(prompt):,} tokens failed: {outcome.error} {reason[:400]}")
+            reason = printable(text, self.api_key)
+            raise InputError(f"a prompt of {len(prompt):,} tokens failed: {outcome.error} {reason}")
         return outcome
 
 
-async def _get(http: httpx.AsyncClient, url: str) -> httpx.Response:
-    try:
-        reply = await http.get(url)
-    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-        raise InputError(f"cannot reach {url}: {str(error) or type(error).__name__}") from None
+async def _get(url: str, path: str, api_key: str | None) -> httpx.Response:
+    reply = await get_page(url, path, api_key, CONNECT_SECONDS)
     if reply.status_code != 200:
         advice = "is it a vLLM worker?"
         if reply.status_code in (401, 403):
-            advice = "the API key was refused" if "Authorization" in http.headers else HOW_TO_GIVE
-        raise InputError(f"{url} answered HTTP {reply.status_code}: {advice}")
+            advice = key_advice(api_key)
+        raise InputError(f"{url}{path} answered HTTP {reply.status_code}: {advice}")
     return reply

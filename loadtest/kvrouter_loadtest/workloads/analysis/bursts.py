@@ -30,16 +30,23 @@ class Burstiness:
 
 
 def burstiness(times: Times) -> Burstiness:
-    gaps, poisson = np.diff(times), poisson_like(times)
+    poisson = poisson_like(times)
     windows = []
     for seconds in WINDOW_SECONDS:
-        if (whole := int(times[-1] // seconds)) >= MIN_WINDOWS:
-            counts = _counts(times, seconds)
-            # The last window is only partly covered.
-            mean, squares = counts[:-1].sum() / whole, (counts[:-1] ** 2).sum() / whole
-            peaks = (float(each.max() / seconds) for each in (counts, _counts(poisson, seconds)))
-            windows.append(Window(seconds, float(squares / mean - mean), *peaks))
-    return Burstiness(float(gaps.std() / gaps.mean()) if len(gaps) > 1 and times[-1] else math.nan, windows)
+        whole = int(times[-1] // seconds)
+        if whole < MIN_WINDOWS:
+            continue
+        counts = _counts(times, seconds)
+        # The last window is only partly covered.
+        mean = counts[:-1].sum() / whole
+        mean_square = (counts[:-1] ** 2).sum() / whole
+        peak = float(counts.max() / seconds)
+        poisson_peak = float(_counts(poisson, seconds).max() / seconds)
+        windows.append(Window(seconds, float(mean_square / mean - mean), peak, poisson_peak))
+    gaps = np.diff(times)
+    if len(gaps) < 2 or not times[-1]:
+        return Burstiness(math.nan, windows)
+    return Burstiness(float(gaps.std() / gaps.mean()), windows)
 
 
 def poisson_like(times: Times) -> Times:

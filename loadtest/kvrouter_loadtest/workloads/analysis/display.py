@@ -6,6 +6,7 @@ from dataclasses import astuple
 
 import numpy as np
 
+from kvrouter_loadtest.reports.output import counted
 from kvrouter_loadtest.reports.parts import Plot, Table
 from kvrouter_loadtest.workloads.analysis.bursts import Times, poisson_like
 from kvrouter_loadtest.workloads.analysis.findings import Columns, Distribution, Findings, Values, quantiles
@@ -15,13 +16,14 @@ _POINTS = 200
 
 
 def headline(found: Findings) -> str:
-    span = f"over {found.duration_seconds:,.1f} s, at {found.requests_per_second:,.2f} req/s"
-    return (
-        f"{found.requests:,} request{'s' * (found.requests > 1)}"
-        + (f" in {found.sessions:,} session{'s' * (found.sessions > 1)}" * (found.sessions < found.requests))
-        + f" {span if found.duration_seconds else 'at one instant'}."
-        + f" An endless cache would serve {found.ideal_hit_rate:.1%} of prompt tokens.\n"
-    )
+    text = counted(found.requests, "request")
+    if found.sessions < found.requests:
+        text += f" in {counted(found.sessions, 'session')}"
+    if found.duration_seconds:
+        text += f" over {found.duration_seconds:,.1f} s, at {found.requests_per_second:,.2f} req/s"
+    else:
+        text += " at one instant"
+    return f"{text}. An endless cache would serve {found.ideal_hit_rate:.1%} of prompt tokens.\n"
 
 
 def tables(found: Findings) -> Iterator[Table]:
@@ -46,7 +48,8 @@ def tables(found: Findings) -> Iterator[Table]:
             for point in found.hit_rate_by_cache_size
         ]
         yield Table(["Cache, tokens", "Hit rate", "Of the ideal"], rows, "One shared LRU cache")
-    if not math.isnan(cv := found.burstiness.gap_cv):
+    cv = found.burstiness.gap_cv
+    if not math.isnan(cv):
         rows = [["Gaps: deviation / mean", f"{cv:.2f}", "1.00"]]
         for window in found.burstiness.windows:
             name = f"{window.seconds} s windows"

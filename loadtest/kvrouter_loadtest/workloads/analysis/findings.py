@@ -77,7 +77,8 @@ class Columns:
 
 def findings_of(trace: Trace, columns: Columns, reuse: Reuse) -> Findings:
     sessions = [request.session for request in trace.requests]
-    duration, sizes = float(columns.times[-1]), _cache_sizes(reuse)
+    duration = float(columns.times[-1])
+    sizes = _cache_sizes(reuse)
     return Findings(
         requests=len(sessions),
         lost_requests=trace.lost_requests,
@@ -100,9 +101,7 @@ def findings_of(trace: Trace, columns: Columns, reuse: Reuse) -> Findings:
 
 def quantiles(values: Values, shares: list[float], weights: Values | None = None) -> list[float]:
     """By nearest rank."""
-    order = np.argsort(values)
-    below = np.cumsum(np.ones(len(values)) if weights is None else weights[order])
-    return list(values[order[np.searchsorted(below, np.multiply(shares, below[-1]))]].tolist())
+    return list(np.quantile(values, shares, weights=weights, method="inverted_cdf").tolist())
 
 
 def _cache_sizes(reuse: Reuse) -> list[int]:

@@ -36,7 +36,8 @@ class Reuse:
 
 def reuse_of(trace: Trace, requests: Iterable[Request] | None = None) -> Reuse:
     """`requests` are the trace's own, for a caller that follows the progress."""
-    size, stack = trace.block_size, _Stack(len(trace.requests))
+    size = trace.block_size
+    stack = _Stack(len(trace.requests))
     lengths = np.array([request.input_length for request in trace.requests])
     times = np.array([request.timestamp for request in trace.requests]) / 1000
     last_user: dict[int, int] = {}
@@ -45,8 +46,10 @@ def reuse_of(trace: Trace, requests: Iterable[Request] | None = None) -> Reuse:
     for user, request in enumerate(requests or trace.requests):
         # In some traces an id names a block's content alone. Only a whole prefix can be reused.
         keys = list(accumulate(request.hash_ids, lambda parent, hash_id: hash((parent, hash_id))))
-        start, taken = 0, []
-        for earlier, blocks in groupby(map(last_user.__getitem__, takewhile(last_user.__contains__, keys))):
+        seen = takewhile(lambda key: key in last_user, keys)
+        start = 0
+        taken = []
+        for earlier, blocks in groupby(last_user[key] for key in seen):
             end = start + len(list(blocks))
             runs.append((user, earlier, start, end - start, stack.above(earlier)))
             taken.append((earlier, min(end * size, trace.requests[earlier].input_length) - start * size))
@@ -59,7 +62,8 @@ def reuse_of(trace: Trace, requests: Iterable[Request] | None = None) -> Reuse:
     table = np.array(runs, dtype=np.int64).reshape(-1, 5)
     counts = table[:, 3]
     users, earliers, starts, _, above = np.repeat(table, counts, axis=0).T
-    offsets = (starts + np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)) * size
+    places_in_run = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    offsets = (starts + places_in_run) * size
     served = np.minimum(lengths[users] - offsets, size)
     return Reuse(
         tokens=served,
@@ -83,7 +87,8 @@ class _Stack:
 
     def above(self, request: int) -> int:
         """Held by later requests."""
-        tokens, node = 0, request + 1
+        tokens = 0
+        node = request + 1
         while node < len(self._sums):
             tokens += self._sums[node]
             node += node & -node
