@@ -7,8 +7,7 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks.cpu import decisions, growth, index, relay, streams
-from benchmarks.cpu.beside import cpu_beside
+from benchmarks.cpu import beside, decisions, growth, index, relay, streams
 from benchmarks.cpu.rig import rig
 from kvrouter.errors import InputError
 from kvrouter.serve import allow_many_connections
@@ -17,12 +16,13 @@ from kvrouter_loadtest.reports.output import emit
 from kvrouter_loadtest.reports.parts import Table
 
 PARTS = ("cpu", "ttft", "gaps", "decisions", "memory", "warm", "growth", "soak")
+ROUNDS = 5
 
 
 async def _measure(part: str, args: argparse.Namespace) -> Table:
     match part:
         case "cpu" if args.beside:
-            return await cpu_beside(args.beside, args.tokenizer, args.rounds)
+            return await beside.cpu_beside(args.beside, args.tokenizer, args.rounds or beside.ROUNDS)
         case "decisions":
             return decisions.decisions()
         case "memory":
@@ -36,7 +36,7 @@ async def _measure(part: str, args: argparse.Namespace) -> Table:
         if part == "soak":
             return await streams.soak(built, args.minutes)
         measures = {"cpu": relay.cpu, "ttft": relay.added_ttft, "gaps": streams.gaps}
-        return await measures[part](built, args.rounds)
+        return await measures[part](built, args.rounds or ROUNDS)
 
 
 def _checkout(text: str) -> Path:
@@ -49,7 +49,9 @@ def _checkout(text: str) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description="What kvrouter costs, beside vllm-router, smg and nginx.")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--rounds", type=count, default=5, metavar="N", help="(default: 5)")
+    parser.add_argument(
+        "--rounds", type=count, metavar="N", help=f"(default: {ROUNDS}, or {beside.ROUNDS} with --beside)"
+    )
     parser.add_argument("--minutes", type=count, default=20, metavar="N", help="of the soak (default: 20)")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="folder or hub id")
     parser.add_argument(

@@ -14,31 +14,37 @@ from statistics import median
 from benchmarks.cpu import works
 from benchmarks.cpu.checkout import THIS_CHECKOUT
 from benchmarks.cpu.relay import SETTLE_SECONDS, ratio_cell
-from benchmarks.cpu.rig import Contender, Rig, rig
+from benchmarks.cpu.rig import Contender, rig
 from benchmarks.cpu.works import Work
 from kvrouter_loadtest.reports.parts import Table
 
 # On each connection.
 REQUESTS_A_TURN = 4
+# Even, since the routers trade places after each.
+ROUNDS = 4
+
+_Costs = dict[str, list[float]]  # by the work's name, one for each round
 
 
 async def cpu_beside(other: Path, tokenizer: str, rounds: int) -> Table:
     """Each round starts the routers afresh, since two processes of the same code differ a little."""
-    ours: dict[str, list[float]] = defaultdict(list)
-    theirs: dict[str, list[float]] = defaultdict(list)
-    async with rig(tokenizer) as our_rig, rig(tokenizer) as their_rig:
+    ours: _Costs = defaultdict(list)
+    theirs: _Costs = defaultdict(list)
+    sides = [(THIS_CHECKOUT, ours), (other, theirs)]
+    async with rig(tokenizer) as first, rig(tokenizer) as second:
         for _ in range(rounds):
             for split, makers in ((False, works.COLOCATED), (True, [works.split_requests])):
                 async with AsyncExitStack() as stack:
                     routers = [
-                        await _start(stack, our_rig, THIS_CHECKOUT, split),
-                        await _start(stack, their_rig, other, split),
+                        await stack.enter_async_context(own_rig.kvrouter(checkout=checkout, split=split))
+                        for own_rig, (checkout, _) in zip((first, second), sides, strict=True)
                     ]
                     for make in makers:
                         work = _first_half(make())
-                        our_cost, their_cost = await _measure(routers, work)
-                        ours[work.name].append(our_cost)
-                        theirs[work.name].append(their_cost)
+                        for (_, measured), cost in zip(sides, await _measure(routers, work), strict=True):
+                            measured[work.name].append(cost)
+            # The same code can cost a few percent more in one place than in the other.
+            sides.reverse()
     rows = []
     for name in ours:
         costs = [f"{median(side[name]):,.1f}" for side in (ours, theirs)]
@@ -49,10 +55,6 @@ async def cpu_beside(other: Path, tokenizer: str, rounds: int) -> Table:
 def _first_half(work: Work) -> Work:
     """Taking turns removes so much noise that half is enough."""
     return replace(work, bodies=work.bodies[: len(work.bodies) // 2])
-
-
-async def _start(stack: AsyncExitStack, own_rig: Rig, checkout: Path, split: bool) -> Contender:
-    return await stack.enter_async_context(own_rig.kvrouter(checkout=checkout, split=split))
 
 
 async def _measure(routers: list[Contender], work: Work) -> list[float]:
