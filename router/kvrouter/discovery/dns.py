@@ -10,7 +10,7 @@ from msgspec import structs
 
 from kvrouter.discovery.roster import Roster
 from kvrouter.fleet.entry import Entry
-from kvrouter.prompt.pool import Pool
+from kvrouter.hosts import Host
 from kvrouter.tasks import cancel_all
 
 log = logging.getLogger("kvrouter.discovery")
@@ -78,40 +78,37 @@ class _Name:
         self.worker_urls: list[str] | None = None  # None until the first lookup has ended
         self._url = urlsplit(url)
         self._on_change = on_change
-        self._thread: Pool[list[str]] = Pool(threads=1, max_queued=1)
+        self._host = Host(self._url.hostname or "")
         self._denials = 0  # since it last had an address
         self._problem = ""
         self.task = asyncio.create_task(self._follow())
 
     async def _follow(self) -> None:
-        try:
-            while True:
-                urls = await self._resolve()
-                if urls != self.worker_urls:
-                    self.worker_urls = urls
-                    self._on_change()
-                await asyncio.sleep(RESOLVE_SECONDS)
-        finally:
-            self._thread.close()
+        while True:
+            urls = await self._resolve()
+            if urls != self.worker_urls:
+                self.worker_urls = urls
+                self._on_change()
+            await asyncio.sleep(RESOLVE_SECONDS)
 
     async def _resolve(self) -> list[str]:
         try:
-            urls = await asyncio.wrap_future(self._thread.submit(self._look_up))
-        except (OSError, UnicodeError) as error:
+            urls = await self._look_up()
+        except OSError as error:
             return self._after_failure(error)
         self._denials = 0
         self._problem = ""
         return urls
 
-    def _after_failure(self, error: Exception) -> list[str]:
-        if isinstance(error, socket.gaierror) and error.errno in _DENIALS:
+    def _after_failure(self, error: OSError) -> list[str]:
+        if error.errno in _DENIALS:
             self._denials += 1
         if self._denials >= DENIALS_TO_DRAIN:
             # Other pods inherit the addresses, and must not get the prompts.
             self._report("has no address, so its workers are drained")
             return []
         # The last answer stays: workers' health is known better than the resolver's.
-        self._report(f"does not resolve: {error}")
+        self._report(f"does not resolve ({error})")
         return self.worker_urls or []
 
     def _report(self, problem: str) -> None:
@@ -119,10 +116,10 @@ class _Name:
             log.warning("%s %s", self._url.hostname, problem)
         self._problem = problem
 
-    def _look_up(self) -> list[str]:
-        found = socket.getaddrinfo(self._url.hostname, None, type=socket.SOCK_STREAM)
-        hosts = {str(address[0]) for family, *_, address in found if family == socket.AF_INET}
+    async def _look_up(self) -> list[str]:
+        addresses = await self._host.addresses()
+        hosts = {address for address in addresses if ":" not in address}
         # A worker that has both kinds of address must not count twice.
         if not hosts:
-            hosts = {f"[{address[0]}]" for *_, address in found}
+            hosts = {f"[{address}]" for address in addresses}
         return [f"http://{host}:{self._url.port or 80}{self._url.path}" for host in sorted(hosts)]
