@@ -11,6 +11,8 @@ from tempfile import TemporaryDirectory
 
 from kvrouter.errors import InputError
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
 
 @dataclass(frozen=True)
 class Sibling:
@@ -24,7 +26,8 @@ class Sibling:
     def sockets(self, purpose: str) -> tuple[str, list[str]]:
         """Its own, and the others'."""
         paths = [f"{self.folder}/{purpose}-{number}" for number in range(self.count)]
-        return paths.pop(self.number), paths
+        own = paths.pop(self.number)
+        return own, paths
 
     def mark_ready(self) -> None:
         Path(self.folder, f"ready-{self.number}").touch()
@@ -35,25 +38,45 @@ class Sibling:
 
 def supervise(count: int, serve: Callable[[Sibling], None], started: Callable[[], None]) -> int:
     """All stop when one does, so that whatever restarts the router sees it."""
-    stops = {signal.SIGINT, signal.SIGTERM}
-    awaited = {*stops, signal.SIGCHLD, signal.SIGHUP}
+    awaited = {*STOP_SIGNALS, signal.SIGCHLD, signal.SIGHUP}
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     lifeline, held = os.pipe()
     with TemporaryDirectory(prefix="kvrouter-") as folder:
         children = {_fork(serve, Sibling(number, count, folder, lifeline), held) for number in range(count)}
         started()
-        failed = stopping = False
+        failed = False
+        stopping = False
         while children:
-            told = (number := signal.sigwait(awaited)) in stops
-            for child in children if number == signal.SIGHUP or (told and stopping) else ():
-                os.kill(child, signal.SIGKILL if told else number)
-            while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                children.discard(ended[0])
-                failed |= ended[1] != 0
-            if not stopping and (told or len(children) < count):
+            number = signal.sigwait(awaited)
+            told_to_stop = number in STOP_SIGNALS
+            if number == signal.SIGHUP:
+                _signal_all(children, signal.SIGHUP)
+            elif told_to_stop and stopping:
+                _signal_all(children, signal.SIGKILL)
+            if any(_reap(children)):
+                failed = True
+            one_has_ended = len(children) < count
+            if not stopping and (told_to_stop or one_has_ended):
                 stopping = True
                 os.close(held)
     return int(failed)
+
+
+def _signal_all(children: set[int], number: int) -> None:
+    for child in children:
+        os.kill(child, number)
+
+
+def _reap(children: set[int]) -> list[int]:
+    """Takes those that have ended out of the set, and returns their statuses."""
+    statuses = []
+    while children:
+        child, status = os.waitpid(-1, os.WNOHANG)
+        if not child:
+            break
+        children.discard(child)
+        statuses.append(status)
+    return statuses
 
 
 def _fork(serve: Callable[[Sibling], None], sibling: Sibling, held: int) -> int:

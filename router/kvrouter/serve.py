@@ -8,6 +8,7 @@ import os
 import resource
 import signal
 import sys
+import threading
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -19,12 +20,15 @@ from kvrouter.config.reload import Reloader
 from kvrouter.config.settings import Settings
 from kvrouter.listeners import Listeners, listen
 from kvrouter.plugins import load_connector, load_policy
-from kvrouter.processes import Sibling, supervise
+from kvrouter.processes import STOP_SIGNALS, Sibling, supervise
 from kvrouter.scheduling.contract import Policy
 from kvrouter.telemetry.logs import set_up_logging
 from kvrouter.vllm.connectors import Connector
 
 log = logging.getLogger("kvrouter")
+
+# Once all is closed, threads get this long to end.
+EXIT_SECONDS = 1.0
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,38 +41,43 @@ def configure(parser: argparse.ArgumentParser) -> None:
     settings = inspect.type_info(Settings)
     assert isinstance(settings, inspect.StructType)
     for field in settings.fields:
-        schema = field.type.extra_json_schema if isinstance(field.type, inspect.Metadata) else None
-        if not schema:
-            continue
-        flag, text = "--" + field.name.replace("_", "-"), schema["description"]
-        if field.default is False:
-            parser.add_argument(flag, action="store_true", default=None, help=text)
-        elif field.default is True:
-            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
-        elif field.default is NODEFAULT:
-            parser.add_argument(flag, action="extend", nargs="+", metavar=schema["title"], help=text)
-        else:
-            text += f" (default: {field.default})" if field.default else ""
-            parser.add_argument(flag, metavar=schema["title"], help=text)
+        if isinstance(field.type, inspect.Metadata) and field.type.extra_json_schema:
+            _add_flag(parser, field, field.type.extra_json_schema)
+
+
+def _add_flag(parser: argparse.ArgumentParser, field: inspect.Field, schema: dict[str, str]) -> None:
+    flag = "--" + field.name.replace("_", "-")
+    text = schema["description"]
+    if field.default is False:
+        parser.add_argument(flag, action="store_true", default=None, help=text)
+    elif field.default is True:
+        parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+    elif field.default is NODEFAULT:
+        parser.add_argument(flag, action="extend", nargs="+", metavar=schema["title"], help=text)
+    else:
+        if field.default:
+            text += f" (default: {field.default})"
+        parser.add_argument(flag, metavar=schema["title"], help=text)
 
 
 def read_config(args: argparse.Namespace) -> Reloader:
     """Raises InputError."""
-    flags = {
-        key: value for key in Settings.__struct_fields__ if (value := getattr(args, key, None)) is not None
-    }
-    named = args.config or os.environ.get("KVROUTER_CONFIG")
-    path = Path(named) if named else None
+    flags = {}
+    for key in Settings.__struct_fields__:
+        value = getattr(args, key, None)
+        if value is not None:
+            flags[key] = value
+    path = None
+    if named := args.config or os.environ.get("KVROUTER_CONFIG"):
+        path = Path(named)
     return Reloader(path, partial(load_settings, flags, os.environ, path))
 
 
 def run(args: argparse.Namespace) -> int:
     config = read_config(args)
     settings = config.first
-    policy, connector = (
-        load_policy(settings.policy, settings.all_policy_options),
-        load_connector(settings.kv_connector),
-    )
+    policy = load_policy(settings.policy, settings.all_policy_options)
+    connector = load_connector(settings.kv_connector)
     set_up_logging(settings.log_level, settings.log_format)
     allow_many_connections()
     # Imported late, like the server, to keep --help quick.
@@ -109,14 +118,15 @@ async def _serve(
     from kvrouter.router import Router
     from kvrouter.server import serving
 
-    stop, loop = asyncio.Event(), asyncio.get_running_loop()
-    signals = () if sibling else (signal.SIGINT, signal.SIGTERM)
-    for number in signals:
-        loop.add_signal_handler(number, stop.set)
+    loop = asyncio.get_running_loop()
+    stop = asyncio.Event()
     if sibling:
         loop.add_reader(sibling.lifeline, stop.set)
         if sibling.number:
             log.setLevel(max(log.level, logging.WARNING))  # the first says the same
+    else:
+        for number in STOP_SIGNALS:
+            loop.add_signal_handler(number, stop.set)
     settings = config.first
     router = Router(settings, policy, connector, PromptReader(), sibling)
     loop.add_signal_handler(signal.SIGHUP, config.ask)
@@ -128,13 +138,21 @@ async def _serve(
         gc.set_threshold(20_000)
         # After each system call the loop waits this long for a tokenizing thread to give up the GIL.
         sys.setswitchinterval(0.0002)
-        log.info(
-            "Listening on %s", ", with the dashboard on ".join(listeners.urls(bool(settings.tls_cert_path)))
-        )
+        urls = listeners.urls(secure=bool(settings.tls_cert_path))
+        log.info("Listening on %s", ", with the dashboard on ".join(urls))
         await stop.wait()
         watching.cancel()
         log.info("Stopping once open requests have ended; a second signal stops at once")
         if sibling:
             loop.remove_reader(sibling.lifeline)
-        for number in signals:
-            loop.add_signal_handler(number, os._exit, 1)
+        else:
+            for number in STOP_SIGNALS:
+                loop.add_signal_handler(number, os._exit, 1)
+    _exit_despite_stuck_threads()
+
+
+def _exit_despite_stuck_threads() -> None:
+    """Python waits for every executor's threads before it exits, and a tokenizer cannot be interrupted."""
+    timer = threading.Timer(EXIT_SECONDS, os._exit, [0])
+    timer.daemon = True
+    timer.start()

@@ -127,6 +127,7 @@ CHATS = {
     "kwargs against fields": chat(
         ASK, chat_template_kwargs={"add_generation_prompt": False, "bos_token": "B"}
     ),
+    "kwargs against functions": chat(ASK, chat_template_kwargs={"range": 1, "namespace": 2}),
     "tools in kwargs": chat(ASK, chat_template_kwargs={"tools": [WEATHER]}),
     "documents": chat(ASK, documents=[{"title": "Alps", "text": "High."}]),
     "no generation prompt": chat(ASK, ANSWER, add_generation_prompt=False),
@@ -146,7 +147,7 @@ CHATS = {
 
 # These print all that a template can see, and so catch differences that real templates would hide.
 STRING_PROBE = """\
-{{ [tools, documents, add_generation_prompt] | tojson(indent=1) }}{{ strftime_now('%C') }}
+{{ [tools, documents, add_generation_prompt] | tojson(indent=1) }}{{ strftime_now('%C') }}{{ range(2) }}
   {% for name in [bos_token, eos_token, pad_token, unk_token, reasoning_effort, enable_thinking, x] %}
 {{ name | default('unset') }}
   {% endfor %}

@@ -75,6 +75,11 @@ def test_template_kwargs_in_order_of_strength(tmp_path, fields, expected):
     assert render(tmp_path, template, chat(ASK, **fields), defaults | {"enable_thinking": False}) == expected
 
 
+def test_no_variable_hides_jinjas_own_functions(tmp_path):
+    fields = chat(ASK, chat_template_kwargs={"range": 1})
+    assert render(tmp_path, "{{ range(2) | list }} {{ dict(a=1) }}", fields, {"dict": 1}) == "[0, 1] {'a': 1}"
+
+
 @pytest.mark.parametrize(
     ("inner", "wants_parts"),
     [
@@ -133,9 +138,20 @@ def deep_schema():
         ("{{ tools | tojson(indent=4) }}", chat(ASK, tools=[tool(name="f", parameters=deep_schema())])),
         ("{{ raise_exception(messages[0].content) }}", chat(ASK)),
         ("{{ messages[0].__class__.__name__ }}", chat(ASK)),
+        ("{% for m in messages %}{{ loop._iterable[0] }}{% endfor %}", chat(ASK)),
         ("{{ messages[0].update(role='x') }}", chat(ASK)),
     ],
-    ids=["own template", "in kwargs", "many messages", "odd part", "deep", "raises", "escapes", "mutates"],
+    ids=[
+        "own template",
+        "in kwargs",
+        "many messages",
+        "odd part",
+        "deep",
+        "raises",
+        "escapes",
+        "loop",
+        "mutates",
+    ],
 )
 def test_steps_down_to_text_and_says_so_once_without_the_prompt(tmp_path, caplog, template, fields):
     encoder = encoder_for(tmp_path, template)

@@ -60,11 +60,19 @@ def test_only_new_text_is_tokenized_but_never_across_salts(tmp_path):
 
 
 def test_it_is_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(history, "MAX_TOKENS", 20_000)
+    monkeypatch.setattr(history, "MAX_BYTES", 200_000)
     encoder = encoder_for(tmp_path)
     for number in range(20):
         encoder.encode(ROUTES[CHAT](turn([f"{number}" * 3000])))
-    assert 0 < sum(prompt.length for prompt, _ in encoder._history._known.values()) <= 20_000
+    kept = encoder._history._known.values()
+    assert 100_000 < sum(len(each.text) + 7 * each.prompt.length for each in kept) <= 200_000
+
+
+def test_texts_that_differ_in_one_character_are_told_apart(encoders):
+    for place in range(2 * history.SAMPLE_STEP):
+        opening = "x" * place + "y" + "x" * (3000 - place)
+        quick, slow = (encoder.encode(ROUTES[CHAT](turn([opening, "next"]))) for encoder in encoders)
+        assert quick.tokens == slow.tokens
 
 
 def test_no_text_is_cut_before_a_token_that_takes_the_spaces_on_its_left(tmp_path):

@@ -13,6 +13,8 @@ from kvrouter.protocols.chat import CHAT
 from kvrouter.protocols.completions import COMPLETIONS
 from kvrouter.protocols.routes import ROUTES
 from tests.prompt.models import body, spelled, write_model
+from tests.support.processes import RouterProcess
+from tests.support.stage import ids, until
 
 SOURCE = TokenizerSource("anywhere")
 SHORT = body({"prompt": "Hello there", "cache_salt": "pepper"})
@@ -89,6 +91,8 @@ async def test_a_backlog_is_bounded_and_abandoned_work_is_skipped(gate, monkeypa
     gate.set()
     assert all(prompt.exact for prompt in await asyncio.gather(*running, queued[-1]))
     assert len(encoder.stalls) == THREADS + 1
+    # The abandoned jobs have given their places back.
+    assert all(prompt.exact for prompt in await asyncio.gather(*start(MAX_QUEUED)))
 
 
 async def test_only_text_waits_for_the_first_load(gate, tmp_path, monkeypatch):
@@ -149,27 +153,33 @@ async def test_an_unprepared_model_is_matched_as_text():
     assert prompt == Prompt(b"user")
 
 
-STUCK = """
-import asyncio, sys, threading
-from kvrouter.protocols.body import Body
-from kvrouter.protocols.routes import ROUTES
-from kvrouter.prompt import reader
+def test_importing_the_reader_loads_no_heavy_library():
+    script = "import sys, kvrouter.prompt.reader; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "kvrouter.prompt.reader" in modules
+    assert not {"jinja2", "tokenizers", "huggingface_hub"} & set(modules)
 
-assert not {"jinja2", "tokenizers", "huggingface_hub"} & set(sys.modules)
 
-class Stuck:
-    tokenizer = None
+STUCK_ROUTER = """
+import sys, threading
+from kvrouter import cli
+from kvrouter.prompt import files, reader
 
-    def encode(self, request):
-        threading.Event().wait()
+def hang(*args):
+    threading.Event().wait()
 
+files.ModelFiles.__init__ = hang
+reader._encode_and_hash = hang
 reader.DEADLINE_SECONDS = 0.01
-prompts = reader.PromptReader(lambda source: Stuck() if source.location == "a" else threading.Event().wait())
-for name in "ab":
-    prompts.prepare(name, reader.TokenizerSource(name))
-asyncio.run(prompts.read(ROUTES["/v1/completions"](Body(b'{"prompt": "%s"}' % (b"x" * 99999))), "a", ""))
+sys.exit(cli.main())
 """
 
 
-def test_import_is_light_and_stuck_threads_do_not_hold_up_exit():
-    assert subprocess.run([sys.executable, "-c", STUCK], timeout=60).returncode == 0
+async def test_a_stuck_load_and_a_stuck_tokenizer_do_not_hold_up_exit(stage, tmp_path):
+    router = RouterProcess(stage.stack, tmp_path, [await stage.worker()])
+    await router.start([sys.executable, "-c", STUCK_ROUTER])
+    assert (await router.complete(ids(5000))).status_code == 200
+    assert "tokenizing is too slow" in router.log
+    router.process.terminate()
+    await until(lambda: router.process.returncode is not None)
+    assert router.process.returncode == 0

@@ -1,19 +1,18 @@
 """A request to the token ids that vLLM will compute for it, or failing that, to text."""
 
 import logging
-from itertools import takewhile
-from operator import eq
-from typing import Any
 
 from kvrouter.blocks import TOKEN_BYTES, Prompt, pack
-from kvrouter.prompt.chat import ChatFormat
+from kvrouter.prompt.chat import ChatFormat, RenderedWithMedia
 from kvrouter.prompt.files import ModelFiles, TokenizerSource
 from kvrouter.prompt.history import MIN_CHARS, History
 from kvrouter.prompt.tokenizer import Tokenizer
-from kvrouter.protocols.media import digest, stand_in
+from kvrouter.protocols.media import stand_in
 from kvrouter.protocols.prompts import Chat, Completion, Generate, Inexact, Text
 from kvrouter.protocols.request import ApiRequest
 from kvrouter.protocols.text import MAX_DECODED_BYTES, MAX_TEXT
+from kvrouter.vllm.rendering.completions import completion_batch, generate_prompt
+from kvrouter.vllm.rendering.truncation import truncate
 
 log = logging.getLogger("kvrouter.prompt")
 
@@ -33,21 +32,25 @@ class Encoder:
         self.hub_problem = ""  # why its files are the cache's, which the hub has not confirmed
         self.answer_limit: int | None = None  # by the model's generation config
         self._reasons: set[str] = set()
-        mark = tokenizer.mark_in(chat.sample()) if tokenizer and chat else None
-        self._history = History(tokenizer, mark) if tokenizer and mark else None
+        self._history: History | None = None
+        if tokenizer and chat:
+            mark = tokenizer.mark_in(chat.sample())
+            if mark:
+                self._history = History(tokenizer, mark)
 
     def encode(self, request: ApiRequest) -> Prompt:
         """Never raises. Validation is the engine's job, so a malformed request is matched as text."""
         if not request.runs_model:
             return Prompt()
         salt = request.salt
+        prompt = None
         try:
             prompt = self._exact(request, salt)
+        except Inexact as why:
+            self._log_once(str(why))
         except Exception as error:
             # Only the error's type is logged: templates and decoders quote the prompt in their messages.
-            why = str(error) if isinstance(error, Inexact) else f"encoding raised {type(error).__name__}"
-            self._stepped_down(why)
-            prompt = None
+            self._log_once(f"encoding raised {type(error).__name__}")
         prompt = prompt or _from_text(request.text())
         prompt.salt = salt
         prompt.converted = request.converted
@@ -61,16 +64,15 @@ class Encoder:
             return None
         source = request.prompt()
         if isinstance(source, Chat):
-            return self._chat(self._chat_format, source, salt) if self._chat_format else None
+            return self._chat(source, salt)
         if isinstance(source, Completion):
             return self._completion(source)
-        return _generate(source) if source else None
+        if isinstance(source, Generate):
+            return generate_prompt(source)
+        return None
 
     def _completion(self, request: Completion) -> Prompt | None:
-        if request.prompt_embeds:
-            raise Inexact("it has prompt_embeds")
-        given = request.prompt
-        batch: list[Any] = given if isinstance(given, list) and not isinstance(given[0], int) else [given]
+        batch = completion_batch(request)
         if isinstance(batch[0], str) and not self.tokenizer:
             return None
         if len(batch) > MAX_BATCH or sum(map(len, batch)) > MAX_TEXT:
@@ -78,50 +80,51 @@ class Encoder:
         first, *others = (self._sequence(each, request) for each in batch)
         return Prompt(first, len(first) // TOKEN_BYTES, batched_tokens=sum(map(len, others)) // TOKEN_BYTES)
 
-    def _chat(self, chat_format: ChatFormat, request: Chat, salt: str) -> Prompt:
-        assert self.tokenizer
-        rendered = chat_format.render(request)
-        pieces, with_placeholders = rendered.pieces, rendered.with_placeholders
-        text, text_only = pieces[0], len(pieces) == 1 and with_placeholders is None
-        if (len(text) if text_only else sum(map(len, pieces))) > MAX_TEXT:
+    def _chat(self, request: Chat, salt: str) -> Prompt | None:
+        if not self._chat_format:
+            return None
+        rendered = self._chat_format.render(request)
+        if isinstance(rendered, RenderedWithMedia):
+            return self._chat_with_media(rendered, request)
+        if len(rendered) > MAX_TEXT:
             raise Inexact("it is too long to tokenize")
-        if request.truncate_prompt_tokens is not None or request.add_special_tokens:
-            ids = self._sequence(text, request)
-        elif len(text) > MIN_CHARS and text_only and self._history:
-            return self._history.encode(text, salt)
-        else:
-            ids = self.tokenizer.pack(text, False)
-        if text_only:
-            return Prompt(ids, len(ids) // TOKEN_BYTES)
+        is_only_its_text = request.truncate_prompt_tokens is None and not request.add_special_tokens
+        if self._history and is_only_its_text and len(rendered) > MIN_CHARS:
+            return self._history.encode(rendered, salt)
+        tokens = self._sequence(rendered, request)
+        return Prompt(tokens, len(tokens) // TOKEN_BYTES)
+
+    def _chat_with_media(self, rendered: RenderedWithMedia, request: Chat) -> Prompt:
+        """It is exact as far as the first media part, or the first placeholder if that comes sooner."""
+        assert self.tokenizer
+        if sum(map(len, rendered.pieces)) > MAX_TEXT:
+            raise Inexact("it is too long to tokenize")
         if request.truncate_prompt_tokens is not None:
             raise Inexact("it truncates a prompt with media")
-        runs = [ids]
-        for media, text in zip(pieces[1::2], pieces[2::2], strict=True):
-            runs += stand_in(media), self.tokenizer.pack(text, False)
-        engine_ids = ids if with_placeholders is None else self._sequence(with_placeholders, request)
-        return Prompt(b"".join(runs), exact=sum(takewhile(bool, map(eq, ids, engine_ids))) // TOKEN_BYTES)
+        opening = self._sequence(rendered.pieces[0], request)
+        runs = [opening]
+        digests = rendered.pieces[1::2]
+        texts = rendered.pieces[2::2]
+        for digest, text in zip(digests, texts, strict=True):
+            runs.append(stand_in(digest))
+            runs.append(self.tokenizer.pack(text, False))
+        exact = len(opening) // TOKEN_BYTES
+        if rendered.with_placeholders is not None:
+            exact = _common_tokens(opening, self._sequence(rendered.with_placeholders, request))
+        return Prompt(b"".join(runs), exact)
 
     def _sequence(self, given: str | list[int], request: Completion | Chat) -> bytes:
-        before = after = 0
-        limit, side = request.truncate_prompt_tokens, request.truncation_side
-        if isinstance(given, str):
-            assert self.tokenizer
-            tokens = self.tokenizer.pack(given, request.add_special_tokens)
-            # With no side named, vLLM lets the tokenizer truncate, and that keeps BOS and EOS.
-            if limit is not None and side is None and request.add_special_tokens:
-                before, after = self.tokenizer.frame()
-        else:
-            tokens = pack(given)
-        # A limit of -1 means the worker's context length, which is not known here.
-        if limit is None or not 0 <= limit < len(tokens) // TOKEN_BYTES:
+        if not isinstance(given, str):
+            return truncate(pack(given), request)
+        assert self.tokenizer
+        tokens = self.tokenizer.pack(given, request.add_special_tokens)
+        if request.truncate_prompt_tokens is None:
             return tokens
-        if side == "right":
-            return tokens[: limit * TOKEN_BYTES]
-        return (
-            tokens[: before * TOKEN_BYTES] + tokens[len(tokens) - max(limit - before, after) * TOKEN_BYTES :]
-        )
+        if request.add_special_tokens:
+            return truncate(tokens, request, self.tokenizer.frame())
+        return truncate(tokens, request)
 
-    def _stepped_down(self, why: str) -> None:
+    def _log_once(self, why: str) -> None:
         if why not in self._reasons and len(self._reasons) < MAX_REASONS:
             self._reasons.add(why)
             log.warning("A request is matched as text: %s. Others like it will not be logged.", why)
@@ -133,22 +136,12 @@ def _from_text(text: Text) -> Prompt:
     return Prompt(text.first[:whole], batched_tokens=text.batched_bytes // TOKEN_BYTES)
 
 
-def _generate(request: Generate) -> Prompt:
-    tokens = pack(request.token_ids)
-    if request.content_parts:  # their places among the ids are known only to the model's processor
-        return Prompt(stand_in(digest(request.content_parts)) + tokens)
-    exact = len(request.token_ids)
-    if not request.features:
-        return Prompt(tokens, exact)
-    # Every image has the same placeholder ids, so its hash is written over their start.
-    edited = bytearray(tokens)
-    for kind, places in request.features.mm_placeholders.items():
-        for place, media_hash in zip(places, request.features.mm_hashes[kind], strict=True):
-            if 0 <= place.offset < len(request.token_ids):
-                start = place.offset * TOKEN_BYTES
-                edited[start : start + 2 * TOKEN_BYTES] = stand_in(digest(media_hash), 2)
-                exact = min(exact, place.offset)
-    return Prompt(bytes(edited[: len(tokens)]), exact)
+def _common_tokens(first: bytes, second: bytes) -> int:
+    """How many tokens both begin with."""
+    for position, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return position // TOKEN_BYTES
+    return min(len(first), len(second)) // TOKEN_BYTES
 
 
 def load_encoder(source: TokenizerSource) -> Encoder:

@@ -1,4 +1,4 @@
-"""A model's tokenizer files, from a folder or the hub, read the way transformers and vLLM read them."""
+"""A model's tokenizer files, from a folder or the hub, read the way transformers reads them."""
 
 import json
 from collections.abc import Mapping
@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-# vLLM builds the chat prompts of these architectures in Python, and ignores any template.
-_OWN_FORMATS = ("GptOss", "DeepseekV32", "DeepseekV4", "KimiK3", "MoonshotKimia", "Inkling", "HYV4VL")
-_MISTRAL_TYPES = ("mistral", "mixtral", "ministral", "pixtral", "voxtral")
+from kvrouter.vllm.rendering.templates import ModelTemplates
 
 
 @dataclass(frozen=True)
@@ -32,41 +30,57 @@ class ModelFiles:
 
     def special_tokens(self) -> dict[str, str]:
         """The tokens that templates know by name, such as bos_token."""
-        config, extra = self.tokenizer_config, self.tokenizer_config.get("extra_special_tokens")
+        config = self.tokenizer_config
         named = {name: token for name, token in config.items() if name.endswith("_token")}
-        named |= extra if isinstance(extra, dict) else {}
-        named = {name: t.get("content") if isinstance(t, dict) else t for name, t in named.items()}
-        return {name: token for name, token in named.items() if isinstance(token, str)}
+        extra = config.get("extra_special_tokens")
+        if isinstance(extra, dict):
+            named |= extra
+        texts = {name: token_text(token) for name, token in named.items()}
+        return {name: text for name, text in texts.items() if text is not None}
 
-    def templates(self) -> tuple[str | None, str | None]:
-        """The chat template for requests without tools, and the one for requests with them."""
-        named = {path.stem: _text(path) for path in self.folder.glob("additional_chat_templates/*.jinja")}
-        if (path := self.folder / "chat_template.jinja").exists():
-            named["default"] = _text(path)
-        if not named:
-            given = self.tokenizer_config.get("chat_template") or {}
-            if isinstance(given, list):
-                given = {entry["name"]: entry["template"] for entry in given}
-            named = {"default": given} if isinstance(given, str) else given
-        # A multimodal processor has a template of its own, which vLLM uses only when there are no tools.
-        default = named.get("default")
-        return self._json("chat_template.json").get("chat_template", default), named.get("tool_use", default)
+    def templates(self) -> ModelTemplates:
+        return ModelTemplates(
+            config=self.model_config,
+            named=self._template_files() or self._templates_in_config(),
+            of_processor=self._json("chat_template.json").get("chat_template"),
+            has_mistral_params=(self.folder / "params.json").exists(),
+        )
 
     def answer_limit(self) -> int | None:
         limit = self._json("generation_config.json").get("max_new_tokens")
-        return limit if type(limit) is int else None
+        if type(limit) is int:
+            return limit
+        return None
 
-    def own_chat_format(self) -> bool:
-        return any(name.startswith(_OWN_FORMATS) for name in self.model_config.get("architectures") or ())
+    def _template_files(self) -> dict[str, str]:
+        named = {path.stem: _text(path) for path in self.folder.glob("additional_chat_templates/*.jinja")}
+        default = self.folder / "chat_template.jinja"
+        if default.exists():
+            named["default"] = _text(default)
+        return named
 
-    def mistral_format(self) -> bool:
-        """vLLM uses Mistral's own tokenizer beside Mistral's own weights, which come with params.json."""
-        model_type = self.model_config.get("model_type", "mistral")
-        return model_type.startswith(_MISTRAL_TYPES) and (self.folder / "params.json").exists()
+    def _templates_in_config(self) -> dict[str, str]:
+        given = self.tokenizer_config.get("chat_template") or {}
+        if isinstance(given, str):
+            return {"default": given}
+        if isinstance(given, list):
+            return {entry["name"]: entry["template"] for entry in given}
+        return dict(given)
 
     def _json(self, name: str) -> dict[str, Any]:
         path = self.folder / name
-        return dict(json.loads(_text(path))) if path.exists() else {}
+        if not path.exists():
+            return {}
+        return dict(json.loads(_text(path)))
+
+
+def token_text(token: object) -> str | None:
+    """A config gives a token as its text, or as an object with its flags."""
+    if isinstance(token, dict):
+        token = token.get("content")
+    if isinstance(token, str):
+        return token
+    return None
 
 
 def _text(path: Path) -> str:

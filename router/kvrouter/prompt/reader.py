@@ -3,15 +3,16 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from queue import Full
-from threading import Thread
+from threading import Semaphore, Thread
 from time import monotonic
 
 from kvrouter.blocks import Prompt
 from kvrouter.errors import InputError
 from kvrouter.prompt.encoder import Encoder, load_encoder
 from kvrouter.prompt.files import TokenizerSource
-from kvrouter.prompt.pool import Pool
 from kvrouter.protocols.request import ApiRequest
 
 __all__ = ["PromptReader", "TokenizerSource"]
@@ -19,7 +20,8 @@ __all__ = ["PromptReader", "TokenizerSource"]
 log = logging.getLogger("kvrouter.prompt")
 
 # Up to these sizes a body is encoded on the loop: in 4 ms with tokenizers 0.23, and 1 ms with 1.0.
-INLINE_BYTES, COMPILED_INLINE_BYTES = 8 << 10, 64 << 10
+INLINE_BYTES = 8 << 10
+COMPILED_INLINE_BYTES = 64 << 10
 THREADS = 2
 MAX_QUEUED = 64
 DEADLINE_SECONDS = 1.0
@@ -42,7 +44,8 @@ class _Loader:
         self.failure = ""
         self.began = monotonic()
         self._load = load
-        self._next_attempt = self.doubted_until = 0.0
+        self.doubted_until = 0.0
+        self._next_attempt = 0.0
         self._back_off = MIN_RETRY_SECONDS
 
     @property
@@ -57,16 +60,17 @@ class _Loader:
         if self.doubted:
             flags = "--chat-template, --tokenizer and --tokenizer-revision"
             return f"text: the workers compute other tokens (check {flags})"
+        if self.loading:
+            return "loading"
         if self.encoder is None:
-            return f"text: no tokenizer ({self.failure})" if self.failure else "loading"
+            return f"text: no tokenizer ({self.failure})"
         if self.failure and self.encoder.status != "exact":
             return f"{self.encoder.status} (the cache may lack a file: {self.failure})"
         return self.encoder.status
 
-    async def first_load(self, needed: bool) -> Encoder | None:
-        while needed and self.loading and monotonic() < self.began + FIRST_LOAD_SECONDS:
+    async def wait_for_first_load(self) -> None:
+        while self.loading and monotonic() < self.began + FIRST_LOAD_SECONDS:
             await asyncio.sleep(0.01)
-        return self.encoder
 
     def attempt_if_due(self) -> None:
         if monotonic() >= self._next_attempt:
@@ -115,18 +119,18 @@ class PromptReader:
         self._loaders: dict[str, _Loader] = {}
         self._seen: dict[str, float] = {}
         self._without_tokenizer = Encoder()
-        self._pool: Pool[Prompt] = Pool(THREADS, MAX_QUEUED)
+        self._executor = ThreadPoolExecutor(THREADS, thread_name_prefix="kvrouter-prompt")
+        self._queue_places = Semaphore(MAX_QUEUED)  # the executor's own queue has no bound
         self._failures: set[type[Exception]] = set()
 
     def prepare(self, model: str, source: TokenizerSource) -> None:
         """Call whenever a base model is seen. It starts the load, or a retry if one is due."""
-        now = self._seen[model] = monotonic()
+        self._seen[model] = monotonic()
         loader = self._loaders.get(model)
         if loader is None or loader.source != source:
-            for stale in [name for name, seen in self._seen.items() if now - seen > FORGET_SECONDS]:
-                del self._seen[stale], self._loaders[stale]
-            shared = (other for other in self._loaders.values() if other.source == source)
-            loader = self._loaders[model] = next(shared, None) or _Loader(source, self._load)
+            self._forget_others_long_gone(model)
+            loader = self._loader_for(source)
+            self._loaders[model] = loader
         loader.attempt_if_due()
 
     @property
@@ -138,7 +142,9 @@ class PromptReader:
 
     def encoder(self, model: str) -> Encoder | None:
         loader = self._loaders.get(model)
-        return loader.encoder if loader else None
+        if loader is None:
+            return None
+        return loader.encoder
 
     def doubt(self, model: str) -> None:
         """Its workers compute other tokens than these. They still serve to tell prompts apart."""
@@ -148,41 +154,86 @@ class PromptReader:
     async def read(self, request: ApiRequest, model: str, adapter: str, block_size: int = 0) -> Prompt:
         """Never raises, whatever the body holds. A long prompt is hashed off the loop too."""
         encoder = self._without_tokenizer
-        if loader := self._loaders.get(model):
-            encoder = loader.encoder or await loader.first_load(request.needs_tokenizer) or encoder
-        compiled = encoder.tokenizer and encoder.tokenizer.compiled
+        loader = self._loaders.get(model)
+        if loader:
+            if loader.encoder is None and request.needs_tokenizer:
+                await loader.wait_for_first_load()
+            encoder = loader.encoder or encoder
         try:
-            if request.size <= (COMPILED_INLINE_BYTES if compiled else INLINE_BYTES):
+            if request.size <= _inline_bytes(encoder):
                 prompt = encoder.encode(request)
             else:
-                job = self._pool.submit(
-                    lambda: _with_keys(encoder.encode(request), model, adapter, block_size)
-                )
-                async with asyncio.timeout(DEADLINE_SECONDS):
-                    prompt = await asyncio.wrap_future(job)
+                job = partial(_encode_and_hash, encoder, request, model, adapter, block_size)
+                prompt = await self._run_in_thread(job)
         except Exception as error:
             self._report(error)
             prompt = self._without_tokenizer.encode(request)
         prompt.adapter = adapter
-        if loader and loader.doubted_until and loader.doubted and request.needs_tokenizer:
+        if loader and loader.doubted and request.needs_tokenizer:
             prompt.exact = 0
         return prompt
 
     def close(self) -> None:
-        self._pool.close()
+        self._executor.shutdown(wait=False)
+
+    def _forget_others_long_gone(self, model: str) -> None:
+        now = self._seen[model]
+        for name, seen in list(self._seen.items()):
+            if now - seen > FORGET_SECONDS:
+                del self._seen[name]
+                del self._loaders[name]
+
+    def _loader_for(self, source: TokenizerSource) -> _Loader:
+        """Models with equal sources share one."""
+        for loader in self._loaders.values():
+            if loader.source == source:
+                return loader
+        return _Loader(source, self._load)
+
+    async def _run_in_thread(self, job: Callable[[], Prompt]) -> Prompt:
+        """Raises Full rather than wait for a place in the queue, and TimeoutError at the deadline."""
+        if not self._queue_places.acquire(blocking=False):
+            raise Full
+        abandoned = False
+
+        def run() -> Prompt:
+            self._queue_places.release()
+            if abandoned:
+                return Prompt()
+            return job()
+
+        result = asyncio.get_running_loop().run_in_executor(self._executor, run)
+        try:
+            async with asyncio.timeout(DEADLINE_SECONDS):
+                # Shielded, since a cancelled job would leave the queue without giving its place back.
+                return await asyncio.shield(result)
+        finally:
+            abandoned = True
 
     def _report(self, error: Exception) -> None:
-        if type(error) not in self._failures:
-            self._failures.add(type(error))
-            why = "is too slow" if isinstance(error, TimeoutError | Full) else "failed"
-            log.warning(
-                "A request is matched as text: tokenizing %s (%s). Others like it will not be logged.",
-                why,
-                type(error).__name__,
-            )
+        if type(error) in self._failures:
+            return
+        self._failures.add(type(error))
+        why = "failed"
+        if isinstance(error, TimeoutError | Full):
+            why = "is too slow"
+        log.warning(
+            "A request is matched as text: tokenizing %s (%s). Others like it will not be logged.",
+            why,
+            type(error).__name__,
+        )
 
 
-def _with_keys(prompt: Prompt, model: str, adapter: str, block_size: int) -> Prompt:
+def _inline_bytes(encoder: Encoder) -> int:
+    if encoder.tokenizer and encoder.tokenizer.compiled:
+        return COMPILED_INLINE_BYTES
+    return INLINE_BYTES
+
+
+def _encode_and_hash(
+    encoder: Encoder, request: ApiRequest, model: str, adapter: str, block_size: int
+) -> Prompt:
+    prompt = encoder.encode(request)
     prompt.adapter = adapter
     if block_size:
         prompt.keys(model, block_size)

@@ -1,23 +1,22 @@
 """Chat templates, rendered as transformers renders them. Importing this module imports jinja2."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import MutableMapping
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from kvrouter.prompt import loops
-from kvrouter.vllm.content_format import loops_over_content
+from kvrouter.protocols.prompts import Inexact, Json
+from kvrouter.vllm.rendering.content_format import loops_over_content
+from kvrouter.vllm.rendering.messages import knows_developer
 
 # Indenting multiplies JSON's size by its depth, and a client chooses the depth of its tool schemas.
 MAX_INDENTED_DEPTH = 32
-
-_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class _Generation(Extension):
@@ -33,15 +32,25 @@ class _Generation(Extension):
 class _Sandbox(ImmutableSandboxedEnvironment):
     """Templates come from a model hub, so they run in Jinja's sandbox."""
 
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        # The same answer as Jinja's for `message.role`, without its raising AttributeError on the way.
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        return super().getattr(obj, attribute)
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # Jinja's own answer, without a dozen checks of type for each `loop.first`. It saves about 15%
+        # of the benchmark's 8k-token follow-up turn.
+        if type(obj) is LoopContext:
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
+
+    def make_globals(self, d: MutableMapping[str, Any] | None) -> MutableMapping[str, Any]:
+        # Jinja's ChainMap is slow to copy, which each render does. A dict saves about 5% of the
+        # benchmark's small chat request.
+        return {**self.globals, **(d or {})}
 
 
 def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)
 
 
 def _tojson(
@@ -64,24 +73,29 @@ def _too_deep(value: object) -> bool:
         containers = [each for each in level if isinstance(each, dict | list)]
         if not containers:
             return False
-        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+        level = []
+        for container in containers:
+            if isinstance(container, dict):
+                level += container.values()
+            else:
+                level += container
     return True
 
 
 class Template:
     def __init__(self, text: str) -> None:
+        """Raises Inexact."""
         sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
-        sandbox.filters |= {"tojson": _tojson, loops.FILTER: loops.numbered}
+        sandbox.filters["tojson"] = _tojson
         sandbox.globals["raise_exception"] = _raise_exception
-        sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-        self._globals = dict(sandbox.globals)
-        tree = sandbox.parse(text)
-        self.wants_parts = loops_over_content(tree)  # before its loops are rewritten
-        self._template = sandbox.from_string(loops.with_counters(tree))
-        self.knows_developer = '"developer"' in text or "'developer'" in text
+        sandbox.globals["strftime_now"] = _strftime_now
+        try:
+            tree = sandbox.parse(text)
+            self.wants_parts = loops_over_content(tree)
+            self._template = sandbox.from_string(tree)
+        except TemplateSyntaxError as error:
+            raise Inexact(f"line {error.lineno} of the chat template: {error.message}") from None
+        self.knows_developer = knows_developer(text)
 
-    def render(self, variables: Mapping[str, object]) -> str:
-        template = self._template
-        # Jinja's own way to a context goes through a ChainMap, and takes several times as long.
-        context = Context(template.environment, {**variables, **self._globals}, None, template.blocks)
-        return "".join(template.root_render_func(context))
+    def render(self, variables: Json) -> str:
+        return self._template.render(variables)

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from kvrouter.blocks import pack
-from kvrouter.prompt.files import ModelFiles
+from kvrouter.prompt.files import ModelFiles, token_text
 
 _split = msgspec.json.Decoder(dict[str, Raw]).decode
 
@@ -23,8 +23,9 @@ _ANCHORS = ("\n", "0")
 
 def _as_error(error: BaseException) -> BaseException:
     """A Rust panic arrives as a BaseException, in a class that cannot be imported."""
-    panic = type(error).__name__ == "PanicException"
-    return RuntimeError("the tokenizers library panicked") if panic else error
+    if type(error).__name__ == "PanicException":
+        return RuntimeError("the tokenizers library panicked")
+    return error
 
 
 class Tokenizer:
@@ -46,19 +47,18 @@ class Tokenizer:
         loaded = library.Tokenizer.from_str(msgspec.json.encode(edited).decode())
         in_spec = msgspec.json.decode(spec.get("added_tokens", b"[]"))
         added = _added_tokens(files, in_spec)
-        loaded.add_tokens(
-            [
-                library.AddedToken(token["content"], **{f: token[f] for f in _FLAGS if f in token})
-                for token in added
-            ]
-        )
+        new_tokens = []
+        for token in added:
+            flags = {flag: token[flag] for flag in _FLAGS if flag in token}
+            new_tokens.append(library.AddedToken(token["content"], **flags))
+        loaded.add_tokens(new_tokens)
         self._added = {token["content"]: token for token in in_spec + added}
         self.compiled = hasattr(loaded, "compile")
         if self.compiled:
             import numpy
 
             self._from_dlpack = numpy.from_dlpack
-            library.set_max_threads(1)  # the router's own pool sets how many cores tokenizing may take
+            library.set_max_threads(1)  # the router's own threads set how many cores tokenizing may take
             loaded = loaded.compile()
         self._loaded = loaded
 
@@ -75,28 +75,27 @@ class Tokenizer:
             raise _as_error(error) from None
         if len(text) < MIN_PACKED_CHARS:
             return pack(encoding.ids)
-        # For a long text a list would add half to the time, all of it under the GIL.
+        # Doing without a list, which is built under the GIL, saves over 20% of the benchmark's new 8k prompt.
         return self._from_dlpack(encoding.ids_dlpack).astype("uint32", copy=False).tobytes()
 
     def mark_in(self, text: str) -> str | None:
         """The commonest added token in the text, of those before which any text can be cut."""
+        marks = [mark for mark in self._added if mark in text and self._can_cut_before(mark)]
+        return max(marks, key=text.count, default=None)
 
-        def is_safe(mark: str) -> bool:
-            token, starts = self._added[mark], tuple(mark[:size] for size in range(1, len(mark)))
-            if (
-                token.get("lstrip")
-                or token.get("single_word")
-                or token.get("normalized", not token.get("special"))
-            ):
+    def _can_cut_before(self, mark: str) -> bool:
+        token = self._added[mark]
+        normalized = token.get("normalized", not token.get("special"))
+        depends_on_text_before = token.get("lstrip") or token.get("single_word") or normalized
+        if depends_on_text_before:
+            return False
+        # Nor may another token, or a second of its own kind, take some of its characters.
+        beginnings = tuple(mark[:size] for size in range(1, len(mark)))
+        for other in self._added:
+            contains_it = mark in other and other != mark
+            if contains_it or other.endswith(beginnings):
                 return False
-            overlapping = (name for name in self._added if name.startswith(mark) and name != mark)
-            return not (
-                any(overlapping) or any(name.endswith(starts) or mark in name[1:] for name in self._added)
-            )
-
-        return max(
-            (mark for mark in self._added if mark in text and is_safe(mark)), key=text.count, default=None
-        )
+        return True
 
     def encode_pieces(self, pieces: Iterable[str]) -> list[int]:
         """The ids behind a stream's events, one by one: a model may cut its text otherwise than we would."""
@@ -105,28 +104,40 @@ class Tokenizer:
         @cache
         def encode(piece: str) -> list[int]:
             # Behind other text, a piece gets no space put in front of it.
-            tries = ((self.encode(anchor + piece, False), own) for anchor, own in anchors)
-            fits = [ids[len(own) :] for ids, own in tries if ids[: len(own)] == own]
-            return min(fits, key=len) if fits else self.encode(piece, False)
+            fits = []
+            for anchor, anchor_ids in anchors:
+                ids = self.encode(anchor + piece, False)
+                if ids[: len(anchor_ids)] == anchor_ids:
+                    fits.append(ids[len(anchor_ids) :])
+            if not fits:
+                return self.encode(piece, False)
+            return min(fits, key=len)
 
         return [token for piece in pieces for token in encode(piece)]
 
     def frame(self) -> tuple[int, int]:
         """How many tokens `special` adds before a sequence, and how many after."""
-        bare, framed = self.encode("a", False), self.encode("a", True)
+        bare = self.encode("a", False)
+        framed = self.encode("a", True)
         before = framed.index(bare[0])
         return before, len(framed) - len(bare) - before
 
 
 def _rebuilt_stages(files: ModelFiles) -> dict[str, object]:
     """transformers 5 builds some tokenizer classes afresh, and these two then differ from their files."""
-    config, model_type = files.tokenizer_config, files.model_config.get("model_type", "llama")
+    config = files.tokenizer_config
+    model_type = files.model_config.get("model_type", "llama")
     name = (config.get("tokenizer_class") or "").removesuffix("Fast")
     prefix_space = config.get("add_prefix_space")
     if name == "GPT2Tokenizer" and model_type in _GPT2_TYPES:
         stage = {"type": "ByteLevel", "add_prefix_space": bool(prefix_space), "trim_offsets": True}
     elif name == "LlamaTokenizer" and model_type == "llama" and "deepseek" not in files.location.lower():
-        scheme = "never" if prefix_space is False else "always" if config.get("legacy") else "first"
+        if prefix_space is False:
+            scheme = "never"
+        elif config.get("legacy"):
+            scheme = "always"
+        else:
+            scheme = "first"
         stage = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
     else:
         return {}
@@ -139,7 +150,8 @@ def _added_tokens(files: ModelFiles, in_spec: list[dict[str, Any]]) -> list[dict
     by_id = config.get("added_tokens_decoder") or {}
     tokens = [by_id[key] for key in sorted(by_id, key=int)]
     known = {token["content"] for token in tokens + in_spec}
+    texts: list[str | None] = list(files.special_tokens().values())
     extra = config.get("extra_special_tokens") or config.get("additional_special_tokens")
-    names = [*files.special_tokens().values(), *(extra if isinstance(extra, list) else ())]
-    names = [name["content"] if isinstance(name, dict) else name for name in names]
-    return tokens + [{"content": name, "special": True} for name in names if name and name not in known]
+    if isinstance(extra, list):
+        texts += [token_text(token) for token in extra]
+    return tokens + [{"content": text, "special": True} for text in texts if text and text not in known]

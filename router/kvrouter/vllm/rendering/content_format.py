@@ -9,10 +9,7 @@ from jinja2 import nodes
 
 
 def loops_over_content(tree: nodes.Template) -> bool:
-    lists = {"messages"}
-    aliases = list(_aliases(tree))
-    while found := {name for name, value in aliases if _dotted(value) in lists} - lists:
-        lists |= found
+    lists = _names_for_messages(tree)
     loops = list(tree.find_all(nodes.For))
     contents = {f"{_dotted(loop.target)}.content" for loop in loops if _dotted(loop.iter) in lists}
     if any(_dotted(loop.iter) in contents for loop in loops):
@@ -25,6 +22,17 @@ def loops_over_content(tree: nodes.Template) -> bool:
         given = {name for name, value in _arguments(tree, macro) if _dotted(value) in contents}
         names |= {id(loop): given for loop in macro.find_all(nodes.For)}
     return any(isinstance(loop.iter, nodes.Name) and loop.iter.name in names[id(loop)] for loop in loops)
+
+
+def _names_for_messages(tree: nodes.Template) -> set[str]:
+    """The variables that are set from `messages`, directly or through one another."""
+    names = {"messages"}
+    aliases = list(_aliases(tree))
+    while True:
+        found = {name for name, value in aliases if _dotted(value) in names}
+        if found <= names:
+            return names
+        names |= found
 
 
 def _dotted(node: nodes.Node | None) -> str:
@@ -46,7 +54,8 @@ def _dotted(node: nodes.Node | None) -> str:
 def _aliases(tree: nodes.Template) -> Iterator[tuple[str, nodes.Node]]:
     """Each assignment's name and value, with `set ns = namespace(a=b)` read as `set ns.a = b`."""
     for assign in tree.find_all(nodes.Assign):
-        if (name := _dotted(assign.target)) == "?":
+        name = _dotted(assign.target)
+        if name == "?":
             continue
         yield name, assign.node
         if isinstance(assign.node, nodes.Call) and _dotted(assign.node.node) == "namespace":

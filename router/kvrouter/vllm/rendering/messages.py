@@ -10,7 +10,8 @@ from typing import Any
 from kvrouter.protocols.media import media_kind
 from kvrouter.protocols.prompts import BILLING_HEADER, Json
 
-_TURNS = ("user", "assistant")
+# Gives the part that takes a media part's place.
+OnMedia = Callable[[Json], Json]
 
 # Text part types, and the key that holds each one's text.
 _TEXT_KEYS = {
@@ -24,24 +25,27 @@ _TEXT_KEYS = {
 _KNOWN_KEYS = {"type", "text", "refusal", "thinking", "closed", "name", "data", "prompt_cache_breakpoint"}
 
 
+def knows_developer(template_text: str) -> bool:
+    return '"developer"' in template_text or "'developer'" in template_text
+
+
 def reshape_messages(
-    messages: list[Json], wants_parts: bool, knows_developer: bool, on_media: Callable[[Json], Json]
+    messages: list[Json], wants_parts: bool, knows_developer: bool, on_media: OnMedia
 ) -> list[Json]:
-    """`on_media` gives the part that takes a media part's place."""
-    reshaped, folding = [], False
+    reshaped = []
+    has_developer = False
     for message in messages:
-        role, content = message["role"], message.get("content")
-        # Most of a long chat is such turns.
-        if len(message) == 2 and type(content) is str and role in _TURNS and not wants_parts:
-            reshaped.append({"role": role, "content": content})
-        else:
-            reshaped.append(_message(message, wants_parts, on_media))
-            folding |= role == "developer"
-    return _fold_developer(reshaped) if folding and not knows_developer else reshaped
+        reshaped.append(_message(message, wants_parts, on_media))
+        if message["role"] == "developer":
+            has_developer = True
+    if has_developer and not knows_developer:
+        return _fold_developer(reshaped)
+    return reshaped
 
 
-def _message(message: Json, wants_parts: bool, on_media: Callable[[Json], Json]) -> Json:
-    role, content = message["role"], message.get("content")
+def _message(message: Json, wants_parts: bool, on_media: OnMedia) -> Json:
+    role = message["role"]
+    content = message.get("content")
     if role == "system":
         content = _without_billing_header(content)
     if wants_parts or not isinstance(content, str):
@@ -51,8 +55,11 @@ def _message(message: Json, wants_parts: bool, on_media: Callable[[Json], Json])
         if calls := message.get("tool_calls"):
             result["tool_calls"] = [_tool_call(call) for call in calls]
         reasoning = message.get("reasoning")
-        if reasoning is not None or (reasoning := message.get("reasoning_content")) is not None:
-            result["reasoning"] = result["reasoning_content"] = reasoning
+        if reasoning is None:
+            reasoning = message.get("reasoning_content")
+        if reasoning is not None:
+            result["reasoning"] = reasoning
+            result["reasoning_content"] = reasoning
     elif role == "tool" and "tool_call_id" in message:
         result["tool_call_id"] = message["tool_call_id"]
     if "name" in message or "task" in message:
@@ -65,18 +72,16 @@ def _message(message: Json, wants_parts: bool, on_media: Callable[[Json], Json])
 
 def _fold_developer(messages: list[Json]) -> list[Json]:
     """For templates with no developer role: it becomes system, and system messages merge at the front."""
-    messages = [
-        {key: value for key, value in message.items() if key != "tools"} | {"role": "system"}
-        if message["role"] == "developer"
-        else message
-        for message in messages
-    ]
+    for message in messages:
+        if message["role"] == "developer":
+            message["role"] = "system"
+            del message["tools"]
     if all(message["role"] != "system" for message in messages[1:]):
         return messages
-    contents = [message["content"] for message in messages if message["role"] == "system"]
-    texts = [content if isinstance(content, str) else _joined(content) for content in contents]
-    merged = {"role": "system", "content": "\n\n".join(filter(None, texts))}
-    return [merged, *(message for message in messages if message["role"] != "system")]
+    texts = [_text_of(message["content"]) for message in messages if message["role"] == "system"]
+    merged = {"role": "system", "content": "\n\n".join(text for text in texts if text)}
+    others = [message for message in messages if message["role"] != "system"]
+    return [merged, *others]
 
 
 def reshape_tool(tool: Json) -> Json:
@@ -90,9 +95,12 @@ def reshape_tool(tool: Json) -> Json:
     return result
 
 
-def _content(role: str, content: Any, wants_parts: bool, on_media: Callable[[Json], Json]) -> Any:
-    parts, media = [], []
-    for part in [content] if isinstance(content, str) else content or ():
+def _content(role: str, content: Any, wants_parts: bool, on_media: OnMedia) -> Any:
+    if isinstance(content, str):
+        content = [content]
+    parts = []
+    media = []
+    for part in content or ():
         if isinstance(part, str):
             parts.append({"type": "text", "text": part})
         elif media_kind(part):
@@ -105,25 +113,34 @@ def _content(role: str, content: Any, wants_parts: bool, on_media: Callable[[Jso
             extra = {key: value for key, value in part.items() if key not in _KNOWN_KEYS}
             parts.append({"type": "text", "text": text, **extra})
     if not wants_parts:  # in a string, a message's media come before its text
-        return "\n".join(filter(None, (part.get("text", part.get("name")) for part in media + parts)))
+        texts = [part.get("text", part.get("name")) for part in media + parts]
+        return "\n".join(text for text in texts if text)
     if role == "tool" and not media and all(part["type"] == "text" for part in parts):
-        return _joined(parts)
+        return _text_of(parts)
     return parts
 
 
-def _joined(parts: list[Json]) -> str:
-    return "\n".join(part["text"] for part in parts if "text" in part)
+def _text_of(content: str | list[Json]) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["text"] for part in content if "text" in part)
 
 
 def _without_billing_header(content: Any) -> Any:
     """Claude Code opens its system text with a line that changes on every request, and vLLM drops it."""
     if isinstance(content, str):
-        return (content.partition("\n")[2] or None) if content.startswith(BILLING_HEADER) else content
-    parts = ({"type": "text", "text": part} if isinstance(part, str) else part for part in content or ())
-    return [
-        part | {"text": _without_billing_header(part["text"])} if part.get("type") == "text" else part
-        for part in parts
-    ]
+        if not content.startswith(BILLING_HEADER):
+            return content
+        _header, _, rest = content.partition("\n")
+        return rest or None
+    parts = []
+    for part in content or ():
+        if isinstance(part, str):
+            part = {"type": "text", "text": part}
+        if part.get("type") == "text":
+            part = part | {"text": _without_billing_header(part["text"])}
+        parts.append(part)
+    return parts
 
 
 def _tool_call(call: Json) -> Json:
@@ -131,8 +148,10 @@ def _tool_call(call: Json) -> Json:
         arguments = json.loads(call["function"]["arguments"])
     except ValueError:
         arguments = None
+    if not isinstance(arguments, dict):
+        arguments = {}
     function = _ordered(call["function"], "arguments", "name")
-    function["arguments"] = arguments if isinstance(arguments, dict) else {}
+    function["arguments"] = arguments
     return _ordered(call, "id", "function", "type") | {"function": function}
 
 
