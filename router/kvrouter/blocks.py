@@ -1,51 +1,43 @@
 """Block keys: an xxhash chain over token ids, so that equal keys mean an equal prefix."""
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import lru_cache
-from operator import itemgetter
-from struct import Struct
+from struct import iter_unpack
 
 from xxhash import xxh3_64_intdigest
 
 TOKEN_BYTES = 4
-_FIRST = itemgetter(0)
 
 
 def pack(token_ids: Iterable[int]) -> bytes:
     """Token ids as uint32s. Raises OverflowError or TypeError on anything else."""
+    if not isinstance(token_ids, list):
+        token_ids = list(token_ids)
+    # Against the constructor, this saves over 3% of the benchmark's 8k token ids, with their KV events.
     packed = array("I")
-    packed.fromlist(token_ids if type(token_ids) is list else list(token_ids))  # quicker than the constructor
+    packed.fromlist(token_ids)
     return packed.tobytes()
 
 
 def root_key(model: str, adapter: str, salt: str) -> int:
     """The parent of block 0. It keeps models, LoRA adapters and cache salts apart."""
-    key = _adapter_key(model, adapter)
-    return xxh3_64_intdigest(salt.encode(errors="surrogatepass") if salt else b"", key)
-
-
-@lru_cache(maxsize=256)
-def _adapter_key(model: str, adapter: str) -> int:
-    key = xxh3_64_intdigest(model.encode(errors="surrogatepass"))
-    return xxh3_64_intdigest(adapter.encode(errors="surrogatepass"), key)
+    key = 0
+    for name in (model, adapter, salt):
+        key = xxh3_64_intdigest(name.encode(errors="surrogatepass"), key)
+    return key
 
 
 def chain(parent: int, tokens: bytes, block_size: int) -> list[int]:
-    """One key for each full block of packed tokens."""
-    blocks, keys = len(tokens) // (width := block_size * TOKEN_BYTES), [parent]
-    # The list feeds itself: each key is the seed of the next. A loop in Python takes three times as long.
-    keys.extend(
-        map(xxh3_64_intdigest, map(_FIRST, _cutter(width)(memoryview(tokens)[: blocks * width])), keys)
-    )
-    del keys[0]
+    """One key for each full block of packed tokens. Each key is the seed of the next."""
+    width = block_size * TOKEN_BYTES
+    end = len(tokens) - len(tokens) % width
+    keys = []
+    key = parent
+    for (block,) in iter_unpack(f"{width}s", tokens[:end]):
+        key = xxh3_64_intdigest(block, key)
+        keys.append(key)
     return keys
-
-
-@lru_cache(maxsize=16)
-def _cutter(width: int) -> Callable[[memoryview], Iterator[tuple[bytes]]]:
-    return Struct(f"{width}s").iter_unpack
 
 
 @dataclass(slots=True)
@@ -66,8 +58,6 @@ class Prompt:
     converted: bool = field(default=False, compare=False)
     # By model, adapter and block size. A chain may be only begun.
     _keys: dict[tuple[str, str, int], list[int]] = field(default_factory=dict, repr=False, compare=False)
-    # The last that was asked for, with its model and block size. Each worker's view asks again.
-    _last: tuple[list[int], str, int] = field(default=([], "", 0), repr=False, compare=False)
     length: int = field(init=False)
     total_tokens: int = field(init=False)  # with the batched ones
 
@@ -80,24 +70,27 @@ class Prompt:
 
     def prefix(self, length: int, more: bytes = b"") -> "Prompt":
         """Its first tokens, and `more`. All must be exact."""
-        keys = {kind: keys[: length // kind[2]] for kind, keys in list(self._keys.items())}
+        keys = {}
+        # A copy, since another thread may be adding a chain.
+        for (model, adapter, block_size), known in self._keys.copy().items():
+            keys[model, adapter, block_size] = known[: length // block_size]
         tokens = self.tokens[: length * TOKEN_BYTES] + more
         return Prompt(tokens, len(tokens) // TOKEN_BYTES, self.adapter, self.salt, _keys=keys)
 
     def keys(self, model: str, block_size: int) -> list[int]:
         """The chain for workers of this base model and block size, computed once."""
-        keys, last_model, last_size = self._last
-        if block_size == last_size and model == last_model:
+        kind = (model, self.adapter, block_size)
+        keys = self._keys.get(kind, [])
+        if len(keys) == self.length // block_size:
             return keys
-        keys = self._keys.get(kind := (model, self.adapter, block_size)) or []
-        if len(keys) < self.length // block_size:
-            done = len(keys) * block_size * TOKEN_BYTES
-            parent = keys[-1] if keys else root_key(model, self.adapter, self.salt)
-            keys += chain(parent, self.tokens[done:], block_size)
-            self._keys[kind] = keys
-        self._last = keys, model, block_size
+        parent = keys[-1] if keys else root_key(model, self.adapter, self.salt)
+        done = len(keys) * block_size * TOKEN_BYTES
+        keys += chain(parent, self.tokens[done:], block_size)
+        self._keys[kind] = keys
         return keys
 
     def exact_keys(self, model: str, block_size: int) -> list[int]:
         keys = self.keys(model, block_size)
-        return keys if self.exact == self.length else keys[: self.exact // block_size]
+        if self.exact == self.length:
+            return keys
+        return keys[: self.exact // block_size]

@@ -45,7 +45,8 @@ def parse(words: list[str]) -> argparse.Namespace:
     if unknown:
         # Without their values, which may be keys: what a container prints goes to its log.
         flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
-        parser.error(f"unrecognized arguments: {' '.join(flags) or 'a value follows no flag that takes it'}")
+        problem = " ".join(flags) or "a value follows no flag that takes it"
+        parser.error(f"unrecognized arguments: {problem}")
     return args
 
 

@@ -19,11 +19,16 @@ class Listeners:
     operator: socket.socket | None
 
     def close(self) -> None:
-        for listener in filter(None, (self.public, self.operator)):
-            listener.close()
+        self.public.close()
+        if self.operator:
+            self.operator.close()
 
     def urls(self, secure: bool) -> list[str]:
-        return [_url(self.public, secure), *([_url(self.operator, False)] if self.operator else [])]
+        scheme = "https" if secure else "http"
+        urls = [_url(scheme, self.public)]
+        if self.operator:
+            urls.append(_url("http", self.operator))
+        return urls
 
 
 def listen(settings: Settings) -> list[Listeners]:
@@ -44,22 +49,24 @@ def listen(settings: Settings) -> list[Listeners]:
                 listener.close()
             raise
         log.warning("No operator's port: %s", error)
-    return [Listeners(listener, None if number else operator) for number, listener in enumerate(public)]
+    # Only the first process serves the operator.
+    first, *others = public
+    return [Listeners(first, operator), *(Listeners(listener, None) for listener in others)]
 
 
 def _listen(host: str, port: int, flag: str, shared: bool = False) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=BACKLOG, reuse_port=shared)
     except OSError as error:
-        cause = (
-            f"the port is in use (choose another with {flag})"
-            if error.errno == errno.EADDRINUSE
-            else error.strerror
-        )
+        cause = error.strerror
+        if error.errno == errno.EADDRINUSE:
+            cause = f"the port is in use (choose another with {flag})"
         raise InputError(f"cannot listen on {host}:{port}: {cause}") from None
 
 
-def _url(listener: socket.socket, secure: bool) -> str:
+def _url(scheme: str, listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
-    return f"{'https' if secure else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    if listener.family == socket.AF_INET6:
+        host = f"[{host}]"
+    return f"{scheme}://{host}:{port}"

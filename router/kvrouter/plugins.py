@@ -26,11 +26,13 @@ def load_connector(name: str) -> Connector:
 
 def load_policy(name: str, options: Iterable[str] = ()) -> Policy:
     """`options` are KEY=VALUE, for its constructor. Raises InputError."""
-    kind, values = find_policy(name), {}
+    kind = find_policy(name)
     if kind.choose is Policy.choose and kind.schedule is Policy.schedule:
         raise InputError(f"the policy {name} has neither a choose() nor a schedule()")
     declared = policy_options(kind)
-    for key, text in map(split_option, options):
+    values = {}
+    for option in options:
+        key, text = split_option(option)
         if key not in declared:
             raise InputError(
                 f"the policy {name} has no option {key!r}; it has {', '.join(declared) or 'none'}"
@@ -59,25 +61,30 @@ def split_option(option: str) -> tuple[str, str]:
 
 def policy_options(kind: type[Policy]) -> dict[str, inspect.Parameter]:
     """Its constructor's parameters. One with no annotation has the type of its default."""
-    hints, options = {}, {}
+    hints = {}
     with suppress(NameError):  # of a type that is imported only for type checkers
         hints = get_type_hints(kind.__init__)
-    for name, each in inspect.signature(kind).parameters.items():
-        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
-            usual = str if each.default in (each.empty, None) else type(each.default)
-            options[name] = each.replace(annotation=hints.get(name, usual))
+    options = {}
+    for name, parameter in inspect.signature(kind).parameters.items():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        implied: type = str
+        if parameter.default not in (parameter.empty, None):
+            implied = type(parameter.default)
+        options[name] = parameter.replace(annotation=hints.get(name, implied))
     return options
 
 
 def _find(group: str, name: str, base: type[T]) -> type[T]:
-    known, kind = entry_points(group=group), base.__name__.lower()
+    known = entry_points(group=group)
+    kind = base.__name__.lower()
     file, _, attribute = name.rpartition(":")
     if not file.endswith(".py") and name not in known.names:
         raise InputError(
             f"unknown {kind} {name!r}; choose from {', '.join(sorted(known.names))}, or give FILE.py:CLASS"
         )
     try:
-        found = _run(Path(file).resolve()).get(attribute) if file else known[name].load()
+        found = _import_file(Path(file).resolve()).get(attribute) if file else known[name].load()
     except Exception as error:
         raise InputError(f"the {kind} {name} cannot be loaded: {type(error).__name__}: {error}") from None
     if not (isinstance(found, type) and issubclass(found, base)):
@@ -86,9 +93,10 @@ def _find(group: str, name: str, base: type[T]) -> type[T]:
 
 
 @cache
-def _run(path: Path) -> dict[str, Any]:
+def _import_file(path: Path) -> dict[str, Any]:
     spec = spec_from_file_location(f"kvrouter_file_{path.stem}", path)
     assert spec and spec.loader
-    module = sys.modules[spec.name] = module_from_spec(spec)
+    module = module_from_spec(spec)
+    sys.modules[spec.name] = module
     spec.loader.exec_module(module)
     return vars(module)

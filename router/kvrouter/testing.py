@@ -21,6 +21,7 @@ __all__ = ["Fleet", "Submitted", "check_policy"]
 
 _MODEL = "model"
 _PATIENCE_SECONDS = 120
+_SHAPES = ({"workers": 1}, {"workers": 20}, {"prefill": 2, "decode": 2}, {"any": 3, "workers": 1})
 
 
 @dataclass(eq=False)
@@ -46,11 +47,9 @@ class Fleet:
         self, policy: Policy, *, workers: int = 0, prefill: int = 0, decode: int = 0, any: int = 0
     ) -> None:
         self.now = 0.0
-        roles = [
-            role
-            for role, count in zip(Role, (workers, prefill, decode, any), strict=True)
-            for _ in range(count)
-        ]
+        roles: list[Role] = []
+        for role, count in zip(Role, (workers, prefill, decode, any), strict=True):
+            roles += [role] * count
         if not roles:
             raise ValueError("a fleet needs workers")
         made = [engines.Worker(Entry(f"{role}-{n}", role), lambda: self.now) for n, role in enumerate(roles)]
@@ -66,9 +65,8 @@ class Fleet:
 
     def cache(self, worker: Worker, token_ids: Iterable[int]) -> None:
         engine = self._registry.named[worker.name]
-        engine.close(
-            engine.open(None, _prompt(token_ids), Leg.WHOLE, streamed=True, timed=False), completed=True
-        )
+        flight = engine.open(None, _prompt(token_ids), Leg.WHOLE, streamed=True, timed=False)
+        engine.close(flight, completed=True)
 
     def submit(
         self, token_ids: Iterable[int], slo: SLO | None = None, session: int | None = None
@@ -135,34 +133,47 @@ def check_policy(make_policy: Callable[[], Policy]) -> None:
 
     Raises if one does, names a worker that is no candidate, or leaves a request waiting on an idle fleet.
     """
-    shapes = {"workers": 1}, {"workers": 20}, {"prefill": 2, "decode": 2}, {"any": 3, "workers": 1}
-    for seed, shape in enumerate(shapes):
-        fleet, rng, unfinished = Fleet(make_policy(), **shape), random.Random(seed), list[Submitted]()
-        for _ in range(150):
-            start, slo = (
-                rng.randrange(5) * 100_000,
-                rng.choice([None, SLO(ttft=1, tpot=0.05), SLO(itl=0.1, priority=-1)]),
-            )
-            unfinished.append(
-                fleet.submit(range(start, start + rng.choice([0, 1, 500, 9000])), slo, rng.choice([None, 1]))
-            )
-            fleet.wait(rng.random() / 10)
-            fleet.set_healthy(rng.choice(fleet.workers), rng.random() < 0.9)
-            if (other := rng.choice(unfinished)).worker and rng.random() < 0.5:
-                fleet.generate(other, 5)
-            elif rng.random() < 0.8:
-                fleet.finish(other)
-                unfinished.remove(other)
-        for _ in range(10 * _PATIENCE_SECONDS):
-            for each in [each for each in unfinished if each.worker or each.refused]:
-                fleet.finish(each)
-                unfinished.remove(each)
-            fleet.wait(0.1)
-        if unfinished:
+    for seed, shape in enumerate(_SHAPES):
+        fleet = Fleet(make_policy(), **shape)
+        unfinished = _send_traffic(fleet, random.Random(seed))
+        waiting = _drain(fleet, unfinished)
+        if waiting:
             raise AssertionError(
-                f"{len(unfinished)} requests wait after {_PATIENCE_SECONDS} s on an idle fleet of {shape}"
+                f"{len(waiting)} requests wait after {_PATIENCE_SECONDS} s on an idle fleet of {shape}"
             )
+
+
+def _send_traffic(fleet: Fleet, rng: random.Random) -> list[Submitted]:
+    """Returns the requests that have not ended."""
+    unfinished = []
+    for _ in range(150):
+        start = rng.randrange(5) * 100_000
+        slo = rng.choice([None, SLO(ttft=1, tpot=0.05), SLO(itl=0.1, priority=-1)])
+        length = rng.choice([0, 1, 500, 9000])
+        session = rng.choice([None, 1])
+        unfinished.append(fleet.submit(range(start, start + length), slo, session))
+        fleet.wait(rng.random() / 10)
+        fleet.set_healthy(rng.choice(fleet.workers), rng.random() < 0.9)
+        other = rng.choice(unfinished)
+        if other.worker and rng.random() < 0.5:
+            fleet.generate(other, 5)
+        elif rng.random() < 0.8:
+            fleet.finish(other)
+            unfinished.remove(other)
+    return unfinished
+
+
+def _drain(fleet: Fleet, unfinished: list[Submitted]) -> list[Submitted]:
+    """Ends each request as soon as it is decided. Returns those that never are."""
+    for _ in range(10 * _PATIENCE_SECONDS):
+        decided = [each for each in unfinished if each.worker or each.refused]
+        for each in decided:
+            fleet.finish(each)
+            unfinished.remove(each)
+        fleet.wait(0.1)
+    return unfinished
 
 
 def _prompt(token_ids: Iterable[int]) -> Prompt:
-    return Prompt(tokens := pack(token_ids), len(tokens) // TOKEN_BYTES)
+    tokens = pack(token_ids)
+    return Prompt(tokens, len(tokens) // TOKEN_BYTES)

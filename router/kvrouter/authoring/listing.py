@@ -21,7 +21,8 @@ def run(args: argparse.Namespace) -> int:
         except InputError as error:
             print(f"{name:18}{error}")
             continue
-        print(f"{name:18}{inspect.cleandoc(kind.__doc__ or '').partition(chr(10))[0]}")
+        summary, _, _ = inspect.cleandoc(kind.__doc__ or "").partition("\n")
+        print(f"{name:18}{summary}")
         for option in policy_options(kind).values():
             print(f"{'':20}{option}")
     return 0

@@ -62,7 +62,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    name, folder = args.name, Path(args.name)
+    name = args.name
+    folder = Path(name)
     module = name.replace("-", "_").lower()
     if not re.fullmatch(r"[A-Za-z]([-_]?[A-Za-z0-9])*", name):
         raise InputError(
@@ -76,15 +77,13 @@ def run(args: argparse.Namespace) -> int:
         "fleet",
     }
     title = module.title().replace("_", "")
-    if {name, module} & taken or keyword.iskeyword(module) or keyword.iskeyword(title):
+    is_keyword = keyword.iskeyword(module) or keyword.iskeyword(title)
+    if is_keyword or name in taken or module in taken:
         raise InputError(f"the name {name} is taken, by Python or by another policy")
+    files = {"pyproject.toml": _PROJECT, f"{module}.py": _POLICY, f"test_{module}.py": _TEST}
     try:
         folder.mkdir()
-        for file, text in (
-            ("pyproject.toml", _PROJECT),
-            (f"{module}.py", _POLICY),
-            (f"test_{module}.py", _TEST),
-        ):
+        for file, text in files.items():
             (folder / file).write_text(text.format(name=name, module=module, title=title))
     except OSError as error:
         raise InputError(f"cannot write ./{name}: {error.strerror}") from None

@@ -99,11 +99,11 @@ def _check_roles(settings: Settings) -> None:
 
 def _any_role_has_a_partner(settings: Settings) -> bool:
     splitting = [worker for worker in settings.workers if worker.role is not Role.COLOCATED]
-    return any(
-        len(splitting) > 1 or worker.url.startswith(DNS_SCHEME)
-        for worker in splitting
-        if worker.role is Role.ANY
-    )
+    for worker in splitting:
+        names_many = worker.url.startswith(DNS_SCHEME)
+        if worker.role is Role.ANY and (len(splitting) > 1 or names_many):
+            return True
+    return False
 
 
 def _check_names(settings: Settings) -> None:

@@ -36,7 +36,9 @@ def parse(data: bytes) -> yaml.Node | None:
         node: yaml.Node | None = yaml.compose(data, yaml.CSafeLoader)
     except yaml.MarkedYAMLError as error:
         # Not str(error), which quotes the line.
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        line = 1
+        if error.problem_mark:
+            line += error.problem_mark.line
         raise InputError(f"line {line}: {error.problem}") from None
     except yaml.YAMLError:
         raise InputError("it is not text in UTF-8 or UTF-16") from None

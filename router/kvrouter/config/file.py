@@ -1,6 +1,5 @@
 """Reads the YAML config file. A setting's type, not YAML's guess, decides what a value is."""
 
-import re
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -51,8 +50,7 @@ def _value(node: yaml.Node, kind: inspect.Type, where: str) -> Any:
         case inspect.Metadata(type=inner) | inspect.UnionType(types=(inner, *_)):
             return _value(node, inner, where)
         case inspect.ListType(item_type=item):
-            items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-            return [_value(each, item, where) for each in items]
+            return [_value(each, item, where) for each in _items(node)]
         case inspect.DictType(value_type=item) if isinstance(node, yaml.MappingNode):
             return {name.value: _value(each, item, where) for name, each in _pairs(node)}
         case inspect.StructType() if isinstance(node, yaml.MappingNode):
@@ -64,7 +62,7 @@ def _value(node: yaml.Node, kind: inspect.Type, where: str) -> Any:
         case inspect.EnumType(cls=choices):
             return _choice(node, [choice.value for choice in choices], where)
         case inspect.LiteralType(values=choices):
-            return _choice(node, list(map(str, choices)), where)
+            return _choice(node, [str(choice) for choice in choices], where)
     return _untyped(node, where)
 
 
@@ -79,13 +77,21 @@ def _untyped(node: yaml.Node, where: str) -> Any:
     try:
         if node.tag.endswith(":bool"):
             return SafeConstructor.bool_values[node.value.lower()]
-        if node.tag.endswith(":int") and ":" not in node.value:
-            return int(node.value, 0 if re.search("[xb]", node.value) else 10)
-        if node.tag.endswith(":float") and ":" not in node.value:
+        is_base_60 = ":" in node.value
+        if node.tag.endswith(":int") and not is_base_60:
+            return _integer(node.value)
+        if node.tag.endswith(":float") and not is_base_60:
             return SafeConstructor().construct_yaml_float(node)  # type: ignore[arg-type]
     except (ValueError, LookupError):
         raise BadLine(node, f"{where}: the value cannot be read") from None
     return node.value
+
+
+def _integer(text: str) -> int:
+    names_its_base = "x" in text or "b" in text
+    if names_its_base:
+        return int(text, 0)
+    return int(text)
 
 
 def _choice(node: yaml.Node, choices: list[str], where: str) -> str:
@@ -142,7 +148,7 @@ def _pairs(node: yaml.MappingNode) -> list[tuple[yaml.ScalarNode, yaml.Node]]:
         if not isinstance(key, yaml.ScalarNode):
             raise BadLine(key, "a key must be text")
         if key.tag.endswith(":merge"):
-            merged += value.value if isinstance(value, yaml.SequenceNode) else [value]
+            merged += _items(value)
         elif key.value in pairs:
             first = pairs[key.value][0].start_mark.line + 1
             raise BadLine(key, f"this key is given twice, first in line {first}")
@@ -154,6 +160,13 @@ def _pairs(node: yaml.MappingNode) -> list[tuple[yaml.ScalarNode, yaml.Node]]:
         for key, value in _pairs(source):
             pairs.setdefault(key.value, (key, value))
     return list(pairs.values())
+
+
+def _items(node: yaml.Node) -> list[yaml.Node]:
+    """A single value stands for a list of one."""
+    if isinstance(node, yaml.SequenceNode):
+        return list(node.value)
+    return [node]
 
 
 def _is_empty(node: yaml.Node) -> bool:

@@ -1,6 +1,6 @@
 """Builds the settings from flags, the environment and a file, in that order of strength."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from os.path import expanduser
 from pathlib import Path
 from typing import Any
@@ -25,18 +25,12 @@ _ALSO_BY_MODEL = ("tokenizer", "tokenizer_revision", "chat_template")
 
 def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str], path: Path | None) -> Settings:
     """`workers` in the result is the whole fleet, and chat templates are text. Raises InputError."""
-    values = read_file(path) if path else {}
+    values = {}
+    if path:
+        values = read_file(path)
     listed = _convert(values, f"{path}: ").workers
-    for layer, spell in ((_from_environment(environment), _variable), (flags, _flag)):
-        for key, value in layer.items():
-            _convert({key: value}, "", spell(key))
-        if not _FLEET_KEYS.keys().isdisjoint(layer):
-            # A stronger layer's fleet replaces a weaker one's, rather than joining it.
-            values = {key: value for key, value in values.items() if key not in (*_FLEET_KEYS, "workers")}
-        if "models" in values:
-            overridden = {key: None for key in _ALSO_BY_MODEL if key in layer}
-            values["models"] = {name: model | overridden for name, model in values["models"].items()}
-        values |= layer
+    values = _overlay(values, _from_environment(environment), _variable)
+    values = _overlay(values, flags, _flag)
     settings = _convert(values, "")
     if "isolate_tenants" in values and settings.isolate_tenants and settings.client_keys is None:
         raise InputError("--isolate-tenants needs client_keys in the config file")
@@ -46,6 +40,22 @@ def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str], path
         model.chat_template = _template_text(model.chat_template, f"models.{name}.chat_template")
     check(settings)
     return settings
+
+
+def _overlay(weaker: dict[str, Any], layer: Mapping[str, Any], spell: Callable[[str], str]) -> dict[str, Any]:
+    """`spell` gives a key's name in this layer, for errors."""
+    for key, value in layer.items():
+        _convert({key: value}, "", spell(key))
+    values = dict(weaker)
+    if any(key in layer for key in _FLEET_KEYS):
+        # A stronger layer's fleet replaces a weaker one's, rather than joining it.
+        for key in (*_FLEET_KEYS, "workers"):
+            values.pop(key, None)
+    if "models" in values:
+        overridden = {key: None for key in _ALSO_BY_MODEL if key in layer}
+        values["models"] = {name: model | overridden for name, model in values["models"].items()}
+    values.update(layer)
+    return values
 
 
 def _variable(key: str) -> str:
@@ -63,16 +73,23 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
         if key in SECRETS and _variable(key) in environment:
             values[key] = text  # an empty one is refused, not taken for none
         # Kubernetes sets KVROUTER_PORT=tcp://... in every pod beside a Service of that name.
-        if not text or (key.endswith("port") and text.startswith("tcp://")):
+        is_service_link = key.endswith("port") and text.startswith("tcp://")
+        if not text or is_service_link:
             continue
         if key in _FILE_ONLY:
             raise InputError(f"{_variable(key)} is set, but {key} can be given only in the config file")
-        values[key] = text.replace(",", " ").split() if key in _LISTS else text
+        if key in _LISTS:
+            values[key] = text.replace(",", " ").split()
+        else:
+            values[key] = text
     return values
 
 
 def _convert(values: Mapping[str, Any], prefix: str, name: str | None = None) -> Settings:
-    values = {k: v.lower() if k in _CASELESS and isinstance(v, str) else v for k, v in values.items()}
+    values = dict(values)
+    for key in _CASELESS:
+        if isinstance(values.get(key), str):
+            values[key] = values[key].lower()
     try:
         return msgspec.convert(values, Settings, strict=False)
     except msgspec.ValidationError as error:

@@ -58,7 +58,8 @@ class Reloader:
                     await self._asked.wait()
             before = content
             content = await asyncio.to_thread(self._content)
-            if self._asked.is_set() or before == content != self._loaded:
+            stands_still = content == before
+            if self._asked.is_set() or (stands_still and content != self._loaded):
                 self._asked.clear()
                 self._loaded = content
                 await self._reload(apply)

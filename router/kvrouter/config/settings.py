@@ -131,7 +131,8 @@ class Settings(Struct, forbid_unknown_fields=True):
     @property
     def all_policy_options(self) -> list[str]:
         """vllm-router has flags of their own for those of cache_aware."""
+        if self.policy != "cache_aware":
+            return self.policy_options
         names = ("cache_threshold", "balance_abs_threshold", "balance_rel_threshold")
-        return [
-            f"{name}={getattr(self, name)}" for name in names if self.policy == "cache_aware"
-        ] + self.policy_options
+        from_flags = [f"{name}={getattr(self, name)}" for name in names]
+        return from_flags + self.policy_options

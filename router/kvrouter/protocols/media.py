@@ -21,7 +21,9 @@ _UNTYPED = ("image_url", "image_embeds", "audio_url", "input_audio", "audio_embe
 
 def media_kind(part: dict[str, object]) -> str | None:
     name = part.get("type") or next((key for key in _UNTYPED if key in part), None)
-    return _KIND_OF.get(name) if isinstance(name, str) else None
+    if not isinstance(name, str):
+        return None
+    return _KIND_OF.get(name)
 
 
 def digest(value: object) -> str:
