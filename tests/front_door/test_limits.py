@@ -223,6 +223,7 @@ async def test_a_policy_that_fails_is_bypassed_for_that_decision_alone(stage, se
     )
     workers = await stage.workers(2)
     router = await serve(workers, "--policy", "picky")
+    router.policy_may_fail = True
     for limit in (3, 1, 2, 1):
         assert (await router.post(CHAT, json=chat(max_tokens=limit))).status_code == 200
     assert [[seen.json["max_tokens"] for seen in worker.requests] for worker in workers] == [[3, 2], [1, 1]]

@@ -8,11 +8,14 @@ from kvrouter.fleet.worker import Worker
 from kvrouter.plugins import load_policy
 from kvrouter.scheduling.queue import Scheduler
 from kvrouter.scheduling.request import QueuedRequest
+from kvrouter.testing import _StrictScheduler
 from tests.support.stage import prompt_of
 
 
 class Core:
-    def __init__(self, *roles, policy="goodput", always_split=False, nodes=""):
+    """A policy's error is raised, unless the test is of the `fallback` that would hide it."""
+
+    def __init__(self, *roles, policy="goodput", always_split=False, nodes="", fallback=False):
         self.now = 0.0
         self.workers = [
             Worker(Entry(f"w{number}", Role(role), node=nodes[number : number + 1]), self.clock)
@@ -23,7 +26,8 @@ class Core:
             self.registry.set_models(worker, [{"id": "m"}])
             self.registry.set_healthy(worker, True)
         policy = load_policy(policy) if isinstance(policy, str) else policy
-        self.scheduler = Scheduler(policy, self.registry, self.clock, always_split=always_split)
+        scheduler_class = Scheduler if fallback else _StrictScheduler
+        self.scheduler = scheduler_class(policy, self.registry, self.clock, always_split=always_split)
         self.outcomes = []
 
     def clock(self):

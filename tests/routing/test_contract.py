@@ -62,10 +62,19 @@ def test_a_broken_policy_strands_no_request_and_leaks_no_load(decide, caplog):
         def schedule(self, waiting, now):
             return map(decide, waiting)
 
-    core = Core("colocated", "colocated", policy=Broken())
+    core = Core("colocated", "colocated", policy=Broken(), fallback=True)
     assert [core.place([1]), core.place([1])] == [[0], [1]]
     assert [worker.in_flight for worker in core.workers] == [1, 1]
     assert caplog.text.count("The policy failed") == 1
+
+
+def test_without_the_fallback_a_policys_error_is_raised():
+    class Broken(Policy):
+        def choose(self, request, workers):
+            return 1 / 0
+
+    with pytest.raises(ZeroDivisionError):
+        Core("colocated", policy=Broken()).place([1])
 
 
 async def test_a_refusal_after_a_wait_is_a_429(stage):

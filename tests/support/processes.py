@@ -74,6 +74,12 @@ class RouterProcess(_Process, RouterClient):
         words = ["serve", "--port", port, "--prometheus-port", operator, *fleet, *flags]
         _Process.__init__(self, stack, folder, port, words, python_path)
         RouterClient.__init__(self, (self.url, f"http://127.0.0.1:{operator}"), stack)
+        self.policy_may_fail = False
+        stack.callback(self._check_policy)
+
+    def _check_policy(self):
+        if self.process and not self.policy_may_fail:
+            assert "The policy failed" not in self.log, "the fallback hid it"
 
 
 async def started(*processes):

@@ -99,6 +99,10 @@ class RunningRouter(RouterClient):
         """The tokens of this prompt that the index gives each worker."""
         return [worker.cache.match(prompt_of(tokens)).gpu for worker in self.workers]
 
+    def check_policy(self):
+        failures = self.inner.dispatcher._scheduler.policy_failures
+        assert not failures, "the policy failed, and the fallback hid it"
+
     def idle(self):
         return not any(worker.flights or worker.ledger.context_tokens for worker in self.workers)
 
@@ -122,6 +126,7 @@ class Stage:
     async def router(
         self, *colocated, prefill=(), decode=(), policy="goodput", prompts=None, wait=True, **flags
     ):
+        """The test fails if the policy does, though the router's fallback serves its requests."""
         fleet = {"worker_urls": colocated, "prefill": prefill, "decode": decode}
         flags = {
             "port": 0,
@@ -138,6 +143,7 @@ class Stage:
         (listeners,) = listen(settings)
         await stack.enter_async_context(serving(router, settings, listeners))
         running = RunningRouter(router, listeners.urls(bool(settings.tls_cert_path)), stack)
+        stack.callback(running.check_policy)
         if wait:
             await until(running.ready)
             for worker in (*colocated, *prefill, *decode):
