@@ -40,15 +40,22 @@ async def hangs(exchange):
 async def test_clients_notice_nothing_and_only_an_ejected_worker_is_probed(stage, serve, fault):
     sick, well = await stage.worker(fault), await stage.worker()
     sick.series["generation_tokens_total"] = 5
-    router = await serve([sick, well], "--policy", "round_robin", "--stall-timeout-secs", 0.5)
-    async with asyncio.timeout(40):
-        while not await router.metric("kvrouter_worker_ejections_total"):
-            assert not probes(sick)
-            streamed, plain = await asyncio.gather(
-                *(router.post(CHAT, json=chat(stream=s)) for s in (True, False))
-            )
-            assert (streamed.content, plain.json()) == (token() + DONE, {"choices": [{"text": "x"}]})
-            await asyncio.sleep(0.1)
+    # Only the fault that needs the watchdog gets one that is quick enough to matter.
+    stall_seconds = 0.5 if fault is hangs else 600
+    router = await serve([sick, well], "--policy", "round_robin", "--stall-timeout-secs", stall_seconds)
+
+    async def ejected():
+        probed = bool(probes(sick))  # read first, so that the ejection is known to have come before
+        if await router.metric("kvrouter_worker_ejections_total"):
+            return True
+        assert not probed
+        streamed, plain = await asyncio.gather(
+            *(router.post(CHAT, json=chat(stream=s)) for s in (True, False))
+        )
+        assert (streamed.content, plain.json()) == (token() + DONE, {"choices": [{"text": "x"}]})
+        return False
+
+    await until(ejected, 60)
     await until(lambda: probes(sick))
     assert (await router.metric("kvrouter_worker_up"), probes(well)) == (1, [])
     assert f"{sick.url} is ejected" in router.log
@@ -69,25 +76,48 @@ async def test_a_sleeping_worker_is_out_until_it_wakes(stage, serve):
     assert not probes(sleeper)
 
 
-async def test_a_slow_worker_gets_less_and_is_not_ejected(stage, serve):
-    async def crawls(exchange):
-        for _ in range(8):
-            slow.series["generation_tokens_total"] += 1
-            await asyncio.sleep(0.2)
-        await answer(exchange)
+async def holds(exchange):
+    """The test answers it later."""
 
-    slow, fast = await stage.worker(crawls), await stage.worker()
+
+async def test_a_slow_worker_gets_less(stage, serve):
+    slow, fast = await stage.worker(holds), await stage.worker()
+    router = await serve([slow, fast], "--stall-timeout-secs", 600)
+    clients = []
+
+    def each_is_answered_or_held():
+        return sum(client.done() for client in clients) + len(slow.requests) == len(clients)
+
+    for number in range(40):
+        clients.append(asyncio.create_task(router.post(CHAT, json=chat(f"{number}", stream=True))))
+        await until(each_is_answered_or_held)
+    assert 0 < len(slow.requests) < len(fast.requests) / 2
+    for held in slow.requests:
+        await answer(held)
+    assert [reply.status_code for reply in await asyncio.gather(*clients)] == [200] * 40
+
+
+async def test_a_worker_whose_counters_move_is_not_ejected_though_it_answers_nothing(stage, serve):
+    def count_a_token(scrape):
+        slow.series["generation_tokens_total"] += 1
+        scrape.reply(slow._metrics().encode())
+
+    slow, hung, well = await stage.worker(holds), await stage.worker(hangs), await stage.worker()
     slow.series["generation_tokens_total"] = 0
-    router = await serve([slow, fast], "--stall-timeout-secs", 1)
-
-    async def client(number):
-        return [
-            (await router.post(CHAT, json=chat(f"{number} {n}", stream=True))).status_code for n in range(20)
-        ]
-
-    assert await asyncio.gather(*map(client, range(4))) == [[200] * 20] * 4
-    assert 0 < len(slow.requests) < len(fast.requests)
-    assert await router.metric("kvrouter_worker_ejections_total") == 0
+    hung.series["generation_tokens_total"] = 0
+    slow.pages["/metrics"] = count_a_token
+    router = await serve([slow, hung, well], "--policy", "round_robin", "--stall-timeout-secs", 1)
+    first = asyncio.create_task(router.post(CHAT, json=chat()))
+    await until(lambda: slow.requests)
+    # The slow worker has waited longer, so without its counters it would be ejected no later than this one.
+    second = asyncio.create_task(router.post(CHAT, json=chat()))
+    await until(lambda: f"{hung.url} is ejected" in router.log)
+    assert f"{slow.url} is ejected" not in router.log
+    await until(lambda: well.requests or len(slow.requests) == 2)
+    for held in slow.requests:
+        held.reply({"slow": True})
+    assert (await first).json() == {"slow": True}
+    assert (await second).status_code == 200
 
 
 @pytest.mark.parametrize("status", [400, 429, 503, 500])

@@ -1,7 +1,10 @@
 """The OpenAI client, through the router, to real vLLM workers. Their own counters are the proof."""
 
 import asyncio
+import os
 import random
+import signal
+from contextlib import asynccontextmanager, contextmanager
 
 import httpx
 import openai
@@ -14,8 +17,6 @@ from tests.real_vllm.workers import MODEL
 from tests.support.stage import CHAT, metric, until
 
 BLOCK = 128
-# Well under the 30 s after which a prefiller frees pinned blocks by itself.
-BEFORE_THE_LEASE_ENDS = 20
 WORDS = "river stone cloud window garden silver winter market letter forest candle bridge".split()  # noqa: SIM905
 
 
@@ -66,12 +67,36 @@ async def nothing_pinned(workers):
     return not any([await read(worker.url, name) for worker in workers for name in names])
 
 
+async def check_blocks_are_released(prefiller, decoder):
+    """A prefiller frees pinned blocks by itself when their lease ends, but it counts those."""
+    await until(lambda: nothing_pinned([prefiller, decoder]), 120)
+    assert await read(prefiller.url, "vllm:nixl_num_kv_expired_reqs_total") == 0
+
+
+@contextmanager
+def engine_frozen(worker):
+    """Its API server goes on taking requests, and none can end."""
+    os.killpg(worker.process.pid, signal.SIGSTOP)
+    worker.process.send_signal(signal.SIGCONT)
+    try:
+        yield
+    finally:
+        os.killpg(worker.process.pid, signal.SIGCONT)
+
+
+@asynccontextmanager
+async def router_url(flags):
+    async with router_process(flags) as (url, _, _):
+        yield url
+        assert await read(url, "kvrouter_policy_failures_total") == 0
+
+
 async def test_a_split_request_computes_nothing_on_the_decoder(vllm_pair):
     prefiller, decoder = vllm_pair
     messages = conversation(1)
     alone, _ = await ask(decoder.url, messages, extra_body={"cache_salt": "apart"})
     flags = ["--prefill", prefiller.url, "--decode", decoder.url, "--vllm-pd-disaggregation"]
-    async with router_process(flags) as (url, _, _):
+    async with router_url(flags) as url:
         before = [await sources(worker) for worker in vllm_pair]
         text, usage = await ask(url, messages)
         tokens = usage.prompt_tokens
@@ -80,7 +105,7 @@ async def test_a_split_request_computes_nothing_on_the_decoder(vllm_pair):
         assert (text, cached(usage), usage.completion_tokens) == (alone, 0, 16)
         again, usage = await ask(url, messages)
         assert (again, cached(usage)) == (alone, (tokens - 1) // BLOCK * BLOCK)
-    await until(lambda: nothing_pinned(vllm_pair), BEFORE_THE_LEASE_ENDS)
+    await check_blocks_are_released(prefiller, decoder)
 
 
 async def test_slices_compute_each_token_once_and_change_nothing(vllm_pair, stage):
@@ -126,21 +151,21 @@ async def test_follow_ups_go_to_their_cache_as_predicted_also_after_a_restart(vl
         assert await read(url, predicted) - predicted_before == cached(usage)
         return cached(usage)
 
-    async with router_process(["--config", str(config)]) as (url, _, _):
+    async with router_url(["--config", str(config)]) as url:
         assert [await turn(url, number) for number in (0, 1)] == [0, 0]
         assert set(homes.values()) == {0, 1}
         assert min([await turn(url, number) for number in (1, 0)]) >= 2 * BLOCK
         assert await read(url, "kvrouter_index_blocks") == await read(
             url, "kvrouter_index_blocks", tier="gpu"
         )
-    async with router_process(["--config", str(config)]) as (url, _, _):
+    async with router_url(["--config", str(config)]) as url:
         assert min([await turn(url, number) for number in (1, 1, 0)]) >= 3 * BLOCK
 
 
 async def test_a_new_router_finds_the_events_and_replays_them(vllm_pair):
     messages = conversation(4)
     await ask(vllm_pair[1].url, messages, max_tokens=1)
-    async with router_process(["--worker-urls", *(worker.url for worker in vllm_pair)]) as (url, _, _):
+    async with router_url(["--worker-urls", *(worker.url for worker in vllm_pair)]) as url:
         _, usage = await ask(url, messages, max_tokens=1)
         assert await read(url, "kvrouter_worker_predicted_cached_tokens_total") == cached(usage) == 2 * BLOCK
 
@@ -185,9 +210,14 @@ async def test_an_abandoned_request_leaves_nothing_pinned(vllm_pair, stage, monk
     }
     request = asyncio.create_task(router.post(CHAT, json=body))
     if phase == "prefill":
-        await until(lambda: router.workers[0].flights)
-        await asyncio.sleep(0.2)
-        assert router.workers[0].flights
+        # The engine finds the request when it thaws, and the client leaves as it begins.
+        with engine_frozen(prefiller):
+            await until(lambda: router.workers[0].flights)
+            async with httpx.AsyncClient(trust_env=False, timeout=60) as http:
+                # Rendered behind the request, which the server has then passed on.
+                reply = await http.post(f"{prefiller.url}/tokenize", json={"messages": body["messages"]})
+            assert reply.status_code == 200
+            assert router.workers[0].flights
     elif phase == "between the legs":
         await connecting.wait()
         await until(lambda: read(prefiller.url, "vllm:kv_cache_usage_perc"))
@@ -198,5 +228,4 @@ async def test_an_abandoned_request_leaves_nothing_pinned(vllm_pair, stage, monk
     if phase == "prefill":
         # Behind the abandoned prefill, so that the gauges below are not read before it has run.
         await ask(prefiller.url, conversation(5, 1), max_tokens=1)
-    await until(lambda: nothing_pinned(vllm_pair), BEFORE_THE_LEASE_ENDS)
-    assert await read(prefiller.url, "vllm:nixl_num_kv_expired_reqs_total") == 0
+    await check_blocks_are_released(prefiller, decoder)

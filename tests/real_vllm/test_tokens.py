@@ -20,9 +20,6 @@ from kvrouter.protocols.routes import ROUTES
 from tests.prompt.corpus import CHATS, COMPLETION_BODIES, PARTS_PROBE, STRING_PROBE
 from tests.real_vllm.workers import MODEL, required_path, vllm_python
 
-# Templates refuse some conversations: roles that do not alternate, say, or any without tools.
-MIN_ACCEPTED = 10
-
 
 def sdist_templates():
     sdist = Path(required_path("KVROUTER_VLLM_SDIST", "the folder of vLLM's unpacked sdist"))
@@ -46,13 +43,17 @@ def encoder():
     return load_encoder(TokenizerSource(MODEL))
 
 
+class Refused(Exception):
+    """The worker's message."""
+
+
 def engine_ids(worker, path, body):
-    """Each prompt's ids by the code that serves `path`, or None if the worker refuses the request."""
+    """Each prompt's ids by the code that serves `path`. Raises Refused."""
     # Under any other tool_choice the worker needs a tool parser. The prompt is the same.
     choice = {"tool_choice": "none"} if body.get("tools") else {}
     reply = worker.post(f"{path}/render", json={"model": MODEL, "max_tokens": 1, **body, **choice})
     if reply.status_code == 400:
-        return None
+        raise Refused(reply.json()["error"]["message"])
     rendered = reply.raise_for_status().json()
     return [each["token_ids"] for each in (rendered if isinstance(rendered, list) else [rendered])]
 
@@ -63,14 +64,24 @@ def our_ids(encoder, path, body):
 
 
 def compare_chats(worker, template):
-    """Asserts that every chat that the worker accepts has equal ids, and returns how many it accepted."""
+    """Asserts that each chat has the worker's ids, or that the template fails on it in both places.
+
+    Returns the names of those that it fails on.
+    """
     encoder = load_encoder(TokenizerSource(MODEL, template))
-    accepted = 0
+    assert encoder.status == "exact"
+    refused = []
     for name, body in CHATS.items():
-        if theirs := engine_ids(worker, CHAT, {**body, "chat_template": template}):
-            assert [our_ids(encoder, CHAT, body)] == theirs, name
-            accepted += 1
-    return accepted
+        ours = our_ids(encoder, CHAT, body)
+        try:
+            theirs = engine_ids(worker, CHAT, {**body, "chat_template": template})
+        except Refused as why:
+            # A refusal that the template does not explain would leave the chat unchecked.
+            assert not ours, f"only the worker refuses {name!r}: {why}"
+            refused.append(name)
+        else:
+            assert [ours] == theirs, name
+    return refused
 
 
 @pytest.mark.parametrize("name", COMPLETION_BODIES)
@@ -89,12 +100,14 @@ def test_chat_with_the_models_own_template(worker, encoder, name):
 
 @pytest.mark.parametrize("probe", [STRING_PROBE, PARTS_PROBE], ids=["string", "parts"])
 def test_templates_see_the_same_variables(worker, probe):
-    assert compare_chats(worker, probe) == len(CHATS)
+    assert compare_chats(worker, probe) == []
 
 
 def test_chat_with_a_template_from_the_sdist(worker, sdist_template):
     # The clock moves between the two renders, so a template that prints it prints its format instead.
-    assert compare_chats(worker, sdist_template.replace("strftime_now(", "(")) >= MIN_ACCEPTED
+    refused = compare_chats(worker, sdist_template.replace("strftime_now(", "("))
+    # Templates refuse some conversations, such as roles that do not alternate, but none refuses this one.
+    assert "tools" not in refused
 
 
 def test_the_sdist_has_templates_of_both_content_formats():
