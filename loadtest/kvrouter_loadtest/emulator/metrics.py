@@ -54,11 +54,14 @@ class WorkerMetrics:
         return "\n".join([*self._lines(), *(histogram.render() for histogram in self._histograms), ""])
 
     def observe(self, finished: Sequence) -> None:
-        times, arrived, scheduled = finished.token_times, finished.arrived_at, finished.scheduled_at
-        self._generated += len(times)
+        times = finished.step_times
+        arrived = finished.arrived_at
+        scheduled = finished.scheduled_at
+        self._generated += len(finished.token_times)
         if scheduled is None or not times:
             return
-        first, last = times[0], times[-1]
+        first = times[0]
+        last = times[-1]
         samples: tuple[ArrayLike, ...] = (
             first - arrived,
             np.diff(times),
@@ -71,7 +74,9 @@ class WorkerMetrics:
             histogram.observe(np.divide(seconds, self._speed))
 
     def _lines(self) -> Iterator[str]:
-        engine, counters, config = self._engine, self._engine.counters, self._engine.config
+        engine = self._engine
+        counters = engine.counters
+        config = engine.config
         yield f"# TYPE process_start_time_seconds gauge\nprocess_start_time_seconds {self._started}"
         yield (
             f'# TYPE vllm:cache_config_info gauge\nvllm:cache_config_info{{block_size="{config.block_size}",'

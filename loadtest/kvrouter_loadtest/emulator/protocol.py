@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 MODEL_NAME = "emulated"
+SYSTEM_FINGERPRINT = "vllm-emulated"
 CHAT_PATH = "/v1/chat/completions"
 COMPLETIONS_PATH = "/v1/completions"
 MAX_CHOICES = 128
@@ -53,8 +54,6 @@ class Params(Struct):
     def __post_init__(self) -> None:
         if self.stream_options and not self.stream:
             raise ValueError("stream_options needs stream=true")
-        if self.output_limit and (self.min_tokens or 0) > self.output_limit:
-            raise ValueError("min_tokens must not exceed max_tokens")
 
     @property
     def output_limit(self) -> int | None:

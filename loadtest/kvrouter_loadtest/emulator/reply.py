@@ -10,7 +10,7 @@ import msgspec
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from kvrouter_loadtest.emulator.protocol import MODEL_NAME, ApiError, StreamOptions
+from kvrouter_loadtest.emulator.protocol import MODEL_NAME, SYSTEM_FINGERPRINT, ApiError, StreamOptions
 from kvrouter_loadtest.emulator.worker import Generation, Worker
 from kvrouter_loadtest.workloads.vocabulary import WORDS
 
@@ -29,10 +29,11 @@ class Reply(Response):
         self._worker = worker
         self._generation = generation
         self._params = generation.params
+        self._options = self._params.stream_options or StreamOptions()
         self._tokens = [array("I", sequence.tokens) for sequence in generation.sequences]
         self._sent = [0] * len(generation.sequences)
-        # For each choice. Its events differ only in their word, until the last.
-        self._around_word: dict[int, list[bytes]] = {}
+        # For each choice. Its events differ only in their words, until the last.
+        self._around_words: dict[int, list[bytes]] = {}
         chat_object = "chat.completion.chunk" if self._params.stream else "chat.completion"
         self._head = {
             "id": f"{'chatcmpl' if generation.chat else 'cmpl'}-{request_id or uuid4().hex}",
@@ -67,6 +68,7 @@ class Reply(Response):
         body = {
             **self._head,
             "choices": [self._choice(index, 0, end) for index, end in enumerate(self._sent)],
+            "system_fingerprint": SYSTEM_FINGERPRINT,
             "usage": self._usage(),
             "kv_transfer_params": self._worker.handle(generation),
         }
@@ -75,46 +77,58 @@ class Reply(Response):
     async def _stream(self, send: Send) -> None:
         headers = [(b"content-type", b"text/event-stream; charset=utf-8")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        generation, options = self._generation, self._params.stream_options or StreamOptions()
+        generation = self._generation
         # The role goes out with the first output, even a failed one.
-        body = b"".join(map(self._role_event, range(len(self._sent)))) if generation.chat else b""
+        body = b""
+        if generation.chat:
+            body = b"".join(map(self._role_event, range(len(self._sent))))
         while not generation.finished:
             await self._wait()
-            body += self._token_events(options)
+            body += self._new_events()
             if generation.failed:
                 break
             await send({"type": "http.response.body", "body": body, "more_body": True})
             body = b""
-        body += self._token_events(options)
+        body += self._new_events()
         if generation.failed:
             body += _event(_PULL_FAILED.body)
-        elif options.include_usage:
-            body += _event({**self._head, "choices": [], "usage": self._usage()})
+        elif self._options.include_usage:
+            last = {"choices": [], "system_fingerprint": SYSTEM_FINGERPRINT, "usage": self._usage()}
+            body += _event({**self._head, **last})
         await send({"type": "http.response.body", "body": body + b"data: [DONE]\n\n"})
 
     def _role_event(self, index: int) -> bytes:
         role = {"index": index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
         return _event({**self._head, "choices": [role], **self._chat_prompt_ids()})
 
-    def _token_events(self, options: StreamOptions) -> bytes:
-        """One event for each token that is new."""
+    def _new_events(self) -> bytes:
+        """One event for each step that has run since the last."""
         events = []
-        plain = not (options.continuous_usage_stats or self._params.return_token_ids)
         for index, sequence in enumerate(self._generation.sequences):
-            for position in range(self._sent[index], self._worker.engine.generated(sequence)):
-                self._sent[index] += 1
-                tokens, offset = self._tokens[index], sequence.prompt_length + position
-                word = _WORDS[tokens[offset]]
-                ordinary = plain and offset + 1 < len(tokens)
-                if ordinary and index in self._around_word:
-                    events.append(word.join(self._around_word[index]))
-                    continue
-                usage = {"usage": self._usage()} if options.continuous_usage_stats else {}
-                choice = self._choice(index, position, position + 1)
-                events.append(_event({**self._head, "choices": [choice], **usage}))
-                if ordinary:
-                    self._around_word[index] = events[-1].rsplit(word, 1)
+            generated = self._worker.engine.generated(sequence)
+            while self._sent[index] < generated:
+                start = self._sent[index]
+                self._sent[index] = sequence.step_end(start)
+                events.append(self._step_event(index, start, self._sent[index]))
         return b"".join(events)
+
+    def _step_event(self, index: int, start: int, end: int) -> bytes:
+        sequence = self._generation.sequences[index]
+        ids = self._tokens[index][sequence.prompt_length + start : sequence.prompt_length + end]
+        words = b"".join([_WORDS[id_] for id_ in ids])
+        is_last = end == sequence.output_length
+        ordinary = not (is_last or self._options.continuous_usage_stats or self._params.return_token_ids)
+        if ordinary and index in self._around_words:
+            return words.join(self._around_words[index])
+        chunk = {**self._head, "choices": [self._choice(index, start, end)]}
+        if is_last and not self._options.include_usage:
+            chunk["system_fingerprint"] = SYSTEM_FINGERPRINT
+        if self._options.continuous_usage_stats:
+            chunk["usage"] = self._usage()
+        event = _event(chunk)
+        if ordinary:
+            self._around_words[index] = event.rsplit(words, 1)
+        return event
 
     async def _wait(self) -> None:
         if not self._generation.finished:
@@ -122,11 +136,14 @@ class Reply(Response):
             self._generation.progress.clear()
 
     def _choice(self, index: int, start: int, end: int) -> dict[str, object]:
-        sequence, chat = self._generation.sequences[index], self._generation.chat
+        sequence = self._generation.sequences[index]
+        chat = self._generation.chat
         prompt_length = sequence.prompt_length
         ids = self._tokens[index][prompt_length + start : prompt_length + end].tolist()
         text = "".join([f" {WORDS[id_]}" for id_ in ids])
-        reason = "stop" if chat and not self._params.output_limit else "length"
+        finish_reason = None
+        if end == sequence.output_length:
+            finish_reason = "stop" if chat and not self._params.output_limit else "length"
         choice: dict[str, object] = {"index": index}
         if not chat:
             choice["text"] = text
@@ -134,7 +151,7 @@ class Reply(Response):
             choice["delta"] = {"content": text}
         else:
             choice["message"] = {"role": "assistant", "content": text}
-        choice |= {"logprobs": None, "finish_reason": reason if end == sequence.output_length else None}
+        choice |= {"logprobs": None, "finish_reason": finish_reason}
         if self._params.return_token_ids:
             choice["token_ids"] = ids
             if not chat and start == 0:
@@ -148,10 +165,8 @@ class Reply(Response):
 
     def _usage(self) -> dict[str, object]:
         prompts = self._generation.sequences[:: self._params.n or 1]
-        prompt_tokens, completion_tokens = (
-            sum(sequence.prompt_length for sequence in prompts),
-            sum(self._sent),
-        )
+        prompt_tokens = sum(sequence.prompt_length for sequence in prompts)
+        completion_tokens = sum(self._sent)
         cached = sum(sequence.cached_tokens or 0 for sequence in prompts)
         if (transfer := self._params.kv_transfer_params) and transfer.do_remote_prefill:
             # Unless it is told the prefiller's real hit, a decoder counts what it pulled as cached.

@@ -25,7 +25,8 @@ _DEFAULT_CHAT_TOKENS = 32
 
 def greedy_answer(prompt: bytes, length: int, choice: int = 0) -> bytes:
     """As in greedy decoding, each token depends on all before it, and on nothing else."""
-    context, answer = xxh3_64(prompt, choice), bytearray()
+    context = xxh3_64(prompt, choice)
+    answer = bytearray()
     for _ in range(length):
         token = WORD_IDS[context.intdigest() % len(WORD_IDS)].to_bytes(TOKEN_BYTES, sys.byteorder)
         context.update(token)
@@ -115,11 +116,9 @@ class Worker:
         self._side_channel.withdraw(self._engine_id)
 
     def _sequence(self, generation: Generation, prompt: bytes, choice: int) -> Sequence:
-        params, length, limit = (
-            generation.params,
-            len(prompt) // TOKEN_BYTES,
-            self.engine.config.max_model_len,
-        )
+        params = generation.params
+        length = len(prompt) // TOKEN_BYTES
+        limit = self.engine.config.max_model_len
         default = _DEFAULT_CHAT_TOKENS if generation.chat else _DEFAULT_COMPLETION_TOKENS
         output = params.output_limit or max(1, min(default, limit - length))
         if not length:
@@ -127,6 +126,15 @@ class Worker:
         if length + output > limit:
             message = f"This model's maximum context length is {limit} tokens; asked for {length} + {output}."
             raise ApiError(400, message, "max_tokens")
+        # A chat that names no limit may fill the context, though here it comes to a stop before that.
+        max_tokens = output
+        if generation.chat and not params.output_limit:
+            max_tokens = limit - length
+        min_tokens = params.min_tokens or 0
+        if min_tokens > max_tokens:
+            message = f"min_tokens must be less than or equal to max_tokens={max_tokens}, got {min_tokens}."
+            raise ApiError(400, message)
+        output = max(output, min_tokens)
 
         def on_finish(sequence: Sequence) -> None:
             self.metrics.observe(sequence)

@@ -6,6 +6,7 @@ from kvrouter_loadtest.engine.config import EngineConfig, MeasuredModel
 from kvrouter_loadtest.engine.engine import Engine
 from kvrouter_loadtest.engine.profiles import GPUS, H100, LLAMA_3_1_8B, MODELS, GpuProfile, ModelProfile
 from kvrouter_loadtest.engine.sequence import FinishReason, Sequence
+from kvrouter_loadtest.engine.speculation import SpeculativeConfig
 from kvrouter_loadtest.engine.timing import StepCosts, StepTimer
 from kvrouter_loadtest.engine.transfer import Link, Pin, Pull
 
@@ -27,6 +28,7 @@ __all__ = [
     "Pin",
     "Pull",
     "Sequence",
+    "SpeculativeConfig",
     "StepCosts",
     "StepTimer",
     "VirtualClock",

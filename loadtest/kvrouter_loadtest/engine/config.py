@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kvrouter_loadtest.engine.profiles import H100, LLAMA_3_1_8B, GpuProfile, ModelProfile
+from kvrouter_loadtest.engine.speculation import SpeculativeConfig
 from kvrouter_loadtest.engine.timing import StepCosts, step_costs
 
 # vLLM claims about 90% of the GPU and keeps some of it for activations and CUDA graphs.
@@ -37,6 +38,14 @@ class EngineConfig:
     kv_lease_seconds: float = 30.0
     # The GPUs that one worker takes.
     tensor_parallel_size: int = 1
+    speculative_config: SpeculativeConfig | None = None
+
+    @property
+    def decode_width(self) -> int:
+        """The tokens that a step computes for each sequence that decodes: its latest, and the drafts."""
+        if self.speculative_config is None:
+            return 1
+        return 1 + self.speculative_config.num_speculative_tokens
 
     @property
     def costs(self) -> StepCosts:

@@ -8,6 +8,7 @@ from kvrouter.blocks import TOKEN_BYTES, chain, root_key
 from kvrouter_loadtest.engine.cache import CacheEvent
 from kvrouter_loadtest.engine.clock import Timer, VirtualClock
 from kvrouter_loadtest.engine.config import EngineConfig
+from kvrouter_loadtest.engine.decoding import DecodeBatch
 from kvrouter_loadtest.engine.scheduler import Chunk, Scheduler
 from kvrouter_loadtest.engine.sequence import FinishReason, Sequence
 from kvrouter_loadtest.engine.transfer import Pin
@@ -49,7 +50,9 @@ class Engine:
 
     @property
     def num_running(self) -> int:
-        prefilling = len(self._chunks) or self._scheduler.prefilling is not None
+        prefilling = len(self._chunks)
+        if not prefilling and self._scheduler.prefilling:
+            prefilling = 1
         return len(self._scheduler.decoding.sequences) + prefilling
 
     @property
@@ -67,14 +70,21 @@ class Engine:
 
     def generated(self, sequence: Sequence) -> int:
         """How many tokens one of this engine's sequences has by now."""
-        tokens, decoding = len(sequence.token_times), self._scheduler.decoding
-        if sequence.admission in decoding.sequences:
+        tokens = len(sequence.token_times)
+        decoding = self._scheduler.decoding
+        # What a speculative step gives is not known until it has been recorded.
+        if sequence.admission in decoding.sequences and isinstance(decoding, DecodeBatch):
             tokens += decoding.unsettled(sequence) + bisect_right(self._step_ends, self._clock.now)
         return tokens
 
+    def steps(self, sequence: Sequence) -> int:
+        """How many steps have given it those."""
+        return self.generated(sequence) - sequence.accepted_drafts
+
     def submit(self, sequence: Sequence) -> None:
         """Raises ValueError if the prompt or the answer is empty, or the two exceed `max_model_len`."""
-        prompt, output = sequence.prompt_length, sequence.output_length
+        prompt = sequence.prompt_length
+        output = sequence.output_length
         if min(prompt, output) < 1 or prompt + output > self.config.max_model_len:
             raise ValueError(f"cannot serve {prompt} + {output} tokens in {self.config.max_model_len}")
         sequence.arrived_at = self._clock.now
@@ -83,7 +93,8 @@ class Engine:
             self._clock.call_at(self._clock.now, lambda: self._finish(sequence, "error"))
             return
         # A caller may bring the hashes of the first blocks.
-        known, size = sequence.hashes, self.config.block_size
+        known = sequence.hashes
+        size = self.config.block_size
         parent = known[-1] if known else root_key(_HASH_SEED, "", sequence.salt)
         sequence.hashes = known + chain(parent, sequence.tokens[len(known) * size * TOKEN_BYTES :], size)
         self._scheduler.waiting.append(sequence)
@@ -115,7 +126,8 @@ class Engine:
         self._take_inboxes()
         if self._timer is not None:
             return
-        scheduler, now = self._scheduler, self._clock.now
+        scheduler = self._scheduler
+        now = self._clock.now
         preemptions = self.counters.preemptions
         self._chunks = scheduler.schedule(now)
         preempted = self.counters.preemptions > preemptions
@@ -126,7 +138,9 @@ class Engine:
                 self._wake()
             return
 
-        tokens, pairs, context = batch, 0.0, scheduler.decoding.context_tokens + batch
+        tokens = batch * self.config.decode_width
+        context = scheduler.decoding.context_tokens + tokens
+        pairs = 0.0
         for sequence, size in self._chunks:
             tokens += size
             pairs += size * (sequence.computed + size / 2)
@@ -141,8 +155,10 @@ class Engine:
         self._timer = self._clock.call_at(self._step_ends[-1], self._end)
 
     def _end(self) -> None:
-        chunks, step_ends = self._chunks, self._step_ends
-        self._chunks, self._step_ends = [], []
+        chunks = self._chunks
+        step_ends = self._step_ends
+        self._chunks = []
+        self._step_ends = []
         done = self._scheduler.complete(chunks, step_ends)
         self._publish()
         for sequence, _ in chunks:
@@ -163,7 +179,8 @@ class Engine:
         for sequence in self._ended_pulls:
             self._scheduler.end_pull(sequence)
         self._ended_pulls.clear()
-        aborts, self._aborts = self._aborts, []
+        aborts = self._aborts
+        self._aborts = []
         for sequence in aborts:
             if sequence in self._scheduler.pulling:
                 self._aborts.append(sequence)
@@ -186,7 +203,8 @@ class Engine:
 
     def _pin(self, sequence: Sequence) -> None:
         def free(expired: bool) -> None:
-            self.counters.expired_pins += expired
+            if expired:
+                self.counters.expired_pins += 1
             self._cache.free(sequence)
             self._wake()
 

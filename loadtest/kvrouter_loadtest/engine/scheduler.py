@@ -13,6 +13,7 @@ from kvrouter_loadtest.engine.cache import BlockCache
 from kvrouter_loadtest.engine.config import EngineConfig
 from kvrouter_loadtest.engine.decoding import DecodeBatch
 from kvrouter_loadtest.engine.sequence import Sequence
+from kvrouter_loadtest.engine.speculation import SpeculativeBatch
 
 # A sequence, and how many of its tokens the step computes.
 Chunk = tuple[Sequence, int]
@@ -40,7 +41,13 @@ class Scheduler:
         self.pulling: set[Sequence] = set()
         self.pulled: deque[Sequence] = deque()
         self.prefilling: Sequence | None = None
-        self.decoding = DecodeBatch(config.block_size)
+        self.decoding: DecodeBatch | SpeculativeBatch = DecodeBatch(config.block_size)
+        if config.speculative_config:
+            self.decoding = SpeculativeBatch(config.speculative_config)
+        self._width = config.decode_width
+        self._max_model_len = config.max_model_len
+        # Every running sequence must fit in the budget, with its drafts.
+        self._max_running = min(config.max_num_seqs, config.max_num_batched_tokens // self._width)
         self._config = config
         self._start_pull = start_pull
         self._admissions = count()
@@ -51,16 +58,16 @@ class Scheduler:
         preemptions = self.counters.preemptions
         for sequence in self._need_block:
             if sequence.admission in self.decoding.sequences:
-                self._grow(sequence, sequence.computed + 1)
+                self._grow(sequence, self._tokens_after_step(sequence))
         self._need_block.clear()
 
         chunks: list[Chunk] = []
-        budget = self._config.max_num_batched_tokens - len(self.decoding.sequences)
+        budget = self._config.max_num_batched_tokens - self._width * len(self.decoding.sequences)
         if self.prefilling:
             budget -= self._add_chunk(chunks, self.prefilling, budget)
         if self.counters.preemptions > preemptions:
             return chunks
-        slots = self._config.max_num_seqs - len(self.decoding.sequences)
+        slots = self._max_running - len(self.decoding.sequences)
         while budget > 0 and len(chunks) < slots and (admitted := self._admit(now)):
             admitted.admission = next(self._admissions)
             self.prefilling = admitted
@@ -87,7 +94,7 @@ class Scheduler:
             if len(sequence.token_times) == sequence.output_length:
                 self.decoding.remove(sequence)
                 done.append(sequence)
-            elif sequence.computed % self._config.block_size == 0:
+            elif self._tokens_after_step(sequence) > sequence.blocks * self._config.block_size:
                 self._need_block.append(sequence)
         return done
 
@@ -106,6 +113,10 @@ class Scheduler:
         else:
             (self.pulled if sequence.blocks else self.waiting).remove(sequence)
         self.cache.free(sequence)
+
+    def _tokens_after_step(self, sequence: Sequence) -> int:
+        """Draft tokens need KV slots, whether or not they are accepted."""
+        return min(sequence.computed + self._width, self._max_model_len)
 
     def _admit(self, now: float) -> Sequence | None:
         if self.pulled:

@@ -1,6 +1,7 @@
 """One sequence: what was asked for, and how far the engine has got with it."""
 
 from array import array
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -30,6 +31,7 @@ class Sequence:
     cached_tokens: int | None = None
     # Complete once finished. Until then it lags by up to a block: ask `Engine.generated`.
     token_times: "array[float]" = field(default_factory=lambda: array("d"), repr=False)
+    accepted_drafts: int = 0  # those tokens that took no step of their own
     finish_reason: FinishReason | None = None
     pin: Pin | None = None
 
@@ -49,3 +51,16 @@ class Sequence:
     def length(self) -> int:
         """The prompt and the tokens generated so far."""
         return self.prompt_length + len(self.token_times)
+
+    @property
+    def step_times(self) -> "array[float]":
+        """When each of its steps ended, which is when a stream has an event."""
+        if not self.accepted_drafts:
+            return self.token_times
+        return array("d", dict.fromkeys(self.token_times))
+
+    def step_end(self, position: int) -> int:
+        """The position after the last token of the step that gave the answer this one."""
+        if not self.accepted_drafts:
+            return position + 1
+        return bisect_right(self.token_times, self.token_times[position])

@@ -23,6 +23,14 @@ def launch_commands(fleet: Fleet, slo: Slo, block_size: int | None) -> dict[str,
     vllm += ["--max-num-seqs", str(engine.max_num_seqs)]
     if block_size:
         vllm += ["--block-size", str(block_size)]
+    if drafter := engine.speculative_config:
+        # Without the synthetic acceptance, which would make a real worker accept wrong tokens.
+        keys = {
+            "method": drafter.method,
+            "model": drafter.model,
+            "num_speculative_tokens": drafter.num_speculative_tokens,
+        }
+        vllm += ["--speculative-config", _json({key: value for key, value in keys.items() if value})]
     vllm += ["--enable-prompt-tokens-details", "--kv-events-config", _json(_EVENTS)]
     commands = {}
     router = "kvrouter serve"

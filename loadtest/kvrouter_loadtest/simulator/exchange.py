@@ -91,14 +91,15 @@ class Exchange:
         worker = _worker(leg)
         worker.catch_up()
         worker.streams.pop(leg.flight, None)
-        times = sequence.token_times
-        self._driver.counted(len(times), all_streamed=False)
+        times = sequence.step_times
+        tokens = sequence.output_length
+        if self._request.streamed:
+            self._driver.streamed(len(times) - leg.flight.deltas)
+        self._driver.counted(tokens, all_streamed=self._request.streamed)
         self._driver.finished(served=True)
         self._note_hit(sequence)
         request = self._request
-        self._on_end(
-            Outcome(request.arrival, times, request.prompt_tokens, self._cached_tokens or 0, len(times))
-        )
+        self._on_end(Outcome(request.arrival, times, request.prompt_tokens, self._cached_tokens or 0, tokens))
 
     def _note_hit(self, sequence: Sequence) -> None:
         """Later legs hit what the first one computed."""

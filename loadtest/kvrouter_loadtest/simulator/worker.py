@@ -28,8 +28,12 @@ class SimulatedWorker(Worker):
         """`first` is another replica's view of the same worker."""
         super().__init__(entry, lambda: clock.now)
         self.number = number
-        self.engine: Engine = first.engine if first else Engine(config, clock, on_events=self._publish)
-        self._views: list[SimulatedWorker] = first._views if first else []
+        if first:
+            self.engine: Engine = first.engine
+            self._views: list[SimulatedWorker] = first._views
+        else:
+            self.engine = Engine(config, clock, on_events=self._publish)
+            self._views = []
         self._views.append(self)
         self.streams: dict[Flight, Sequence] = {}  # oldest first
         self._virtual_clock = clock
@@ -42,18 +46,24 @@ class SimulatedWorker(Worker):
 
     def catch_up(self) -> None:
         """Streams advance in step. `scrape` puts right those that were preempted."""
-        for oldest, sequence in self.streams.items():
-            if tokens := self.engine.generated(sequence) - oldest.generated_tokens:
-                for flight in self.streams:
-                    self.ledger.set_tokens(flight, flight.generated_tokens + tokens)
+        if not self.streams:
             return
+        oldest, sequence = next(iter(self.streams.items()))
+        if steps := self.engine.steps(sequence) - oldest.deltas:
+            for flight in self.streams:
+                self._set_deltas(flight, flight.deltas + steps)
 
     def scrape(self) -> None:
         engine = self.engine
         for flight, sequence in self.streams.items():
-            self.ledger.set_tokens(flight, engine.generated(sequence))
+            self._set_deltas(flight, engine.steps(sequence))
         report = Report(engine.num_running, engine.num_waiting, engine.kv_usage, deferred=engine.num_pulling)
         self.take_report(report, self.ledger.ended_count)
+
+    def _set_deltas(self, flight: Flight, deltas: int) -> None:
+        """Like the live router, this one sees a stream's events, and not the tokens in them."""
+        flight.deltas = deltas
+        self.ledger.set_tokens(flight, self.ledger.latency.acceptance.least_tokens(deltas))
 
     def _publish(self, events: list[CacheEvent]) -> None:
         clock = self._virtual_clock

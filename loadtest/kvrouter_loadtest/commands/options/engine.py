@@ -4,12 +4,15 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
+
 from kvrouter.errors import InputError
 from kvrouter_loadtest.commands.options.common import count, flag_of
 from kvrouter_loadtest.engine import GPUS, H100, LLAMA_3_1_8B, MODELS, EngineConfig, GpuProfile, ModelProfile
 from kvrouter_loadtest.engine.calibration.file import read_profile
 from kvrouter_loadtest.engine.model_config import ModelConfig, known_model
 from kvrouter_loadtest.engine.profiles import GIB, TENSOR_PARALLEL_SIZES
+from kvrouter_loadtest.engine.speculation import SpeculativeConfig
 
 # With less, a worker can batch only a few long requests.
 USEFUL_CACHE_TOKENS = 131_072
@@ -34,6 +37,18 @@ def add_engine_options(parser: argparse.ArgumentParser, block_size: int = Engine
     group.add_argument("--profile", type=Path, metavar="FILE", help=text)
     for name, text in _SETTINGS.items():
         group.add_argument(flag_of(name), type=count, metavar="N", help=text.format(block_size))
+    text = (
+        "speculative decoding, as vLLM takes it: "
+        '{"num_speculative_tokens": 4, "synthetic_acceptance_length": 3} (default: none)'
+    )
+    group.add_argument("--speculative-config", type=speculative_config, metavar="JSON", help=text)
+
+
+def speculative_config(text: str) -> SpeculativeConfig:
+    try:
+        return msgspec.json.decode(text, type=SpeculativeConfig)
+    except msgspec.DecodeError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def gpu(text: str) -> GpuProfile:
@@ -49,6 +64,9 @@ def engine_from(args: argparse.Namespace) -> EngineConfig:
     """Raises InputError."""
     config = _measured(args) if args.profile else _worked_out(args)
     config = replace(config, **{name: getattr(args, name) for name in _SETTINGS if getattr(args, name)})
+    config = replace(config, speculative_config=args.speculative_config)
+    if config.max_num_batched_tokens < config.decode_width:
+        raise InputError(f"the step budget must hold a token and its drafts: {config.decode_width} tokens")
     if config.num_blocks < 2:
         raise InputError(f"the KV cache must hold at least two blocks of {config.block_size:,} tokens")
     # Every running request takes a token of the budget.
