@@ -34,10 +34,14 @@ class Reply(Response):
         self._sent = [0] * len(generation.sequences)
         # For each choice. Its events differ only in their words, until the last.
         self._around_words: dict[int, list[bytes]] = {}
-        chat_object = "chat.completion.chunk" if self._params.stream else "chat.completion"
+        prefix = "cmpl"
+        kind = "text_completion"
+        if generation.chat:
+            prefix = "chatcmpl"
+            kind = "chat.completion.chunk" if self._params.stream else "chat.completion"
         self._head = {
-            "id": f"{'chatcmpl' if generation.chat else 'cmpl'}-{request_id or uuid4().hex}",
-            "object": chat_object if generation.chat else "text_completion",
+            "id": f"{prefix}-{request_id or uuid4().hex}",
+            "object": kind,
             "created": int(time.time()),
             "model": MODEL_NAME,
         }

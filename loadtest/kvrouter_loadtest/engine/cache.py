@@ -47,7 +47,8 @@ class BlockCache:
 
     def match(self, hashes: list[int], limit: int) -> int:
         """How many of the first `limit` blocks are cached."""
-        users, idle = self._users, self._idle
+        users = self._users
+        idle = self._idle
         return bisect_left(hashes, True, hi=limit, key=lambda block: block not in users and block not in idle)
 
     def admit(self, sequence: Sequence) -> bool:
@@ -77,7 +78,9 @@ class BlockCache:
 
     def store(self, sequence: Sequence, tokens: int) -> None:
         """Make hits of the full blocks among the sequence's first `tokens`."""
-        hashes, start, end = sequence.hashes, sequence.hashed_blocks, tokens // self.block_size
+        hashes = sequence.hashes
+        start = sequence.hashed_blocks
+        end = tokens // self.block_size
         if end <= start:
             return
         sequence.hashed_blocks = end
@@ -89,11 +92,16 @@ class BlockCache:
         if new := hashes[start:end]:
             self._users.update(dict.fromkeys(new, 1))
             width = self.block_size * TOKEN_BYTES
-            parent, salt = (hashes[start - 1], "") if start else (None, sequence.salt)
+            parent = None
+            salt = sequence.salt
+            if start:
+                parent = hashes[start - 1]
+                salt = ""
             self.events.append(BlocksStored(new, parent, sequence.tokens[start * width : end * width], salt))
 
     def free(self, sequence: Sequence) -> None:
-        users, idle = self._users, self._idle
+        users = self._users
+        idle = self._idle
         for block in reversed(sequence.hashes[: sequence.hashed_blocks]):
             if others := users.pop(block) - 1:
                 users[block] = others
@@ -103,7 +111,8 @@ class BlockCache:
         sequence.blocks = sequence.hashed_blocks = sequence.computed = 0
 
     def _share(self, hashes: list[int]) -> None:
-        users, idle = self._users, self._idle
+        users = self._users
+        idle = self._idle
         for block in hashes:
             if block in users:
                 users[block] += 1

@@ -48,6 +48,13 @@ class EngineConfig:
         return 1 + self.speculative_config.num_speculative_tokens
 
     @property
+    def tokens_per_step(self) -> float:
+        """The mean of those that the sequence keeps."""
+        if self.speculative_config is None:
+            return 1
+        return 1 + sum(self.speculative_config.acceptance_rates)
+
+    @property
     def costs(self) -> StepCosts:
         if isinstance(self.model, MeasuredModel):
             return self.model.costs
@@ -55,7 +62,8 @@ class EngineConfig:
 
     @property
     def num_blocks(self) -> int:
-        model, gpus = self.model, self.tensor_parallel_size
+        model = self.model
+        gpus = self.tensor_parallel_size
         if self.cache_tokens is not None:
             tokens = self.cache_tokens
         elif isinstance(model, MeasuredModel):

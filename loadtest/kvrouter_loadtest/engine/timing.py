@@ -60,7 +60,9 @@ class StepTimer:
     def __init__(self, model: ModelProfile, gpu: GpuProfile, gpus: int = 1) -> None:
         self._costs = costs = step_costs(model, gpu, gpus)
         self._launch = model.layers * gpu.attention_launch_seconds
-        self.linear, self.step, self.per_context_token = costs.linear, costs.step, costs.per_context_token
+        self.linear = costs.linear
+        self.step = costs.step
+        self.per_context_token = costs.per_context_token
 
     def attention(self, pairs: float, context_tokens: int) -> float:
         return self._launch + self._costs.per_pair * pairs + self.per_context_token * context_tokens

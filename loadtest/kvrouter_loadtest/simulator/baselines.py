@@ -59,7 +59,8 @@ class Capped(Policy):
     """Another policy, behind a limit on a prompt's length."""
 
     def __init__(self, policy: Policy, max_tokens: int) -> None:
-        self._policy, self._max_tokens = policy, max_tokens
+        self._policy = policy
+        self._max_tokens = max_tokens
 
     def schedule(self, waiting: Sequence[Request], now: float) -> Iterator[Decision]:
         for request in waiting:
@@ -87,12 +88,14 @@ def policy_named(name: str, options: Sequence[str] = ()) -> Policy:
 
 def options_of(name: str) -> Collection[str]:
     """Raises InputError."""
+    if name.lower().replace("-", "_") in RIVALS:
+        return ()
     try:
-        return () if name.lower().replace("-", "_") in RIVALS else policy_options(find_policy(name))
+        return policy_options(find_policy(name))
     except InputError as error:
-        raise InputError(
-            f"{error}; or a rival's formula: {', '.join(RIVALS)}" if ":" not in name else str(error)
-        ) from None
+        if ":" in name:
+            raise
+        raise InputError(f"{error}; or a rival's formula: {', '.join(RIVALS)}") from None
 
 
 def _prefill_tokens(request: Request, worker: Worker) -> float:

@@ -1,5 +1,6 @@
 """A simulated fleet's shape, and the links between its workers."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
@@ -33,7 +34,10 @@ class Fleet:
 
     def node_of(self, number: int) -> int:
         per_node = max(1, self.gpus_per_node // self.engine.tensor_parallel_size)
-        return number % -(-len(self.roles) // per_node) if self.spread else number // per_node
+        if not self.spread:
+            return number // per_node
+        nodes = math.ceil(len(self.roles) / per_node)
+        return number % nodes
 
     @property
     def roles(self) -> list[Role]:
@@ -62,18 +66,23 @@ class Network:
     """Transfers into one worker or node share its link."""
 
     def __init__(self, fleet: Fleet, clock: VirtualClock) -> None:
-        self._fleet, self._clock = fleet, clock
-        self._links: dict[tuple[bool, int], Link] = {}
+        self._fleet = fleet
+        self._clock = clock
+        self._links: dict[tuple[str, int], Link] = {}
 
     def link(self, source: int, target: int) -> Link:
-        local = self._fleet.node_of(source) == (node := self._fleet.node_of(target))
-        key = (local, target if local else node)
+        node = self._fleet.node_of(target)
+        if self._fleet.node_of(source) == node:
+            key = ("worker", target)
+            gbps = self._fleet.node_gbps
+        else:
+            key = ("node", node)
+            gbps = self._fleet.gbps
         if key not in self._links:
-            gbps = self._fleet.node_gbps if local else self._fleet.gbps
             self._links[key] = Link(self._clock, gbps * 1e9 / 8 * LINK_EFFICIENCY)
         return self._links[key]
 
     def busiest(self, seconds: float) -> float:
         """The share of that time for which the busiest link was in use."""
         busy = max((link.bytes_sent / link.bytes_per_second for link in self._links.values()), default=0.0)
-        return busy and busy / seconds
+        return busy / seconds if busy else 0.0

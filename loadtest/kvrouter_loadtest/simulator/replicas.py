@@ -25,11 +25,12 @@ class Replica:
         self, fleet: Fleet, policy: Policy, clock: VirtualClock, others: Sequence["Replica"]
     ) -> None:
         """`others` is the list of all replicas, which this one is about to join."""
-        self.workers: list[SimulatedWorker] = [
-            SimulatedWorker(n, entry, fleet.engine, clock, others[0].workers[n] if others else None)
-            for n, role in enumerate(fleet.roles)
-            for entry in [Entry(f"worker-{n}", role, node=str(fleet.node_of(n) * fleet.labelled))]
-        ]
+        self.workers: list[SimulatedWorker] = []
+        for number, role in enumerate(fleet.roles):
+            node = fleet.node_of(number) if fleet.labelled else 0
+            entry = Entry(f"worker-{number}", role, node=str(node))
+            first_view = others[0].workers[number] if others else None
+            self.workers.append(SimulatedWorker(number, entry, fleet.engine, clock, first_view))
         registry = Registry(self.workers, Bandwidths(fleet.node_gbps, fleet.gbps))
         for worker in self.workers:
             registry.set_models(worker, [{"id": MODEL}])
@@ -37,7 +38,8 @@ class Replica:
         self.scheduler = Scheduler(policy, registry, lambda: clock.now, always_split=fleet.always_split)
         self.retries = Retries(registry, lambda: clock.now)
         self._peers = Peers(str(len(others)), registry, self.scheduler, lambda: clock.now, lambda: SOURCES)
-        self._clock, self._others = clock, others
+        self._clock = clock
+        self._others = others
         if fleet.replicas > 1:
             self.scheduler.on_load_change = self._note_change
 

@@ -12,8 +12,10 @@ from kvrouter_loadtest.simulator.simulation import TOO_LONG, Result, Simulation
 from kvrouter_loadtest.workloads.workload import MAX_ID, Session, Workload
 
 GRID = 1.02
-MIN_RATE, MAX_RATE = 0.05, 5000.0
-STRICT_SHARE, STRICT_SECONDS = 0.99, 30.0
+MIN_RATE = 0.05
+MAX_RATE = 5000.0
+STRICT_SHARE = 0.99
+STRICT_SECONDS = 30.0
 # Of the workload, on either side of a trial.
 MAX_COPIES = 16
 
@@ -39,8 +41,10 @@ class _Tally:
 
     def add(self, outcome: Outcome) -> bool:
         """False once the goal is out of reach."""
-        self._missed -= not self._slo.met_by(outcome)
-        self._starved -= not outcome.served or outcome.ttft > STRICT_SECONDS
+        if not self._slo.met_by(outcome):
+            self._missed -= 1
+        if not outcome.served or outcome.ttft > STRICT_SECONDS:
+            self._starved -= 1
         return self._missed >= 0 and self._starved >= 0
 
 
@@ -62,7 +66,8 @@ def trial(
     new block ids before and after the part that is judged.
     """
     starts = [session.start for session in workload.sessions]
-    first, end = min(starts), max(starts)
+    first = min(starts)
+    end = max(starts)
     since = first + skip * (end - first)
     pauses = sorted(sum(turn.think_seconds for turn in session.turns) for session in workload.sessions)
     pad = padding(workload.rate)
@@ -75,7 +80,8 @@ def trial(
     played = replace(workload, sessions=tuple(replace(each, start=each.start + shift) for each in sessions))
     # Which turns will fall in the window is not known yet, so this is an upper bound.
     possible = [each for each in sessions if each.start <= end and (each.start >= since or each.turns[1:])]
-    tally, judged = _Tally(goal, sum(len(each.turns) for each in possible)), []
+    tally = _Tally(goal, sum(len(each.turns) for each in possible))
+    judged = []
 
     def take(outcome: Outcome) -> None:
         if since + shift <= outcome.arrival <= end + shift:
@@ -125,40 +131,55 @@ def highest_rate(
     It walks from `guess` in doubling strides, then bisects. The rate is 0 if not even MIN_RATE passes.
     `known` is the result at `guess`, if that has passed already.
     """
-    lowest, highest = math.floor(math.log(MIN_RATE, grid)), math.ceil(math.log(MAX_RATE, grid))
-    passed, failed, best = lowest - 1, highest + 1, None
+    lowest = math.floor(math.log(MIN_RATE, grid))
+    highest = math.ceil(math.log(MAX_RATE, grid))
+    passed = lowest - 1
+    failed = highest + 1
+    best = None
     step = round(math.log(min(max(guess, MIN_RATE), MAX_RATE), grid))
     while failed - passed > 1:
-        result, known = known or attempt(grid**step), None
+        result = known or attempt(grid**step)
+        known = None
         if result:
-            passed, best, step = step, result, step + stride
+            passed = step
+            best = result
+            step += stride
         else:
-            failed, step = step, step - stride
+            failed = step
+            step -= stride
         stride *= 2
         if best and failed <= highest:
             step = (passed + failed) // 2
         step = min(max(step, passed + 1), failed - 1)
-    return (grid**passed if best else 0.0), best
+    if best is None:
+        return 0.0, None
+    return grid**passed, best
 
 
 def require_fit(workload: Workload, fleet: Fleet, goal: Goal) -> None:
     """Raises InputError if too many requests are longer than the context for any rate to meet the goal."""
     limit = fleet.engine.max_model_len
     over = sum(t.input_length + t.output_length > limit for s in workload.sessions for t in s.turns)
-    if over > workload.requests * (1 - max(goal.attainment, STRICT_SHARE * goal.strict)):
+    needed = goal.attainment
+    if goal.strict:
+        needed = max(needed, STRICT_SHARE)
+    if over > workload.requests * (1 - needed):
         raise InputError(f"{over / workload.requests:.0%} of the requests are {TOO_LONG} ({limit:,} tokens)")
 
 
 def busy_seconds(workload: Workload, fleet: Fleet) -> tuple[float, float]:
     """A mean request's prefill, if a quarter of it is cached, and its share of the decode steps."""
-    costs, prefill, decode = fleet.engine.costs, 0.0, 0.0
+    costs = fleet.engine.costs
+    tokens_per_step = fleet.engine.tokens_per_step
+    prefill = 0.0
+    decode = 0.0
     for session in workload.sessions:
         for turn in session.turns:
-            prompt, output = turn.input_length, turn.output_length
+            prompt = turn.input_length
+            output = turn.output_length
             prefill += 0.75 * costs.step(prompt, prompt**2 / 2, 0)
-            decode += output * (
-                costs.linear_per_token + costs.other_per_token + costs.per_context_token * prompt
-            )
+            per_token = fleet.engine.decode_width * (costs.linear_per_token + costs.other_per_token)
+            decode += output / tokens_per_step * (per_token + costs.per_context_token * prompt)
     return prefill / workload.requests, decode / workload.requests
 
 

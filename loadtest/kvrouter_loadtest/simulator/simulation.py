@@ -48,7 +48,10 @@ class Simulation:
         self._turns = cycle(self._replicas)
         self.workers = [worker for replica in self._replicas for worker in replica.workers]
         self._network = Network(fleet, clock)
-        self._workload, self._slo, self._seed, self._streamed = workload, slo, seed, streamed
+        self._workload = workload
+        self._slo = slo
+        self._seed = seed
+        self._streamed = streamed
         self._max_tokens = fleet.engine.max_model_len
         self._outcomes: list[Outcome] = []
         self._on_outcome: Callable[[Outcome], object] | None = None
@@ -70,13 +73,13 @@ class Simulation:
             gc.enable()
         if any(replica.scheduler.policy_failures for replica in self._replicas):
             raise InputError("the policy failed, as logged above, so the figures would not be its own")
-        prefills, splits = (
-            sum(w.counters.legs[leg] for w in self.workers) for leg in (Leg.PREFILL, Leg.DECODE)
-        )
+        prefills = sum(worker.counters.legs[Leg.PREFILL] for worker in self.workers)
+        splits = sum(worker.counters.legs[Leg.DECODE] for worker in self.workers)
         return Result(self._outcomes, self._network.busiest(self.clock.now), splits, prefills - splits)
 
     def _arrive(self, name: int, session: Session, number: int) -> None:
-        turn, now = session.turns[number], self.clock.now
+        turn = session.turns[number]
+        now = self.clock.now
         ended = partial(self._end, name, session, number)
         self._open_requests += 1
         if turn.input_length + turn.output_length > self._max_tokens:
@@ -111,7 +114,8 @@ class Simulation:
 
     def _answer(self, session: Session, number: int) -> bytes:
         turn = session.turns[number]
-        start, size = turn.input_length * TOKEN_BYTES, turn.output_length * TOKEN_BYTES
+        start = turn.input_length * TOKEN_BYTES
+        size = turn.output_length * TOKEN_BYTES
         quoted = b""
         if session.system_length is not None and number + 1 < len(session.turns):
             quoted = self._workload.prompt(session.turns[number + 1])[start : start + size]
@@ -119,9 +123,8 @@ class Simulation:
 
     def _target(self, prompt_tokens: int) -> SLO:
         slo = self._slo
-        targets = (slo.ttft + slo.ttft_per_token * prompt_tokens, slo.tpot, slo.itl)
-        ttft, tpot, itl = (None if target == math.inf else target for target in targets)
-        return SLO(ttft=ttft, tpot=tpot, itl=itl)
+        ttft = slo.ttft + slo.ttft_per_token * prompt_tokens
+        return SLO(ttft=_finite(ttft), tpot=_finite(slo.tpot), itl=_finite(slo.itl))
 
     def _tick(self) -> None:
         for replica in self._replicas:
@@ -136,6 +139,10 @@ class Simulation:
         self._scraping = self._open_requests > 0
         if self._scraping:
             self.clock.call_at(self.clock.now + SCRAPE_SECONDS, self._scrape)
+
+
+def _finite(target: float) -> float | None:
+    return None if target == math.inf else target
 
 
 def simulate(workload: Workload, fleet: Fleet, policy: Policy, slo: Slo, seed: int = 0) -> Result:

@@ -10,6 +10,8 @@ UNSTREAMED_MARGIN = 0.9
 ITL_MARGIN = 0.85
 # A young stream may borrow this share of the slack that it will earn before it is likely to end.
 BORROWED_SHARE = 0.25
+# Of its tokens, the most that a stream holds back. Any more from the youngest would delay every prefill.
+MAX_RESERVE_SHARE = 0.02
 # A target is given up on if reading the weights takes this share of it, or its stream is this far behind.
 HOPELESS_SHARE = 0.6
 HOPELESS_SECONDS = 1.0
@@ -74,7 +76,8 @@ class Streams:
                 BORROWED_SHARE * (self._short_answer - tokens) * (pace - self._step / self._tokens_per_step)
             )
         # Its last step may give it only one token.
-        return slack - (self._tokens_per_step - 1) * pace
+        reserve = min(self._tokens_per_step - 1, MAX_RESERVE_SHARE * tokens)
+        return slack - reserve * pace
 
     def allowance(self, chunk: float) -> float:
         """The most prefill that their slack pays for, if the worker does `chunk` seconds of it in a step."""

@@ -16,6 +16,8 @@ MAX_TOKENS_PER_STEP = 16
 OUTLIER_FACTOR = 1.6
 # In standard deviations. A stream whose tokens were overestimated would be paced past its target.
 CAUTION = 2.0
+# Of its expected tokens. A young stream has time to make up for an error, so caution would only slow prefills.
+MAX_CAUTION_SHARE = 0.1
 
 
 class Acceptance:
@@ -39,12 +41,13 @@ class Acceptance:
             self._fit()
 
     def least_tokens(self, deltas: int) -> int:
-        """What a stream almost surely has after so many deltas."""
+        """A cautious estimate of what a stream has after so many deltas."""
         if self.tokens_per_step == 1 or deltas <= 1:
             return deltas
         steps = deltas - 1
-        tokens = 1 + steps * self.tokens_per_step - CAUTION * self._deviation * sqrt(steps)
-        return max(round(tokens), deltas)
+        expected = 1 + steps * self.tokens_per_step
+        caution = min(CAUTION * self._deviation * sqrt(steps), MAX_CAUTION_SHARE * expected)
+        return max(round(expected - caution), deltas)
 
     def steps(self, tokens: int, deltas: int) -> float:
         """Those of a whole answer, after its first token. Its deltas tell, unless too few were seen."""

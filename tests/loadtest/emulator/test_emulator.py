@@ -1,5 +1,6 @@
 import asyncio
 import json
+from dataclasses import replace
 
 import httpx
 import msgspec
@@ -10,8 +11,9 @@ import zmq.asyncio
 from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer
 
+from kvrouter_loadtest.bench.client import stream_request
 from kvrouter_loadtest.emulator import MODEL_NAME, emulated_fleet
-from kvrouter_loadtest.engine import EngineConfig
+from kvrouter_loadtest.engine import EngineConfig, SpeculativeConfig
 from kvrouter_loadtest.workloads.vocabulary import to_text
 from kvrouter_loadtest.workloads.workload import filler
 
@@ -248,3 +250,31 @@ async def test_events_are_published(http, context):
         subscriber.close()
     assert [event["type"] for event in msgspec.msgpack.decode(payload)[1]] == ["BlockRemoved", "BlockStored"]
     assert source["replay_endpoint"] is None
+
+
+async def test_speculation_changes_the_events_and_not_the_answer(fleet):
+    config = replace(CONFIG, speculative_config=SpeculativeConfig(4, synthetic_acceptance_length=3))
+    body = {"prompt": PROMPT, "max_tokens": 30}
+    _, plain_text = await stream_request(f"{fleet.urls[0]}/v1/completions", body, 0)
+    async with emulated_fleet(1, config, speed=10) as speculating:
+        outcome, text = await stream_request(f"{speculating.urls[0]}/v1/completions", body, 0)
+    assert (text, outcome.output_tokens, len(outcome.token_times)) == (plain_text, 30, 11)
+
+
+async def test_min_tokens_is_checked_against_the_effective_limit(fleet, http):
+    refused = await complete(http, fleet.urls[0], min_tokens=17)
+    message = "min_tokens must be less than or equal to max_tokens=16, got 17."
+    assert (refused.status_code, refused.json()["error"]["message"]) == (400, message)
+    url, messages = f"{fleet.urls[0]}/v1/chat/completions", [{"role": "user", "content": "baba"}]
+    assert (await http.post(url, json={"messages": messages, "min_tokens": 65536})).status_code == 400
+    served = await http.post(url, json={"messages": messages, "min_tokens": 40})
+    assert served.json()["usage"]["completion_tokens"] == 40
+
+
+@pytest.mark.parametrize("include_usage", [False, True])
+async def test_only_a_streams_last_chunk_has_the_fingerprint(fleet, http, include_usage):
+    options = {"include_usage": include_usage}
+    reply = await complete(http, fleet.urls[0], max_tokens=3, stream=True, stream_options=options)
+    *earlier, last = [json.loads(event[6:]) for event in reply.text.split("\n\n")[:-2]]
+    assert last["system_fingerprint"] and bool(last["choices"]) != include_usage
+    assert earlier and not any("system_fingerprint" in chunk for chunk in earlier)

@@ -1,4 +1,5 @@
 import random
+from collections import Counter
 from itertools import pairwise
 
 import pytest
@@ -12,6 +13,7 @@ from kvrouter_loadtest.engine import (
     Link,
     Pull,
     Sequence,
+    SpeculativeConfig,
     VirtualClock,
 )
 
@@ -264,3 +266,52 @@ def test_under_pressure_everything_ends_and_events_describe_the_cache(seed):
                 assert cached.issuperset(hashes)
                 cached.difference_update(hashes)
         assert len(cached) <= 40
+
+
+def step_sizes(sequence):
+    return list(Counter(sequence.token_times).values())
+
+
+def test_a_step_gives_its_accepted_drafts_too_but_not_at_first_or_past_the_end():
+    rig = Rig(speculative_config=SpeculativeConfig(4, synthetic_acceptance_length=3))
+    sequence = rig.serve(range(20), output=45)
+    assert step_sizes(sequence) == [1, *[3] * 14, 2]
+    assert list(sequence.step_times) == rig.steps
+    assert rig.serve([*range(20), *range(9000, 9045), 1]).cached_tokens == 64
+
+
+@pytest.mark.parametrize(
+    ("acceptance", "sizes", "mean"),
+    [
+        ({"synthetic_acceptance_length": 2.25}, {2, 3}, 2.25),
+        ({"synthetic_acceptance_rates": (0.9, 0.5, 0.2)}, {1, 2, 3, 4}, 2.6),
+    ],
+)
+def test_the_accepted_number_varies_about_its_mean_and_repeats(acceptance, sizes, mean):
+    rig = Rig(blocks=200, speculative_config=SpeculativeConfig(3, **acceptance))
+    first, second = rig.submit(range(20), 1500), rig.submit(range(20), 1500)
+    rig.clock.run()
+    steps = step_sizes(first)[1:-1]
+    assert (set(steps), sum(steps) / len(steps)) == (sizes, pytest.approx(mean, rel=0.05))
+    assert step_sizes(first) == step_sizes(second)
+
+
+def test_rejected_drafts_still_take_budget_and_kv_slots():
+    rejecting = SpeculativeConfig(7, synthetic_acceptance_length=1)
+    rig = Rig(max_num_batched_tokens=18, speculative_config=rejecting)
+    rig.submit(range(10), 200)
+    rig.run_for(0.01)
+    assert rig.engine.kv_usage == 2 / 64
+    prefill = rig.submit(range(100, 200))
+    rig.clock.run()
+    assert rig.first_step(prefill) - rig.steps.index(prefill.scheduled_at) == 10
+
+
+def test_speculating_sequences_all_finish_under_preemption_and_free_their_blocks():
+    drafter = SpeculativeConfig(4, synthetic_acceptance_rates=(0.8, 0.6, 0.4, 0.2))
+    rig, rng = Rig(blocks=16, max_num_batched_tokens=32, speculative_config=drafter), random.Random(0)
+    sequences = [rig.submit(range(n, n + rng.randint(1, 60)), rng.randint(1, 190)) for n in range(40)]
+    sequences.append(rig.submit(range(100), 156))
+    rig.clock.run()
+    assert all(len(each.token_times) == each.output_length for each in sequences)
+    assert rig.engine.counters.preemptions and rig.engine.kv_usage == 0
