@@ -32,7 +32,8 @@ class Host:
             return [self.name]
         lookup = self._lookup
         if lookup is None or lookup.done():
-            lookup = self._lookup = Future()
+            lookup = Future()
+            self._lookup = lookup
             # A caller that gives up must not cancel it for the others.
             lookup.set_running_or_notify_cancel()
             threading.Thread(target=self._look_up, args=[lookup], daemon=True).start()

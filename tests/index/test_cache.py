@@ -145,7 +145,7 @@ def test_a_confirmed_dispatch_is_left_to_the_events(make):
 def test_a_served_prompt_is_held_even_if_no_event_says_so():
     cache = exact_cache(blocks=8)
     cache.credit(prompt_of(X), now=0)
-    cache.computed(prompt_of(X))
+    cache.confirm_served(prompt_of(X))
     cache.expire(GUESS_SECONDS + 1)
     assert hit(cache) == 64
     feed(cache, stored(ids(160, seed=7))).expire(GUESS_SECONDS + 1)

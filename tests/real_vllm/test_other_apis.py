@@ -35,13 +35,13 @@ async def test_it_is_split_and_then_finds_its_cache(vllm_pair, stage, ask, seed)
     messages, router = conversation(seed, 150), await stage.router(prefill=[prefiller], decode=[decoder])
     before = [await sources(worker) for worker in vllm_pair]
     text = await ask(router.url, messages)
-    tokens = router.workers[0].audit.totals[0]
+    tokens = router.workers[0].audit.prompt_tokens
     assert (await since(before[0], prefiller), await since(before[1], decoder)) == (
         [tokens, 0, 0],
         [0, 0, tokens],
     )
     assert text and await ask(router.url, messages) == text == await ask(decoder.url, messages)
-    assert [worker.audit.totals[1] for worker in router.workers] == [BLOCK, BLOCK]
+    assert [worker.audit.predicted_tokens for worker in router.workers] == [BLOCK, BLOCK]
 
 
 async def test_a_stored_response_is_found_through_another_replica(vllm_pair, stage):

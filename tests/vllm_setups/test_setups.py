@@ -53,5 +53,5 @@ async def test_data_parallel_ranks(stage, tmp_path):
                 await read(worker.url, "vllm:prefix_cache_hits_total", engine=str(rank.data_parallel.rank))
                 == BLOCK
             )
-            assert (rank.audit.totals[1], rank.cache.sizes()["gpu"]) == (BLOCK, 1)
+            assert (rank.audit.predicted_tokens, rank.cache.sizes()["gpu"]) == (BLOCK, 1)
         await router.stop()

@@ -54,6 +54,6 @@ class Replica:
         self._peers.changed.add(worker)
 
     def _speak(self) -> None:
-        if report := self._peers.report():
+        if report := self._peers.make_report():
             for other in self._others:
                 self._clock.call_at(self._clock.now + HOP_SECONDS, partial(other._peers.take, report))

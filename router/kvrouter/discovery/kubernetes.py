@@ -13,6 +13,7 @@ from lightkube.resources.core_v1 import Pod
 
 from kvrouter.discovery.roster import Roster
 from kvrouter.fleet.entry import Entry, Role
+from kvrouter.http.urls import host_and_port
 from kvrouter.tls import with_usual_checks
 
 log = logging.getLogger("kvrouter.discovery")
@@ -150,10 +151,9 @@ class Pods:
                 "The pod %s is left out: its label %s is none of %s", meta.name, ROLE_LABEL, ", ".join(Role)
             )
             return None
-        host = f"[{status.podIP}]" if ":" in status.podIP else status.podIP
         ready = any(each.type == "Ready" and each.status == "True" for each in status.conditions or ())
         return Entry(
-            f"http://{host}:{self._port}",
+            f"http://{host_and_port(status.podIP, self._port)}",
             role,
             node=labels.get(NODE_LABEL) or pod.spec.nodeName or "",
             zone=labels.get(ZONE_LABEL, ""),

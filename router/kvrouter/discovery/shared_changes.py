@@ -111,7 +111,8 @@ class SharedChanges:
         for field, data in (await self._link.call("HGETALL", key)).items():
             try:
                 url = field.decode()
-                change = stored[url] = _decode_change(data)
+                change = _decode_change(data)
+                stored[url] = change
                 is_copy = key == self._common and change.fleet
                 if not is_copy and change.is_later_than(self._roster.changes.get(url)):
                     check_change(url, change)

@@ -25,21 +25,31 @@ class Discovery:
         self, settings: Settings, want: Callable[[Mapping[str, Entry]], None], redis: RedisLink | None
     ) -> None:
         self.roster = Roster(want)
-        self.shared = SharedChanges(self.roster, redis) if redis else None
+        self.shared: SharedChanges | None = None
         self._redis = redis
-        self._selectors = selector_sources(settings, redis.locality) if redis else frozenset()
+        self._selectors: frozenset[str] = frozenset()
         self._dns = Dns(self.roster)
-        self.sources: list[Source] = [self._dns, *filter(None, [self.shared])]
+        self.sources: list[Source] = [self._dns]
+        if redis:
+            self._selectors = selector_sources(settings, redis.locality)
+            self.shared = SharedChanges(self.roster, redis)
+            self.sources.append(self.shared)
         if settings.service_discovery:
-            from kvrouter.discovery.kubernetes import Pods
+            self._add_pods(settings)
 
-            place = settings.service_discovery_namespace, settings.service_discovery_port
-            selectors = settings.selector, settings.prefill_selector, settings.decode_selector
-            self.sources += [
-                Pods(self.roster, labels, role, *place)
-                for labels, role in zip(selectors, Role, strict=False)
-                if labels
-            ]
+    def _add_pods(self, settings: Settings) -> None:
+        from kvrouter.discovery.kubernetes import Pods
+
+        namespace = settings.service_discovery_namespace
+        port = settings.service_discovery_port
+        selectors = {
+            Role.COLOCATED: settings.selector,
+            Role.PREFILL: settings.prefill_selector,
+            Role.DECODE: settings.decode_selector,
+        }
+        for role, labels in selectors.items():
+            if labels:
+                self.sources.append(Pods(self.roster, labels, role, namespace, port))
 
     def configure(self, settings: Settings) -> None:
         self._dns.names = [entry for entry in settings.workers if entry.url.startswith(DNS_SCHEME)]

@@ -34,7 +34,7 @@ class Rank:
             worker.transfers.coordinates = {}
         worker.cache.describe(model, report.block_size, report.capacity_tokens, report.started)
         worker.take_report(report, ended_before)
-        if finding := worker.audit.review(report.cache_lookups, report.cache_hits, time.monotonic()):
+        if finding := worker.audit.take_counters(report.cache_lookups, report.cache_hits, time.monotonic()):
             self._mend_index(finding, model)
 
     async def close(self) -> None:

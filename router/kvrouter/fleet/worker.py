@@ -94,9 +94,9 @@ class Worker:
         if flight.prompt.adapter:
             self.adapters.close(flight.prompt.adapter)
         if completed:
-            self.audit.answered(_block_to_audit(flight), self._clock())
+            self.audit.count_answer(_block_to_audit(flight), self._clock())
         if computed:
-            self.cache.computed(flight.prompt)
+            self.cache.confirm_served(flight.prompt)
         else:
             self._withdraw(flight.credited)
 

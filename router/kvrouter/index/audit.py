@@ -7,12 +7,13 @@ from enum import Enum
 from kvrouter.index.cache import WorkerCache
 from kvrouter.vllm.kv_events import Medium
 
-# A verdict needs this many answered requests, and must come twice in a row.
-WINDOW_REQUESTS = 16
+# A verdict needs a period of this many answered requests, and must come twice in a row.
+PERIOD_REQUESTS = 16
 EVENT_LAG_SECONDS = 1.0
 MAX_SAMPLES = 256
 # Of the prompt tokens sent: hits that the worker did not have, and lookups that were other clients'.
-MAX_OVERESTIMATE, MAX_FOREIGN = 0.2, 0.25
+MAX_OVERESTIMATE = 0.2
+MAX_FOREIGN = 0.25
 # Of prompts with new blocks: those that no event confirmed.
 MAX_UNCONFIRMED = 0.8
 
@@ -24,7 +25,7 @@ class Finding(Enum):
 
 
 @dataclass
-class _Window:
+class _Period:
     lookups: int  # the worker's counters, when it began
     hits: int
     stores: int
@@ -37,56 +38,80 @@ class _Window:
 
 class Audit:
     def __init__(self, cache: WorkerCache) -> None:
-        self.totals = 0, 0  # of this replica: prompt tokens sent, and predicted hits
+        # Of this replica's requests: all tokens sent, and those that the mirror took to be cached.
+        self.prompt_tokens = 0
+        self.predicted_tokens = 0
         self._cache = cache
-        self._window = _Window(-1, 0, 0)
-        self._samples: deque[tuple[float, int]] = deque(maxlen=MAX_SAMPLES)
+        self._period = _Period(-1, 0, 0)
+        self._samples: deque[tuple[float, int]] = deque(maxlen=MAX_SAMPLES)  # when to look for which key
         self._suspected: Finding | None = None
 
     def count(self, prompt_tokens: int, predicted: int, *, own: bool = True) -> None:
         if own:
-            self.totals = self.totals[0] + prompt_tokens, self.totals[1] + predicted
-        self._window.prompt_tokens += prompt_tokens
-        self._window.predicted += predicted
+            self.prompt_tokens += prompt_tokens
+            self.predicted_tokens += predicted
+        self._period.prompt_tokens += prompt_tokens
+        self._period.predicted += predicted
 
-    def answered(self, new_key: int | None, now: float) -> None:
+    def count_answer(self, new_key: int | None, now: float) -> None:
         """`new_key` is a block that the worker had to compute for it, and so should soon report."""
-        self._window.requests += 1
+        self._period.requests += 1
+        if new_key is None:
+            return
         # A full cache may evict it at once, so a later look alone would not do.
-        if new_key in self._cache.tiers[Medium.GPU].held:
-            self._window.samples += 1
-        elif new_key is not None:
+        if self._is_reported(new_key):
+            self._period.samples += 1
+        else:
             self._samples.append((now + EVENT_LAG_SECONDS, new_key))
 
-    def review(self, lookups: int, hits: int, now: float) -> Finding | None:
-        """Take in the worker's counters, which are in tokens."""
-        window, held = self._window, self._cache.tiers[Medium.GPU].held
-        while self._samples and self._samples[0][0] <= now:
-            window.samples += 1
-            window.unconfirmed += self._samples.popleft()[1] not in held
-        begun = 0 <= window.lookups <= lookups
-        if begun and (
-            window.requests < WINDOW_REQUESTS or (self._samples and window.samples < WINDOW_REQUESTS)
-        ):
-            return None
+    def take_counters(self, lookups: int, hits: int, now: float) -> Finding | None:
+        """The worker's own, in tokens. Returns a finding once it has come in two periods in a row."""
+        self._look_at_samples(now)
+        period = self._period
         stores = self._cache.counts["stored"] + self._cache.counts["orphaned"]
-        found = _judge(window, lookups - window.lookups, hits - window.hits, stores) if begun else None
-        self._window = _Window(lookups, hits, stores)
-        lasting = found is self._suspected
-        self._suspected = None if lasting else found
-        return found if lasting and self._cache.state.exact else None
+        found = None
+        # Else these are its first counters, or those of a new process.
+        if 0 <= period.lookups <= lookups:
+            if not self._has_enough_samples():
+                return None
+            found = _judge(period, lookups - period.lookups, hits - period.hits, stores)
+        self._period = _Period(lookups, hits, stores)
+        if found is not self._suspected:
+            self._suspected = found
+            return None
+        self._suspected = None
+        if not self._cache.state.exact:
+            return None
+        return found
+
+    def _is_reported(self, key: int) -> bool:
+        return key in self._cache.tiers[Medium.GPU].held
+
+    def _look_at_samples(self, now: float) -> None:
+        while self._samples and self._samples[0][0] <= now:
+            _, key = self._samples.popleft()
+            self._period.samples += 1
+            if not self._is_reported(key):
+                self._period.unconfirmed += 1
+
+    def _has_enough_samples(self) -> bool:
+        if self._period.requests < PERIOD_REQUESTS:
+            return False
+        return not self._samples or self._period.samples >= PERIOD_REQUESTS
 
 
-def _judge(window: _Window, lookups: int, hits: int, stores: int) -> Finding | None:
-    sent, computed = window.prompt_tokens, lookups - hits
+def _judge(period: _Period, lookups: int, hits: int, stores: int) -> Finding | None:
+    sent = period.prompt_tokens
+    computed = lookups - hits
     # Blocks that were cached before the router listened are never reported either, but they are hits.
-    really_new = lookups > 0 and computed >= (sent - window.predicted) / 2
-    if really_new and window.unconfirmed > MAX_UNCONFIRMED * max(window.samples, WINDOW_REQUESTS / 2):
-        return Finding.WRONG_TOKENS if stores > window.stores else Finding.NO_EVENTS
+    really_new = lookups > 0 and computed >= (sent - period.predicted) / 2
+    mostly_unconfirmed = period.unconfirmed > MAX_UNCONFIRMED * max(period.samples, PERIOD_REQUESTS / 2)
+    if really_new and mostly_unconfirmed:
+        if stores > period.stores:
+            return Finding.WRONG_TOKENS
+        return Finding.NO_EVENTS
+    mostly_ours = abs(lookups - sent) < MAX_FOREIGN * sent
     # As shares, since requests that still queue at the worker have not been looked up.
-    if (
-        abs(lookups - sent) < MAX_FOREIGN * sent
-        and window.predicted / sent - hits / lookups > MAX_OVERESTIMATE
-    ):
+    if mostly_ours and period.predicted / sent - hits / lookups > MAX_OVERESTIMATE:
         return Finding.STALE_BLOCKS
     return None

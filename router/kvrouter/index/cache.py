@@ -19,7 +19,6 @@ DEFAULT_CAPACITY_TOKENS = 1 << 19
 # No worker reports the size of an offload tier.
 MAX_OFFLOADED_BLOCKS = 1 << 20
 MAX_SERVED = 1024
-_GPU = Medium.GPU
 
 
 class Hit(msgspec.Struct, frozen=True, gc=False):
@@ -49,7 +48,8 @@ class WorkerCache:
         self.state = CacheState()
         self.capacity_tokens = DEFAULT_CAPACITY_TOKENS
         self.counts: Counter[str] = Counter()
-        self.epoch = self._unexpired = 0
+        self.epoch = 0  # it grows whenever all blocks are forgotten
+        self._blocks_since_expiry = 0
         self.largest_store = 0  # in tokens; a step's new blocks come as one event
         self.clear()
 
@@ -70,7 +70,8 @@ class WorkerCache:
 
     def adopt(self, tiers: tuple[Tier, Tier, Tier], modelled: Guesses) -> None:
         """`modelled` is an LRU of the worker's size, for blocks that no event will ever confirm."""
-        self.tiers, self.modelled = tiers, modelled
+        self.tiers = tiers
+        self.modelled = modelled
         self.offloads = bool(tiers[Medium.CPU].held or tiers[Medium.STORAGE].held)
         # All that counts as being on the GPU, close at hand for a scan of a large fleet.
         self.credited = tiers[Medium.GPU].held, self._pending.held, modelled.held
@@ -91,7 +92,8 @@ class WorkerCache:
                 self.restart()
         elif state.model and model != state.model:
             self.restart()
-        self.state.model, self.state.started = model, started or state.started
+        self.state.model = model
+        self.state.started = started or state.started
         self.capacity_tokens = tokens or self.capacity_tokens
         if block_size and not self.state.exact:
             self._resize(block_size)
@@ -99,14 +101,16 @@ class WorkerCache:
     def depth(self, keys: Sequence[int], limit: int) -> int:
         """How many of the first `limit` it has. A chain is evicted from its tail, so it has no holes."""
         held, pending, modelled = self.credited
-        # The first block is tried first, since most workers lack it.
-        low = middle = 0
+        # A binary search. It tries the first block first, since most workers lack it.
+        low = 0
+        middle = 0
         while low < limit:
-            if (key := keys[middle]) in held or key in pending or key in modelled:
+            key = keys[middle]
+            if key in held or key in pending or key in modelled:
                 low = middle + 1
             else:
                 limit = middle
-            middle = (low + limit) >> 1
+            middle = (low + limit) // 2
         return low
 
     def cached_tokens(self, prompt: Prompt) -> int:
@@ -115,10 +119,13 @@ class WorkerCache:
         return size * self.depth(prompt.keys(self.state.model, size), (prompt.length - 1) // size)
 
     def match(self, prompt: Prompt) -> Hit:
-        size, (_, cpu, storage) = self.state.block_size, self.tiers
-        keys, limit = prompt.keys(self.state.model, size), (prompt.length - 1) // size
+        size = self.state.block_size
+        _, cpu, storage = self.tiers
+        keys = prompt.keys(self.state.model, size)
+        limit = (prompt.length - 1) // size
         blocks = self.depth(keys, limit)
-        in_cpu = in_storage = 0
+        in_cpu = 0
+        in_storage = 0
         for key in keys[blocks:limit]:
             if key in cpu.held:
                 in_cpu += 1
@@ -136,9 +143,12 @@ class WorkerCache:
         self.modelled.add(keys, state.allocated + self.capacity)
 
     def modelled_keys(self, prompt: Prompt) -> list[int]:
+        """Those of its blocks that no event will confirm."""
         state = self.state
         keys = prompt.keys(state.model, state.block_size)
-        return keys[prompt.exact // state.block_size :] if state.exact else keys
+        if state.exact:
+            return keys[prompt.exact // state.block_size :]
+        return keys
 
     def credit(self, prompt: Prompt, now: float) -> Sequence[int]:
         """Count a dispatched prompt as cached at once. Returns the keys that rest on this dispatch alone."""
@@ -146,27 +156,31 @@ class WorkerCache:
         keys = prompt.keys(state.model, state.block_size)
         if not keys:
             return keys
-        held, depth = self.credited[0], self.depth(keys, len(keys))
-        exact = len(exact_keys := prompt.exact_keys(state.model, state.block_size))
-        if not (depth and keys[0] in held):
-            reported = 0
-        elif keys[depth - 1] in held:
-            reported = depth
-        else:
-            reported = bisect_left(keys, True, hi=depth, key=lambda key: key not in held)
-        if reported < exact:
+        depth = self.depth(keys, len(keys))
+        reported = self._reported_depth(keys, depth)
+        exact_keys = prompt.exact_keys(state.model, state.block_size)
+        if reported < len(exact_keys):
             self._unconfirmed.add(prompt.tokens[: prompt.exact * TOKEN_BYTES], exact_keys, now)
             if state.exact:
-                self._pending.add(keys[reported:exact], now + GUESS_SECONDS)
-        if modelled := keys[exact:] if state.exact else keys:
+                self._pending.add(exact_keys[reported:], now + GUESS_SECONDS)
+        if modelled := self.modelled_keys(prompt):
             self.credit_modelled(modelled)
         # Not every time, because finding the front of a dict gets slow after deletions there.
-        self._unexpired += len(keys) - reported
-        if self._unexpired * state.block_size > self.capacity_tokens >> 8:
+        self._blocks_since_expiry += len(keys) - reported
+        if self._blocks_since_expiry * state.block_size > self.capacity_tokens // 256:
             self.expire(now)
         return keys[depth:]
 
-    def computed(self, prompt: Prompt) -> None:
+    def _reported_depth(self, keys: Sequence[int], limit: int) -> int:
+        """How many of the first `limit` events have named."""
+        held = self.tiers[Medium.GPU].held
+        if not limit or keys[0] not in held:
+            return 0
+        if keys[limit - 1] in held:
+            return limit
+        return bisect_left(keys, True, hi=limit, key=lambda key: key not in held)
+
+    def confirm_served(self, prompt: Prompt) -> None:
         """The worker served this prompt, so it holds even the blocks of which it has said nothing.
 
         They were cached before the router listened. No removal will name them, so they age as modelled.
@@ -183,11 +197,14 @@ class WorkerCache:
         self.modelled.discard(keys)
 
     def expire(self, now: float) -> None:
-        self._unexpired, served, self._served, pending = 0, self._served, [], self._pending.held
-        for keys in served:
+        self._blocks_since_expiry = 0
+        pending = self._pending.held
+        for keys in self._served:
             if keys[-1] in pending or keys[0] in pending:
-                self._pending.discard(keys := list(filter(pending.__contains__, keys)))
-                self.modelled.add(keys, self.state.allocated + self.capacity)
+                unreported = [key for key in keys if key in pending]
+                self._pending.discard(unreported)
+                self.modelled.add(unreported, self.state.allocated + self.capacity)
+        self._served = []
         self._pending.expire(now, self.capacity)
         self.modelled.expire(self.state.allocated, self.capacity)
         self._unconfirmed.expire(now, self.tiers[Medium.GPU].held)
@@ -196,9 +213,7 @@ class WorkerCache:
         if isinstance(event, Stored):
             outcome = self._store(event)
         elif isinstance(event, Removed):
-            outcome = "removed" if self._is_indexed(event.group) else "ignored"
-            if outcome == "removed":
-                self.tiers[event.medium].remove(event.hashes)
+            outcome = self._remove(event)
         elif isinstance(event, Cleared):
             outcome = "cleared"
             self.clear()
@@ -220,18 +235,28 @@ class WorkerCache:
                 return key
         return None
 
+    def _remove(self, event: Removed) -> str:
+        if not self._is_indexed(event.group):
+            return "ignored"
+        self.tiers[event.medium].remove(event.hashes)
+        return "removed"
+
     def _store(self, event: Stored) -> str:
-        hashes, size, state = event.hashes, event.block_size, self.state
         # One full-attention group stands for a hybrid model: an upper bound on its hits.
-        if not (hashes and event.full_attention and self._is_indexed(event.group)):
+        if not (event.hashes and event.full_attention and self._is_indexed(event.group)):
             return "ignored"
-        described = len(event.tokens) == len(hashes) * size * TOKEN_BYTES > 0
-        if event.medium is not _GPU:
-            self.offloads = True
-            whole = described and size == state.block_size
-            return self._store_offloaded(event) if whole else self._store_placeholder(event)
-        if not described:
+        if event.medium is Medium.GPU:
+            return self._store_on_gpu(event)
+        self.offloads = True
+        if event.has_tokens and event.block_size == self.state.block_size:
+            return self._store_offloaded(event)
+        return self._store_placeholder(event)
+
+    def _store_on_gpu(self, event: Stored) -> str:
+        if not event.has_tokens:
             return "ignored"
+        state = self.state
+        size = event.block_size
         # Events know the block size best, but a partial block reports a smaller one.
         if not state.exact or size > state.block_size:
             self._resize(size)
@@ -239,18 +264,18 @@ class WorkerCache:
             state.group = event.group
         if size != state.block_size:
             return "ignored"
-        if (keys := self._keys_of(event)) is None:
+        if (keys := self._place(event)) is None:
             return "orphaned"
-        tier = self.tiers[_GPU]
+        tier = self.tiers[Medium.GPU]
         # Full-report mode repeats a known chain from its root, and no removal will match the repeat.
         chain_end = event.chain_end
         if chain_end is None and event.parent is None:
-            chain_end = hashes[-1]
+            chain_end = event.hashes[-1]
         new = chain_end not in tier.labels
-        tier.store(hashes, keys, copies=new)
+        tier.store(event.hashes, keys, copies=new)
         tier.trim(self.capacity)
         if tier.held is not self.credited[0]:
-            self.adopt(self.tiers, self.modelled)
+            self.adopt(self.tiers, self.modelled)  # trimming has replaced it with a smaller copy
         state.exact = True
         if new:
             state.allocated += len(keys)
@@ -259,7 +284,7 @@ class WorkerCache:
         return "stored"
 
     def _store_offloaded(self, event: Stored) -> str:
-        if (keys := self._keys_of(event)) is None:
+        if (keys := self._place(event)) is None:
             return "orphaned"
         self.tiers[event.medium].store(event.hashes, keys, copies=False)
         self.tiers[event.medium].trim(MAX_OFFLOADED_BLOCKS)
@@ -268,25 +293,38 @@ class WorkerCache:
     def _store_placeholder(self, event: Stored) -> str:
         """An offload event without tokens names blocks that an earlier event described."""
         known = {label: key for label in event.hashes if (key := self._key_of(label)) is not None}
+        if not known:
+            return "orphaned"
         tier = self.tiers[event.medium]
         tier.store(list(known), list(known.values()), copies=False)
         tier.trim(MAX_OFFLOADED_BLOCKS)
-        return "stored" if known else "orphaned"
+        return "stored"
 
-    def _keys_of(self, event: Stored) -> list[int] | None:
+    def _parent_key(self, event: Stored) -> int | None:
         if event.parent is None:
-            parent = root_key(self.state.model, event.adapter, event.salt)
-        elif (known := self._key_of(event.parent)) is not None:
-            parent = known
-        else:
-            gpu = self.tiers[Medium.GPU]
-            prefix = self._unconfirmed.prefix_of(event.tokens, event.block_size, gpu.held)
-            if prefix is None or event.medium is not Medium.GPU:
-                return None
-            gpu.anchor(event.parent, prefix)
-            self.withdraw(prefix)
-            self.counts["anchored"] += 1
-            parent = prefix[-1]
+            return root_key(self.state.model, event.adapter, event.salt)
+        return self._key_of(event.parent)
+
+    def _anchor(self, event: Stored) -> int | None:
+        """Place an event with an unknown parent by a prompt that it continues. Returns the parent's key."""
+        if event.parent is None or event.medium is not Medium.GPU:
+            return None
+        gpu = self.tiers[Medium.GPU]
+        prefix = self._unconfirmed.prefix_of(event.tokens, event.block_size, gpu.held)
+        if prefix is None:
+            return None
+        gpu.anchor(event.parent, prefix)
+        self.withdraw(prefix)
+        self.counts["anchored"] += 1
+        return prefix[-1]
+
+    def _place(self, event: Stored) -> list[int] | None:
+        """The keys of its blocks. None if what precedes them is unknown."""
+        parent = self._parent_key(event)
+        if parent is None:
+            parent = self._anchor(event)
+        if parent is None:
+            return None
         keys = chain(parent, event.tokens, event.block_size)
         if event.opaque_from is not None:
             # Equal tokens do not mean equal KV from here on, so these keys must match no prompt.

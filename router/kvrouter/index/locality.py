@@ -23,10 +23,11 @@ class Locality:
     @classmethod
     def here(cls) -> "Locality":
         # A pod's resolver names its namespace even where no service account is mounted.
-        search = None
+        pod_domain = ""
         with suppress(OSError):
-            search = re.search(r"^search\s+(\S+\.svc\.\S+)", RESOLVER_CONFIG.read_text(), re.MULTILINE)
-        return cls(socket.gethostname(), search[1] if search else "")
+            if search := re.search(r"^search\s+(\S+\.svc\.\S+)", RESOLVER_CONFIG.read_text(), re.MULTILINE):
+                pod_domain = search[1]
+        return cls(socket.gethostname(), pod_domain)
 
     def scope(self, url: str) -> str:
         """A digest of the place in which this URL has its meaning. Empty if it means the same everywhere."""

@@ -26,18 +26,29 @@ class _Sent(Struct, gc=False):
 
     def positions(self, tokens: bytes, width: int) -> Iterator[int]:
         """The block boundaries from which this prompt agrees with `tokens` until one of them ends."""
-        prompt, first_block, start = self.tokens, tokens[:width], width
-        # Other clients' requests make many orphans, and searching every prompt for each would be slow.
-        if self._block_digests is None:
-            self._block_digests = {hash(prompt[at : at + width]) for at in range(width, len(prompt), width)}
-        while hash(first_block) in self._block_digests and (start := prompt.find(first_block, start)) >= 0:
-            if start % width == 0 and tokens.startswith(prompt[start : start + len(tokens)]):
-                yield start // width
-            start += width - start % width
+        prompt = self.tokens
+        first_block = tokens[:width]
+        if self._may_have(first_block, width):
+            start = prompt.find(first_block, width)
+            while start >= 0:
+                if start % width == 0 and tokens.startswith(prompt[start : start + len(tokens)]):
+                    yield start // width
+                next_boundary = start + width - start % width
+                start = prompt.find(first_block, next_boundary)
         # The new block may also begin with the prompt's last tokens and go on with generated ones.
         blocks, rest = divmod(len(prompt), width)
         if rest >= MIN_OVERLAP_TOKENS * TOKEN_BYTES and tokens.startswith(prompt[-rest:]):
             yield blocks
+
+    def _may_have(self, block: bytes, width: int) -> bool:
+        """Other clients' requests make many orphans, and most of them continue no prompt of ours.
+
+        With 32 prompts of 8k tokens, searching them all would add 400 µs: 17% of a new 8k-token prompt.
+        """
+        if self._block_digests is None:
+            starts = range(width, len(self.tokens), width)
+            self._block_digests = {hash(self.tokens[start : start + width]) for start in starts}
+        return hash(block) in self._block_digests
 
 
 class UnconfirmedPrompts:
@@ -71,9 +82,10 @@ class UnconfirmedPrompts:
             for blocks in sent.positions(tokens, block_size * TOKEN_BYTES):
                 overlap = min(len(tokens), len(sent.tokens) - blocks * block_size * TOKEN_BYTES)
                 if overlap > longest:
-                    found, longest = sent.keys[:blocks], overlap
+                    found = sent.keys[:blocks]
+                    longest = overlap
                 elif overlap == longest and found and found[-1] != sent.keys[blocks - 1]:
-                    found = None
+                    found = None  # two prefixes fit equally well
                 if found is None and longest == len(tokens):
                     return None
         return found

@@ -75,8 +75,10 @@ class RedisLink:
     def report_reach(self, error: Exception | None) -> None:
         """From a reader. That it gets an answer does not show that a full Redis has room again."""
         answered = error is None or isinstance(error, ResponseError)
-        if not (answered and self._refuses_writes):
-            self.report(None if answered else error)
+        if not answered:
+            self.report(error)
+        elif not self._refuses_writes:
+            self.report(None)
 
     async def close(self) -> None:
         await cancel_all(self._renewing)
@@ -97,7 +99,9 @@ class RedisLink:
             with suppress(ResponseError):  # a refusal is an answer too
                 async with asyncio.timeout(2 * TIMEOUT_SECONDS):
                     await spare.commands.exists(f"{self.prefix}:roster")
-            self.client, spare = spare, self.client
+            old = self.client
+            self.client = spare
+            spare = old
             await asyncio.sleep(TIMEOUT_SECONDS)  # for calls to end, and for the channel to move
         finally:
             await spare.close()

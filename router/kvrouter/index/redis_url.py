@@ -57,10 +57,11 @@ def read_redis_url(text: str) -> RedisUrl:
     if unix := _UNIX_URL.fullmatch(text):
         return RedisUrl(f"unix://{_login(unix)}{unix['path']}{unix['query'] or ''}")
     url = _URL.fullmatch(text)
-    named = re.match(r"rediss?\+(sentinel|cluster):", text.lower())
-    topology = named[1] if named else ""
+    topology = ""
+    if named := re.match(r"rediss?\+(sentinel|cluster):", text.lower()):
+        topology = named[1]
     form, default_port, example = _FORMS[topology]
-    path = re.fullmatch(form, url["path"] or "") if url else None
+    path = url and re.fullmatch(form, url["path"] or "")
     if not (url and path) or ("," in url["nodes"] and not topology):
         raise InputError(f"--redis-url is not a Redis URL; write it like {example}. {ENCODING_HINT}")
     names = url["nodes"].split(",")

@@ -9,8 +9,9 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import count
 
 import msgspec
 from redis.exceptions import ResponseError
@@ -29,11 +30,14 @@ IDLE_SECONDS = 0.5
 # Entries in one read.
 PAGE = 250
 # A new snapshot is due once the changes weigh twice the last, in blocks. Entries and changes weigh some too.
-MIN_COMPACTED, ENTRY_WEIGHT, CHANGE_WEIGHT = 50_000, 20, 2
+MIN_COMPACTED = 50_000
+ENTRY_WEIGHT = 20
+CHANGE_WEIGHT = 2
 MAX_READS = 3
 
 _SETS = ("gpu", "cpu", "storage", "modelled")
-_NOT_THE_WRITER, _LOST = -1, -2
+_NOT_THE_WRITER = -1
+_LOST = -2
 # Adds an entry to a list whose length the caller knows; 0 starts it afresh. Returns its length.
 # The lease is checked in the same step, so a writer that was paused or cut off can change nothing.
 _APPEND = f"""
@@ -71,21 +75,24 @@ class StoredCache:
     """One worker's keys in Redis."""
 
     def __init__(self, link: RedisLink, worker_url: str, cache: WorkerCache) -> None:
-        self._link, self._cache = link, cache
+        self._link = link
+        self._cache = cache
         # The braces keep one worker's keys in one Redis Cluster slot.
         self._prefix = f"{link.prefix}:{{{worker_url}}}"
         self._scope = link.locality.scope(re.sub(r"@\d+$", "", worker_url))
         self._use_keys(self._prefix)
         self._epoch: int | None = None  # the cache epoch that the log holds, but for the journals
-        self._length = self._room = 0
-        self._state, self._written_at = b"", 0.0
+        self._length = 0  # of the list that is being written
+        self._room = 0  # the weight of changes that may follow before a new snapshot
+        self._written_state = b""
+        self._written_at = 0.0
 
     @property
     def writing(self) -> bool:
         return self._epoch is not None
 
     def _sets(self) -> Mapping[str, Tier | Guesses]:
-        return dict(zip(_SETS, (*self._cache.tiers, self._cache.modelled), strict=True))
+        return _by_name(self._cache.tiers, self._cache.modelled)
 
     def _use_keys(self, prefix: str) -> None:
         self._lease = f"{prefix}:writer"
@@ -127,29 +134,43 @@ class StoredCache:
 
     async def _load(self) -> bool:
         """False if a new snapshot replaced the log while it was being read."""
-        cache, call = self._cache, self._link.call
-        first, stored, read = await call("LINDEX", self._log, 0), None, 0
-        tiers, modelled = (Tier(), Tier(), Tier()), Guesses()
-        sets: dict[str, Tier | Guesses] = dict(zip(_SETS, (*tiers, modelled), strict=True))
-        while first and read % PAGE == 0 and (page := await call("LRANGE", self._log, read, read + PAGE - 1)):
-            read += len(page)
-            for entry in map(_decode, page):
-                stored = entry.state or stored
-                for name, journal in entry.changes.items():
-                    for changes in journal:
-                        sets[name].load(changes)
-                await asyncio.sleep(0)
-        if first != await call("LINDEX", self._log, 0):
+        first = await self._link.call("LINDEX", self._log, 0)
+        if not first:
+            return True
+        tiers = (Tier(), Tier(), Tier())
+        modelled = Guesses()
+        sets = _by_name(tiers, modelled)
+        state = None
+        async for entry in self._read_entries():
+            state = entry.state or state
+            for name, journal in entry.changes.items():
+                for changes in journal:
+                    sets[name].load(changes)
+        if first != await self._link.call("LINDEX", self._log, 0):
             return False
         for blocks in sets.values():
-            blocks.loaded()
-        own = cache.state
-        # With no start time and no events, nothing could ever show that the worker had restarted.
-        checkable = stored and (stored.started is not None or stored.exact)
-        if stored and checkable and (stored.model, stored.started, -1) == (own.model, own.started, own.seq):
-            cache.state = stored
-            cache.adopt(tiers, modelled)
+            blocks.finish_loading()
+        if state and self._may_adopt(state):
+            self._cache.state = state
+            self._cache.adopt(tiers, modelled)
         return True
+
+    async def _read_entries(self) -> AsyncIterator[Entry]:
+        for start in count(0, PAGE):
+            page = await self._link.call("LRANGE", self._log, start, start + PAGE - 1)
+            for data in page:
+                yield _decode(data)
+                await asyncio.sleep(0)
+            if len(page) < PAGE:
+                return
+
+    def _may_adopt(self, stored: CacheState) -> bool:
+        own = self._cache.state
+        # With no start time and no events, nothing could ever show that the worker had restarted.
+        checkable = stored.started is not None or stored.exact
+        same_process = stored.model == own.model and stored.started == own.started
+        heard_no_event = own.seq == -1
+        return checkable and same_process and heard_no_event
 
     async def keep(self, in_touch: Callable[[], bool]) -> None:
         """A replica that has lost touch with the worker leaves the writing to others."""
@@ -158,8 +179,14 @@ class StoredCache:
                 await self.flush()
             elif self.writing:
                 await self.close()
-            idle = IDLE_SECONDS if self._link.status == "connected" else RETRY_SECONDS
-            await asyncio.sleep(FLUSH_SECONDS if self.writing else idle)
+            await asyncio.sleep(self._pause())
+
+    def _pause(self) -> float:
+        if self.writing:
+            return FLUSH_SECONDS
+        if self._link.status == "connected":
+            return IDLE_SECONDS
+        return RETRY_SECONDS
 
     async def close(self) -> None:
         """Write the last changes, and let another replica take over at once."""
@@ -177,9 +204,12 @@ class StoredCache:
             self._link.report(None)
         except BaseException as error:
             self._stop_writing()  # what Redis holds is now unknown
-            if not isinstance(error, (_Interrupted, *FAILURES)):
+            if isinstance(error, _Interrupted):
+                self._link.report(None)
+            elif isinstance(error, FAILURES):
+                self._link.report(error)
+            else:
                 raise
-            self._link.report(None if isinstance(error, _Interrupted) else error)
 
     def _stop_writing(self) -> None:
         """Journals stop too, so an outage costs no memory."""
@@ -192,8 +222,10 @@ class StoredCache:
         self._length = 0
         await self._choose_keys()
         await self._append(self._draft, _encode(Entry(snapshot=secrets.token_hex(8), scope=self._scope)))
-        epoch, sets = self._cache.epoch, self._sets()
-        self._state, self._room = b"", MIN_COMPACTED
+        epoch = self._cache.epoch
+        sets = self._sets()
+        self._written_state = b""
+        self._room = MIN_COMPACTED
         for blocks in sets.values():
             blocks.journal = []
         for name, blocks in sets.items():
@@ -207,25 +239,39 @@ class StoredCache:
 
     async def _write_changes(self, key: str, commit: bool = False) -> None:
         """Blocks and sequence number are one entry, so a reader can go on from wherever the log ends."""
-        entry, state, now = Entry(state=self._cache.state), _encode(self._cache.state), time.monotonic()
+        entry = Entry(state=self._cache.state)
         for name, blocks in self._sets().items():
             if blocks.journal:
-                entry.changes[name], blocks.journal = blocks.journal, []
-                self._room -= sum(
-                    [CHANGE_WEIGHT + len(each.labels) + len(each.removed) for each in entry.changes[name]]
-                )
-        changed = bool(entry.changes) or state != self._state
-        if changed or now - self._written_at >= IDLE_SECONDS:
-            self._room -= ENTRY_WEIGHT * changed
-            self._state, self._written_at = state, now
-            await self._append(key, _encode(entry) if changed else b"", commit)
+                entry.changes[name] = blocks.journal
+                self._room -= sum(_weight(changes) for changes in blocks.journal)
+                blocks.journal = []
+        state = _encode(self._cache.state)
+        now = time.monotonic()
+        if entry.changes or state != self._written_state:
+            self._room -= ENTRY_WEIGHT
+            data = _encode(entry)
+        elif now - self._written_at >= IDLE_SECONDS:
+            data = b""  # it only renews the lease
+        else:
+            return
+        self._written_state = state
+        self._written_at = now
+        await self._append(key, data, commit)
 
     async def _append(self, key: str, entry: bytes, commit: bool = False) -> None:
         # A draft that is given up, as when Redis is full, soon frees its memory.
         expiry = EXPIRY_SECONDS if commit or key == self._log else LEASE_SECONDS
-        keys, replica = (self._lease, key, self._log), self._link.replica
+        keys = (self._lease, key, self._log)
         self._length = await self._link.call(
-            "EVAL", _APPEND, len(keys), *keys, replica, self._length, entry, expiry, int(commit)
+            "EVAL", _APPEND, len(keys), *keys, self._link.replica, self._length, entry, expiry, int(commit)
         )
         if self._length < 0:
             raise _Interrupted
+
+
+def _by_name(tiers: Sequence[Tier], modelled: Guesses) -> dict[str, Tier | Guesses]:
+    return dict(zip(_SETS, (*tiers, modelled), strict=True))
+
+
+def _weight(changes: Changes) -> int:
+    return CHANGE_WEIGHT + len(changes.labels) + len(changes.removed)

@@ -5,7 +5,7 @@ Both can keep a journal of what changed, which the Redis store drains.
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from itertools import chain, islice, repeat
+from itertools import chain, islice
 from operator import itemgetter
 from sys import getsizeof
 from typing import Any
@@ -13,7 +13,8 @@ from typing import Any
 from msgspec import Struct
 
 # In blocks: a smaller cache is not worth shrinking, and copying a larger one would stall the streams.
-MIN_SHRUNK, MAX_SHRUNK = 4096, 1 << 17
+MIN_SHRUNK = 4096
+MAX_SHRUNK = 1 << 17
 MAX_BYTES_A_KEY = 60
 # Blocks in one part of a snapshot.
 PART_BLOCKS = 2000
@@ -33,20 +34,21 @@ class Tier:
     """The blocks that a worker reported in one medium. Engine hashes are only labels for our keys."""
 
     def __init__(self) -> None:
-        self.labels: dict[int, int] = {}
+        self.labels: dict[int, int] = {}  # label -> key
         self.held: dict[int, int] = {}  # key -> how many labels vouch for it
         self.journal: list[Changes] | None = None
-        self._added = 0
+        self._added = 0  # blocks since the last look at the dicts' sizes
         self._copies: dict[int, int] = {}  # label -> physical blocks beyond the first
-        self._ancestors: dict[int, Sequence[int]] = {}
+        self._ancestors: dict[int, Sequence[int]] = {}  # label -> keys that it anchors
 
     def store(self, hashes: Sequence[int], keys: Sequence[int], *, copies: bool) -> None:
         """With `copies`, a known hash is another physical block, which needs its own removal."""
-        labels, held = self.labels, self.held
+        labels = self.labels
+        held = self.held
         for label, key in zip(hashes, keys, strict=True):
             if label not in labels:
                 labels[label] = key
-                held[key] = held[key] + 1 if key in held else 1
+                held[key] = held.get(key, 0) + 1
             elif copies:
                 self._copies[label] = self._copies.get(label, 0) + 1
         if self.journal is not None:
@@ -64,86 +66,77 @@ class Tier:
             self.held[key] = self.held.get(key, 0) + 1
 
     def remove(self, hashes: Sequence[int]) -> None:
-        held = self.held
-        if self._copies and not self._copies.keys().isdisjoint(hashes):
+        if self._copies:
             hashes = self._remove_copies(hashes)
-        for label in self._ancestors.keys() & hashes if self._ancestors else ():
-            for ancestor in self._ancestors.pop(label):
-                _release(held, ancestor)
-        for key in map(self.labels.pop, hashes, repeat(-1)):
-            if (count := held.pop(key, 0)) > 1:
-                held[key] = count - 1
+        if self._ancestors:
+            for label in self._ancestors.keys() & hashes:
+                for ancestor in self._ancestors.pop(label):
+                    _release(self.held, ancestor)
+        for label in hashes:
+            key = self.labels.pop(label, None)
+            if key is not None:
+                _release(self.held, key)
         if self.journal is not None:
             self.journal.append(Changes(removed=hashes))
 
     def _remove_copies(self, hashes: Sequence[int]) -> list[int]:
         """Returns the hashes that had no copy to spare."""
-        spared, last = [], []
+        still_held = []
+        last = []
         for label in hashes:
             if label in self._copies:
                 _release(self._copies, label)
-                spared.append(label)
+                still_held.append(label)
             else:
                 last.append(label)
-        if self.journal is not None:
-            self.journal.append(self._changes(spared, [self.labels[label] for label in spared]))
+        if still_held and self.journal is not None:
+            self.journal.append(self._changes(still_held, [self.labels[label] for label in still_held]))
         return last
 
     def trim(self, capacity: int) -> None:
         """More blocks than fit means that removals were lost: the oldest are the likeliest to be gone."""
-        size = len(self.labels)
-        # A dict that turns over grows to twice the size that it needs. A copy has only what it needs.
-        if MIN_SHRUNK < size < 8 * self._added and size < MAX_SHRUNK:
-            self._added = 0
-            if getsizeof(self.held) > MAX_BYTES_A_KEY * len(self.held):
-                self.labels, self.held = dict(self.labels), dict(self.held)
-        if (excess := size - capacity) > 0:
+        self._shrink()
+        excess = len(self.labels) - capacity
+        if excess > 0:
             # Many at once, because finding the front of a dict gets slow after deletions there.
             oldest = list(islice(self.labels, excess + min(capacity // 32, 1024)))
             for label in oldest:
                 self._copies.pop(label, None)
             self.remove(oldest)
 
+    def _shrink(self) -> None:
+        """A dict that turns over grows to twice the size that it needs. A copy has only what it needs.
+
+        This saves about 70 bytes a block, a third of the index's memory.
+        """
+        size = len(self.labels)
+        has_turned_over = self._added > size / 8
+        if has_turned_over and MIN_SHRUNK < size < MAX_SHRUNK:
+            self._added = 0
+            if getsizeof(self.held) > MAX_BYTES_A_KEY * len(self.held):
+                self.labels = dict(self.labels)
+                self.held = dict(self.held)
+
     def snapshot(self) -> Iterator[Changes]:
         return (self._changes(*part) for part in _parts(self.labels))
 
     def _changes(self, labels: Sequence[int], keys: Sequence[int]) -> Changes:
-        changes = Changes(labels, keys)
-        if copies := self._copies:
-            changes.copies = {label: copies[label] for label in copies.keys() & labels} or None
-        if ancestors := self._ancestors:
-            changes.ancestors = {label: ancestors[label] for label in ancestors.keys() & labels} or None
-        return changes
+        return Changes(
+            labels, keys, copies=_select(self._copies, labels), ancestors=_select(self._ancestors, labels)
+        )
 
     def load(self, changes: Changes) -> None:
-        """`held` is not kept up: call `loaded` after the last."""
+        """`held` is not kept up: call `finish_loading` after the last."""
         _load(self.labels, changes)
-        for label in chain(changes.labels, changes.removed) if self._copies or self._ancestors else ():
-            self._copies.pop(label, None)
-            self._ancestors.pop(label, None)
+        if self._copies or self._ancestors:
+            for label in chain(changes.labels, changes.removed):
+                self._copies.pop(label, None)
+                self._ancestors.pop(label, None)
         self._copies.update(changes.copies or ())
         self._ancestors.update(changes.ancestors or ())
 
-    def loaded(self) -> None:
+    def finish_loading(self) -> None:
         self.held = dict(Counter(chain(self.labels.values(), *self._ancestors.values())))
-
-
-def _parts(blocks: dict[int, Any]) -> Iterator[tuple[list[int], list[int]]]:
-    """Of a copy, since the blocks change while the parts are written."""
-    labels, values = list(blocks), list(blocks.values())
-    for start in range(0, len(labels), PART_BLOCKS):
-        yield labels[start : start + PART_BLOCKS], values[start : start + PART_BLOCKS]
-
-
-def _load(values: dict[int, Any], changes: Changes) -> None:
-    values.update(zip(changes.labels, changes.values, strict=True))
-    for label in changes.removed:
-        values.pop(label, None)
-
-
-def _release(counts: dict[int, int], item: int) -> None:
-    if (count := counts.pop(item)) > 1:
-        counts[item] = count - 1
 
 
 class Guesses:
@@ -159,22 +152,24 @@ class Guesses:
 
     def add(self, keys: Sequence[int], deadline: float) -> None:
         held = self.held
-        for key in held.keys() & keys if held else ():
-            del held[key]
         # Tail first, which is the order in which the engine evicts.
-        held.update(zip(reversed(keys), repeat(deadline)))
+        for key in reversed(keys):
+            if key in held:
+                del held[key]  # so that it goes to the end
+            held[key] = deadline
         if self.journal is not None:
             self.journal.append(Changes(keys, [int(deadline)] * len(keys)))
 
     def discard(self, keys: Collection[int]) -> None:
-        if held := self.held:
-            if self.journal is not None and (keys := held.keys() & keys):
-                self.journal.append(Changes(removed=list(keys)))
-            for _ in map(held.pop, keys, repeat(None)):
-                pass
+        if not self.held:
+            return
+        removed = [key for key in keys if self.held.pop(key, None) is not None]
+        if removed and self.journal is not None:
+            self.journal.append(Changes(removed=removed))
 
     def expire(self, now: float, capacity: int) -> None:
-        gone, excess = list[int](), len(self.held) - capacity
+        excess = len(self.held) - capacity
+        gone: list[int] = []
         for key, deadline in self.held.items():
             if deadline >= now and len(gone) >= excess:
                 break
@@ -187,6 +182,32 @@ class Guesses:
     def load(self, changes: Changes) -> None:
         _load(self.held, changes)
 
-    def loaded(self) -> None:
+    def finish_loading(self) -> None:
         """Restore the order of use."""
         self.held = dict(sorted(self.held.items(), key=itemgetter(1)))
+
+
+def _release(counts: dict[int, int], item: int) -> None:
+    count = counts.pop(item)
+    if count > 1:
+        counts[item] = count - 1
+
+
+def _select(by_label: dict[int, Any], labels: Sequence[int]) -> dict[int, Any] | None:
+    if not by_label:
+        return None
+    return {label: by_label[label] for label in by_label.keys() & labels} or None
+
+
+def _parts(blocks: dict[int, Any]) -> Iterator[tuple[list[int], list[int]]]:
+    """Of a copy, since the blocks change while the parts are written."""
+    labels = list(blocks)
+    values = list(blocks.values())
+    for start in range(0, len(labels), PART_BLOCKS):
+        yield labels[start : start + PART_BLOCKS], values[start : start + PART_BLOCKS]
+
+
+def _load(values: dict[int, Any], changes: Changes) -> None:
+    values.update(zip(changes.labels, changes.values, strict=True))
+    for label in changes.removed:
+        values.pop(label, None)

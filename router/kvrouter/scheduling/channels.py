@@ -93,7 +93,9 @@ async def _receive(subscription: PubSub) -> bytes | None:
     if message is None:
         # This replica hears its own heartbeat, so silence means that the connection is dead.
         raise TimeoutError
-    return message["data"] if message["type"] == "message" else None
+    if message["type"] != "message":
+        return None
+    return bytes(message["data"])
 
 
 async def _drain(subscription: PubSub, take: Callable[[bytes], None]) -> list[bytes]:
@@ -108,7 +110,8 @@ async def _drain(subscription: PubSub, take: Callable[[bytes], None]) -> list[by
 
 class LocalChannel:
     def __init__(self, own_path: str, other_paths: Sequence[str]) -> None:
-        self._own_path, self._other_paths = own_path, other_paths
+        self._own_path = own_path
+        self._other_paths = other_paths
 
     def sources(self) -> frozenset[str]:
         return frozenset(["one router"])

@@ -19,7 +19,8 @@ from kvrouter.scheduling.queue import Scheduler
 log = logging.getLogger("kvrouter.scheduling")
 
 # The pause after a report, and more for each of its flights. It keeps them to a few percent of a core.
-PAUSE_SECONDS, SECONDS_PER_FLIGHT = 0.002, 50e-6
+PAUSE_SECONDS = 0.002
+SECONDS_PER_FLIGHT = 50e-6
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(LoadReport).decode
@@ -98,10 +99,11 @@ class Gossip:
     async def _reports(self) -> AsyncIterator[bytes]:
         while True:
             self._due.clear()
-            if report := self.peers.report():
+            if report := self.peers.make_report():
                 yield _encode(report)
                 flights = sum(len(load.flights) + len(load.claims) for load in report.workers.values())
                 await asyncio.sleep(min(PAUSE_SECONDS + flights * SECONDS_PER_FLIGHT, HEARTBEAT_SECONDS))
+            longest_wait = PROGRESS_SECONDS if self.peers else HEARTBEAT_SECONDS
             with suppress(TimeoutError):
-                async with asyncio.timeout(PROGRESS_SECONDS if self.peers else HEARTBEAT_SECONDS):
+                async with asyncio.timeout(longest_wait):
                     await self._due.wait()

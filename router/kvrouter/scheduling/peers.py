@@ -26,7 +26,8 @@ PROGRESS_SECONDS = 0.05
 HEARTBEAT_SECONDS = 0.5
 # After this much silence a replica's requests count only as far as the workers report them. Its claims go
 # sooner, since they hold others back.
-FORGET_SECONDS, CLAIM_SECONDS = 3.0, 1.0
+FORGET_SECONDS = 3.0
+CLAIM_SECONDS = 1.0
 MAX_PEERS = 256
 
 
@@ -104,17 +105,22 @@ class Peers:
         self._sources = sources
         self._workers = registry.named
         self._peers: dict[str, _Peer] = {}
+        # By worker, its audit's two counts as of the last report.
         self._reported: WeakKeyDictionary[Worker, tuple[int, int]] = WeakKeyDictionary()
         self._claimed: WeakSet[Worker] = WeakSet()
-        self._progress_at = self._heartbeat_at = 0.0
+        self._progress_at = 0.0
+        self._heartbeat_at = 0.0
 
     def __len__(self) -> int:
         return len(self._peers)
 
-    def report(self) -> LoadReport | None:
+    def make_report(self) -> LoadReport | None:
         """None if none is due."""
-        now, changed, self.changed = self._clock(), self.changed, set()
-        if beat := now >= self._heartbeat_at:
+        now = self._clock()
+        changed = self.changed
+        self.changed = set()
+        beat = now >= self._heartbeat_at
+        if beat:
             self._heartbeat_at = now + HEARTBEAT_SECONDS
             self.forget_silent()
         if self._peers and (beat or now >= self._progress_at):
@@ -123,7 +129,9 @@ class Peers:
         reports = {name: self._report(worker) for name, worker in self._workers.items() if worker in changed}
         if beat:
             return LoadReport(self.replica, reports, self._sources())
-        return LoadReport(self.replica, reports, frozenset()) if reports else None
+        if reports:
+            return LoadReport(self.replica, reports, frozenset())
+        return None
 
     def take(self, report: LoadReport) -> None:
         """Raises TooManyPeers."""
@@ -142,16 +150,19 @@ class Peers:
         peer.heard_at = self._clock()
         for name, load in report.workers.items():
             if worker := self._workers.get(name):
-                started = worker.cache.state.started
-                if started and load.started and started != load.started:
-                    load = WorkerReport()  # it speaks of another process
-                self._mirror(worker, peer.flights.setdefault(worker, {}), load.flights)
-                claims = [Claim(self._queued(each.request), each.seconds, each.late) for each in load.claims]
-                self._claim(worker, peer, claims)
-                for keys in load.modelled:
-                    worker.cache.credit_modelled(keys)
-                worker.audit.count(load.prompt_tokens, load.cached_tokens, own=False)
+                self._take_load(worker, peer, load)
         self._scheduler.run()
+
+    def _take_load(self, worker: Worker, peer: _Peer, load: WorkerReport) -> None:
+        started = worker.cache.state.started
+        if started and load.started and started != load.started:
+            load = WorkerReport()  # it speaks of another process
+        self._mirror(worker, peer.flights.setdefault(worker, {}), load.flights)
+        claims = [Claim(self._queued(each.request), each.seconds, each.late) for each in load.claims]
+        self._set_claims(worker, peer, claims)
+        for keys in load.modelled:
+            worker.cache.credit_modelled(keys)
+        worker.audit.count(load.prompt_tokens, load.cached_tokens, own=False)
 
     def forget_silent(self) -> None:
         for name, peer in list(self._peers.items()):
@@ -159,8 +170,8 @@ class Peers:
             for worker in peer.flights.keys() - self._workers.values():
                 self._mirror(worker, peer.flights.pop(worker), [])
                 peer.claims.pop(worker, None)
-            for worker in peer.claims if silence > CLAIM_SECONDS else ():
-                self._claim(worker, peer, [])
+            if silence > CLAIM_SECONDS:
+                self._drop_claims(peer)
             if silence > FORGET_SECONDS:
                 self._forget(name)
 
@@ -173,8 +184,7 @@ class Peers:
 
     def _forget(self, replica: str) -> None:
         if peer := self._peers.pop(replica, None):
-            for worker in peer.claims:
-                self._claim(worker, peer, [])
+            self._drop_claims(peer)
             for worker, flights in peer.flights.items():
                 self._mirror(worker, flights, [])
 
@@ -187,21 +197,7 @@ class Peers:
         for flight in worker.flights:
             if flight.mirrored:
                 continue
-            queued: QueuedRequest = flight.request
-            first, prefill = flight.first_token_at, queued.plan and queued.plan.prefill
-            report.flights.append(
-                FlightReport(
-                    _describe(queued, now),
-                    flight.number,
-                    flight.leg,
-                    worker.ledger.was_sent(flight),
-                    flight.prompt_tokens,
-                    flight.new_tokens,
-                    flight.generated_tokens,
-                    None if first is None else now - first,
-                    prefill.worker.name if prefill and flight.leg is Leg.DECODE else "",
-                )
-            )
+            report.flights.append(_describe_flight(worker, flight, now))
             if not flight.shared and (keys := worker.cache.modelled_keys(flight.prompt)):
                 report.modelled.append(keys)
             flight.shared = True
@@ -209,19 +205,30 @@ class Peers:
             ClaimReport(_describe(each, now), seconds, late)
             for each, seconds, late in self._scheduler.claims(worker)
         ]
-        (self._claimed.add if report.claims else self._claimed.discard)(worker)
-        totals = worker.audit.totals
-        before, self._reported[worker] = self._reported.get(worker, totals), totals
-        report.prompt_tokens, report.cached_tokens = totals[0] - before[0], totals[1] - before[1]
+        if report.claims:
+            self._claimed.add(worker)
+        else:
+            self._claimed.discard(worker)
+        audit = worker.audit
+        if worker in self._reported:
+            prompt_tokens, predicted_tokens = self._reported[worker]
+            report.prompt_tokens = audit.prompt_tokens - prompt_tokens
+            report.cached_tokens = audit.predicted_tokens - predicted_tokens
+        self._reported[worker] = (audit.prompt_tokens, audit.predicted_tokens)
         return report
 
-    def _claim(self, worker: Worker, peer: _Peer, claims: list[Claim]) -> None:
+    def _drop_claims(self, peer: _Peer) -> None:
+        for worker in peer.claims:
+            self._set_claims(worker, peer, [])
+
+    def _set_claims(self, worker: Worker, peer: _Peer, claims: list[Claim]) -> None:
         if claims or peer.claims.get(worker):
             peer.claims[worker] = claims
             worker.claims = [claim for each in self._peers.values() for claim in each.claims.get(worker, ())]
 
     def _mirror(self, worker: Worker, known: dict[int, Flight], reports: list[FlightReport]) -> None:
-        ledger, now = worker.ledger, self._clock()
+        ledger = worker.ledger
+        now = self._clock()
         for number in sorted(known.keys() - {report.number for report in reports}):
             flight = known.pop(number)
             ledger.close(flight, completed=True)
@@ -229,7 +236,9 @@ class Peers:
             for prefiller in flight.request.prefillers:
                 prefiller.transfers.readers.discard(flight)
         for report in reports:
-            flight = known.get(report.number) or known.setdefault(report.number, self._open(worker, report))
+            if report.number not in known:
+                known[report.number] = self._open(worker, report)
+            flight = known[report.number]
             if report.sent and not ledger.was_sent(flight):
                 ledger.sent(flight)
             if report.first_token_age is not None:
@@ -238,9 +247,16 @@ class Peers:
 
     def _open(self, worker: Worker, report: FlightReport) -> Flight:
         """Its owner estimates the progress of an answer that is not streamed, so here all count as seen."""
-        queued, tokens = self._queued(report.request), report.prompt_tokens
+        queued = self._queued(report.request)
         flight = Flight(
-            queued, report.leg, queued.prompt, tokens, report.new_tokens, True, False, mirrored=True
+            queued,
+            report.leg,
+            queued.prompt,
+            report.prompt_tokens,
+            report.new_tokens,
+            streamed=True,
+            timed=False,
+            mirrored=True,
         )
         worker.ledger.open(flight)
         if prefiller := self._workers.get(report.prefiller):
@@ -250,12 +266,33 @@ class Peers:
 
     def _queued(self, of: RequestReport) -> QueuedRequest:
         slo = SLO(ttft=of.ttft, tpot=of.tpot, itl=of.itl, priority=of.priority, max_wait=of.max_wait)
-        return QueuedRequest(
-            "", Prompt(batched_tokens=of.prompt_tokens), self._clock() - of.age, slo, streamed=of.streamed
-        )
+        prompt = Prompt(batched_tokens=of.prompt_tokens)  # it is work, and matches no block
+        return QueuedRequest("", prompt, self._clock() - of.age, slo, streamed=of.streamed)
+
+
+def _describe_flight(worker: Worker, flight: Flight, now: float) -> FlightReport:
+    queued: QueuedRequest = flight.request
+    report = FlightReport(
+        request=_describe(queued, now),
+        number=flight.number,
+        leg=flight.leg,
+        sent=worker.ledger.was_sent(flight),
+        prompt_tokens=flight.prompt_tokens,
+        new_tokens=flight.new_tokens,
+        generated_tokens=flight.generated_tokens,
+        first_token_age=None,
+        prefiller="",
+    )
+    if flight.first_token_at is not None:
+        report.first_token_age = now - flight.first_token_at
+    if flight.leg is Leg.DECODE and queued.plan and queued.plan.prefill:
+        report.prefiller = queued.plan.prefill.worker.name
+    return report
 
 
 def _describe(queued: QueuedRequest, now: float) -> RequestReport:
-    slo, age = queued.slo, now - queued.arrival
-    targets = slo.ttft, slo.tpot, slo.itl, slo.priority, slo.max_wait
-    return RequestReport(queued.prompt_tokens, age, queued.streamed, *targets)
+    slo = queued.slo
+    age = now - queued.arrival
+    return RequestReport(
+        queued.prompt_tokens, age, queued.streamed, slo.ttft, slo.tpot, slo.itl, slo.priority, slo.max_wait
+    )

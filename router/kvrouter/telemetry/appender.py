@@ -91,7 +91,9 @@ class Appender:
 
     def _append(self, lines: list[bytes]) -> None:
         gap = self.lost - self._marked
-        first = (gap and with_gap(lines[0], gap)) or lines[0]
+        first = lines[0]
+        if gap:
+            first = with_gap(first, gap) or first
         data = b"".join([first, *lines[1:]])
         taken = 0
         try:

@@ -25,15 +25,16 @@ class Candidate(Struct, gc=False):
 def candidates(queued: QueuedRequest, *chosen: object) -> list[Candidate]:
     """Of a large fleet, the chosen workers and a sample."""
     everyone = tuple(dict.fromkeys((*queued.workers, *queued.prefillers, *queued.decoders)))
-    shown = dict.fromkeys(
-        [*queued.shortlist(everyone, MAX_CANDIDATES), *(each for each in chosen if each in everyone)]
-    )
+    shown = dict.fromkeys(queued.shortlist(everyone, MAX_CANDIDATES))
+    shown |= dict.fromkeys(worker for worker in chosen if worker in everyone)
     prefillers = [worker for worker in shown if worker in queued.prefillers]
-    return [_candidate(queued, worker, prefillers if worker in queued.decoders else []) for worker in shown]
+    return [_candidate(queued, worker, prefillers) for worker in shown]
 
 
 def _candidate(queued: QueuedRequest, worker: Worker, prefillers: list[Worker]) -> Candidate:
-    transfers = (worker.transfer_seconds(queued, each) for each in prefillers if each is not worker)
+    transfers = []
+    if worker in queued.decoders:
+        transfers = [worker.transfer_seconds(queued, each) for each in prefillers if each is not worker]
     return Candidate(
         worker.name,
         worker.role,

@@ -21,10 +21,12 @@ class _JsonLines(logging.Formatter):
 
 def set_up_logging(level_name: str, form: str) -> None:
     """Libraries say nothing below a warning."""
-    level, handler = logging.getLevelNamesMapping()[level_name.upper()], logging.StreamHandler()
-    handler.setFormatter(
-        _JsonLines() if form == "json" else logging.Formatter("%(asctime)s %(levelname)s %(message)s")
-    )
+    level = logging.getLevelNamesMapping()[level_name.upper()]
+    handler = logging.StreamHandler()
+    if form == "json":
+        handler.setFormatter(_JsonLines())
+    else:
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(handlers=[handler], level=max(logging.WARNING, level))
     logging.getLogger("kvrouter").setLevel(level)
     logging.getLogger("kvrouter.requests").setLevel(level)

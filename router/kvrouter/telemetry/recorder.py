@@ -66,7 +66,8 @@ class Recorder:
         root = root_key(queued.model, prompt.adapter, prompt.salt)
         keys = chain(root, prompt.tokens, BLOCK_SIZE)
         if rest := prompt.tokens[len(keys) * BLOCK_SIZE * TOKEN_BYTES :]:
-            keys.append(xxh3_64_intdigest(rest, keys[-1] if keys else root))
+            parent = keys[-1] if keys else root
+            keys.append(xxh3_64_intdigest(rest, parent))
         # 48 bits stay exact in tools that read every number as a float.
         return [
             int.from_bytes(blake2b(key.to_bytes(8), key=self._salt, digest_size=6).digest()) for key in keys

@@ -12,16 +12,19 @@ from kvrouter.telemetry.exposition import render
 TIMEOUT_SECONDS = 5.0
 # Every process sees the same of these. All others are added up.
 _ALIKE = {
-    *(
-        f"kvrouter_{name}"
-        for name in ("worker_up", "index_blocks", "kv_events", "redis_up", "other_replicas")
-    ),
-    *(
-        f"kvrouter_worker_{name}"
-        for name in ("prefill_backlog_seconds", "kv_usage_ratio", "step_seconds", "barred_prefillers")
-    ),
-    *(f"kvrouter_worker_cache_{name}_tokens" for name in ("lookup", "hit")),
-    *("process_start_time_seconds", "process_max_fds"),
+    "kvrouter_index_blocks",
+    "kvrouter_kv_events",
+    "kvrouter_other_replicas",
+    "kvrouter_redis_up",
+    "kvrouter_worker_barred_prefillers",
+    "kvrouter_worker_cache_hit_tokens",
+    "kvrouter_worker_cache_lookup_tokens",
+    "kvrouter_worker_kv_usage_ratio",
+    "kvrouter_worker_prefill_backlog_seconds",
+    "kvrouter_worker_step_seconds",
+    "kvrouter_worker_up",
+    "process_max_fds",
+    "process_start_time_seconds",
 }
 
 
@@ -48,7 +51,9 @@ class SiblingMetrics:
     async def exposition(self, accept: str) -> tuple[str, bytes]:
         """Raises OSError rather than let counters seem to go back."""
         async with asyncio.timeout(TIMEOUT_SECONDS):
-            pages = [await self._own_page(), *[await _read(path) for path in self._other_paths]]
+            pages = [await self._own_page()]
+            for path in self._other_paths:
+                pages.append(await _read(path))
         return await render(_merged(pages), accept)
 
 
@@ -68,8 +73,9 @@ def _merged(pages: list[bytes]) -> Iterator[Metric]:
             combine = max if family.name in _ALIKE else sum
             for sample in family.samples:
                 series = (sample.name, *sample.labels.items())
-                known = samples[series].value if series in samples else 0
-                samples[series] = sample._replace(value=combine([sample.value, known]))
+                if series in samples:
+                    sample = sample._replace(value=combine([sample.value, samples[series].value]))
+                samples[series] = sample
     for family, samples in merged.values():
         family.samples = list(samples.values())
         yield family

@@ -15,7 +15,8 @@ from kvrouter.scheduling.queue import Scheduler
 from kvrouter.vllm.models import name_of
 
 # Readiness waits this long at most for what only improves placement.
-WARM_UP_SECONDS, INDEX_SECONDS = 10.0, 120.0
+WARM_UP_SECONDS = 10.0
+INDEX_SECONDS = 120.0
 NO_WORKER = "No worker is up."
 
 
@@ -31,8 +32,13 @@ class Status:
         redis: RedisLink | None,
         sibling: Sibling | None,
     ) -> None:
-        self._policy, self._servers, self._discovered, self._prompts = policy, servers, discovered, prompts
-        self._scheduler, self._gossip, self._redis = scheduler, gossip, redis
+        self._policy = policy
+        self._servers = servers
+        self._discovered = discovered
+        self._prompts = prompts
+        self._scheduler = scheduler
+        self._gossip = gossip
+        self._redis = redis
         self._started: float | None = time.monotonic()  # None once it has been ready
         self._sibling = sibling  # None once all have been ready
         self.draining = False
@@ -80,28 +86,38 @@ class Status:
         return None
 
     def _ranks_up(self) -> list[Rank]:
-        ranks = self._servers.ranks()
-        return [rank for monitor, rank in ranks if rank.worker.healthy and not monitor.entry.draining]
+        return [rank for _, rank in self._servers.ranks() if rank.worker.takes_requests]
 
     def report(self) -> dict[str, object]:
-        return {
+        report: dict[str, object] = {
             "ready": self.not_ready() is None,
-            "problem": None if self._ranks_up() else NO_WORKER,
+            "problem": None,
             "policy": self._policy,
             "waiting_requests": len(self._scheduler.waiting),
-            "redis": self._redis.status if self._redis else "not configured",
-            "other_replicas": len(self._gossip.peers) if self._gossip else 0,
-            "load_sharing": self._gossip.status if self._gossip else "not configured",
-            "dropped_load_reports": self._gossip.dropped_reports if self._gossip else {},
-            "unreadable_admin_changes": self._redis.unreadable_changes if self._redis else 0,
+            "redis": "not configured",
+            "other_replicas": 0,
+            "load_sharing": "not configured",
+            "dropped_load_reports": {},
+            "unreadable_admin_changes": 0,
             "tokenizers": self._prompts.status(),
-            "workers": [_worker(*each) for each in self._servers.ranks()],
+            "workers": [_worker(monitor, rank) for monitor, rank in self._servers.ranks()],
         }
+        if not self._ranks_up():
+            report["problem"] = NO_WORKER
+        if self._redis:
+            report["redis"] = self._redis.status
+            report["unreadable_admin_changes"] = self._redis.unreadable_changes
+        if self._gossip:
+            report["other_replicas"] = len(self._gossip.peers)
+            report["load_sharing"] = self._gossip.status
+            report["dropped_load_reports"] = self._gossip.dropped_reports
+        return report
 
 
 def _worker(monitor: Monitor, rank: Rank) -> dict[str, object]:
     worker = rank.worker
-    cache, ledger = worker.cache, worker.ledger
+    cache = worker.cache
+    ledger = worker.ledger
     return {
         "url": worker.name,
         "opaque_name": opaque_name(worker),

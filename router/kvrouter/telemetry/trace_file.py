@@ -13,7 +13,7 @@ from kvrouter.telemetry.trace_lines import BLANK, gap_of, is_torn, latest_timest
 log = logging.getLogger("kvrouter.recorder")
 
 # Holds two of the longest lines.
-_WINDOW_BYTES = 2 << 20
+_READ_BYTES = 2 << 20
 
 
 class TraceStream:
@@ -84,7 +84,9 @@ class TraceFile(TraceStream):
             return 0
         if whole < len(tail):
             self._editing.truncate(offset + whole)
-        return 1 if rest else 0
+        if rest:
+            return 1
+        return 0
 
     def trim(self, size: int) -> None:
         if size:
@@ -132,16 +134,21 @@ class TraceFile(TraceStream):
 
     def _head(self) -> bytes:
         """The first lines."""
-        head = os.pread(self._editing.fileno(), _WINDOW_BYTES, 0).removeprefix(codecs.BOM_UTF8)
+        _, head = self._lines_from(0)
         return head.rpartition(b"\n")[0] or head
 
     def _tail(self) -> tuple[int, bytes]:
         """The last lines, and where they start."""
         size = os.fstat(self._editing.fileno()).st_size
-        start = max(size - _WINDOW_BYTES, 0)
-        tail = os.pread(self._editing.fileno(), size - start, start)
-        lines = tail[tail.find(b"\n") + 1 :] if start else tail.removeprefix(codecs.BOM_UTF8)
-        return start + len(tail) - len(lines), lines
+        return self._lines_from(max(size - _READ_BYTES, 0))
+
+    def _lines_from(self, offset: int) -> tuple[int, bytes]:
+        """Where the first line after an offset starts, and the bytes from there."""
+        data = os.pread(self._editing.fileno(), _READ_BYTES, offset)
+        lines = data.removeprefix(codecs.BOM_UTF8)
+        if offset:
+            lines = data[data.find(b"\n") + 1 :]
+        return offset + len(data) - len(lines), lines
 
 
 def open_trace(name: str) -> TraceStream:

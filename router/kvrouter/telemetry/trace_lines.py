@@ -73,7 +73,9 @@ def with_gap(text: bytes, lost: int) -> bytes | None:
 
 def gap_of(line: bytes) -> int:
     ending = _ENDING.search(line)
-    return int(ending[1] or 0) if ending else 0
+    if ending is None:
+        return 0
+    return int(ending[1] or 0)
 
 
 def _timestamp(line: bytes) -> int:

@@ -27,15 +27,16 @@ class RequestTrace:
         self._root = tracer.start_span(
             "request", _PROPAGATOR.extract(given), trace.SpanKind.SERVER, start_time=began
         )
-        self._tracer, self._open = tracer, dict[str, trace.Span]()
+        self._tracer = tracer
+        self._open: dict[str, trace.Span] = {}
 
     def enter(self, name: str, worker: str = "") -> bytes:
-        kind, attributes = (
-            (trace.SpanKind.CLIENT, {"kvrouter.worker": worker}) if worker else (trace.SpanKind.INTERNAL, {})
-        )
-        span = self._open[name] = self._tracer.start_span(
-            name, trace.set_span_in_context(self._root), kind, attributes
-        )
+        parent = trace.set_span_in_context(self._root)
+        if worker:
+            span = self._tracer.start_span(name, parent, trace.SpanKind.CLIENT, {"kvrouter.worker": worker})
+        else:
+            span = self._tracer.start_span(name, parent)
+        self._open[name] = span
         headers: dict[str, str] = {}
         _PROPAGATOR.inject(headers, trace.set_span_in_context(span))
         return "".join(f"{key}: {value}\r\n" for key, value in headers.items()).encode()

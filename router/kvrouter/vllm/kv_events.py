@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from kvrouter.blocks import pack
+from kvrouter.blocks import TOKEN_BYTES, pack
 
 
 class Medium(IntEnum):
@@ -30,6 +30,11 @@ class Stored(msgspec.Struct, gc=False):
     # If this is a piece of a larger event: that one's length, and its last hash if it began at the root.
     whole_blocks: int = 0
     chain_end: int | None = None
+
+    @property
+    def has_tokens(self) -> bool:
+        """For all of its blocks. Offloading names blocks by their hashes alone."""
+        return len(self.tokens) == len(self.hashes) * self.block_size * TOKEN_BYTES > 0
 
 
 class Removed(msgspec.Struct, gc=False):
@@ -121,11 +126,7 @@ def labels(hashes: list[Any]) -> list[int]:
     """The engine's hashes are ints or bytes."""
     if type(hashes) is not list:
         raise TypeError
-    try:
-        # A call for each block would add 4% to a new 8k-token prompt.
-        return [block_hash & _LABEL_MASK for block_hash in hashes]
-    except TypeError:
-        return [label(block_hash) for block_hash in hashes]
+    return [label(block_hash) for block_hash in hashes]
 
 
 def label(block_hash: Any) -> int:

@@ -51,7 +51,7 @@ def test_a_run_repeats_exactly_and_leaves_no_load(policy):
 def test_the_index_predicts_the_engines_hits():
     simulation = Simulation(chats(2, 80), PAIR, policy_named("goodput"), Slo())
     hits = sum(outcome.cached_tokens for outcome in simulation.run().outcomes)
-    assert sum(worker.audit.totals[1] for worker in simulation.workers) == hits > 0
+    assert sum(worker.audit.predicted_tokens for worker in simulation.workers) == hits > 0
 
 
 @pytest.mark.parametrize("rival", RIVALS)
