@@ -10,8 +10,9 @@ from kvrouter.http.headers import RequestHead
 from kvrouter.index.cache import WorkerCache
 from kvrouter.index.tiers import Changes
 from kvrouter.protocols.audio import AudioRequest
-from kvrouter.protocols.body import Body, BodyError
+from kvrouter.protocols.body import Body
 from kvrouter.protocols.continuation import BrokenAnswer, NotResumable
+from kvrouter.protocols.errors import BodyError
 from kvrouter.protocols.events import Failed
 from kvrouter.protocols.routes import ROUTES
 from kvrouter.vllm.kv_events import decode_batch

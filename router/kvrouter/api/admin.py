@@ -29,12 +29,16 @@ class Admin:
         reader: RequestReader,
         scheduler: Scheduler,
     ) -> None:
-        self._settings, self._discovery = settings, discovery
-        self._journal, self._reader, self._scheduler = journal, reader, scheduler
+        self._settings = settings
+        self._discovery = discovery
+        self._journal = journal
+        self._reader = reader
+        self._scheduler = scheduler
 
     async def workers(self, request: Request) -> dict[str, object]:
         """Raises HttpError."""
-        roster, shared = self._discovery.roster, self._discovery.shared
+        roster = self._discovery.roster
+        shared = self._discovery.shared
         if request.method in ("POST", "DELETE"):
             if self._settings.processes > 1 and not shared:
                 raise HttpError(409, "With --processes, changes to the fleet need --redis-url.")

@@ -16,7 +16,7 @@ from kvrouter.fleet.worker import Worker
 from kvrouter.http.errors import HttpError
 from kvrouter.http.headers import RequestHead
 from kvrouter.prompt.reader import PromptReader
-from kvrouter.protocols.body import BodyError
+from kvrouter.protocols.errors import BodyError
 from kvrouter.protocols.request import ApiRequest
 from kvrouter.protocols.routes import ROUTES
 from kvrouter.scheduling.contract import SLO

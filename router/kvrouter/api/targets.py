@@ -24,10 +24,7 @@ class Targets:
         self._max_wait = settings.queue_timeout_secs
         self._default = SloClass(**{name: getattr(settings, f"slo_{name}") for name in _TARGETS})
         self._classes = {
-            name.lower().encode(): structs.replace(
-                self._default, **{key: value for key, value in structs.asdict(own).items() if value}
-            )
-            for name, own in settings.slo_classes.items()
+            name.lower().encode(): self._filled(own) for name, own in settings.slo_classes.items()
         }
         self._usual = self._slo(self._default, 0)
 
@@ -35,10 +32,21 @@ class Targets:
         """`asked` are its headers. Raises HttpError."""
         if _ASKING.isdisjoint(asked) and not (permit.key or self._default.ttft_ms_per_token):
             return self._usual
-        granted = permit.key and permit.key.slo_class
-        targets = own_class = (
-            self._classes.get(granted.lower().encode(), self._default) if granted else self._default
+        granted = self._default
+        if permit.key and permit.key.slo_class:
+            granted = self._classes.get(permit.key.slo_class.lower().encode(), self._default)
+        slo = self._slo(self._asked_for(asked, granted), prompt_tokens)
+        if permit.key:
+            return _within(slo, self._slo(granted, prompt_tokens), permit.over_share)
+        return slo
+
+    def _filled(self, own: SloClass) -> SloClass:
+        """With the flags' targets where it has none."""
+        return structs.replace(
+            self._default, **{key: value for key, value in structs.asdict(own).items() if value}
         )
+
+    def _asked_for(self, asked: Mapping[bytes, bytes], targets: SloClass) -> SloClass:
         if (name := asked.get(_CLASS_HEADER)) is not None:
             if name.lower() not in self._classes:
                 raise HttpError(400, "X-SLO-Class names no class of this router.")
@@ -46,21 +54,41 @@ class Targets:
         own = {
             _HEADERS[name]: _milliseconds(name, value) for name, value in asked.items() if name in _HEADERS
         }
-        slo = self._slo(structs.replace(targets, **own), prompt_tokens)
-        return _within(slo, self._slo(own_class, prompt_tokens), permit.over_share) if permit.key else slo
+        return structs.replace(targets, **own)
 
     def _slo(self, targets: SloClass, prompt_tokens: int) -> SLO:
         ttft_ms = (targets.ttft_ms or 0) + (targets.ttft_ms_per_token or 0) * prompt_tokens
-        ttft, tpot, itl = (ms / 1000 if ms else None for ms in (ttft_ms, targets.tpot_ms, targets.itl_ms))
-        return SLO(ttft=ttft, tpot=tpot, itl=itl, priority=targets.priority, max_wait=self._max_wait)
+        return SLO(
+            ttft=_seconds(ttft_ms),
+            tpot=_seconds(targets.tpot_ms),
+            itl=_seconds(targets.itl_ms),
+            priority=targets.priority,
+            max_wait=self._max_wait,
+        )
+
+
+def _seconds(milliseconds: float | None) -> float | None:
+    return milliseconds / 1000 if milliseconds else None
 
 
 def _within(asked: SLO, best: SLO, over_share: bool) -> SLO:
-    """No target tighter than the key's class has, and none that it lacks."""
-    pairs = (asked.ttft, best.ttft), (asked.tpot, best.tpot), (asked.itl, best.itl)
-    ttft, tpot, itl = (least and max(target or 0, least) for target, least in pairs)
-    priority = min(asked.priority, best.priority) - over_share
-    return SLO(ttft=ttft, tpot=tpot, itl=itl, priority=priority, max_wait=best.max_wait)
+    priority = min(asked.priority, best.priority)
+    if over_share:
+        priority -= 1
+    return SLO(
+        ttft=_no_tighter(asked.ttft, best.ttft),
+        tpot=_no_tighter(asked.tpot, best.tpot),
+        itl=_no_tighter(asked.itl, best.itl),
+        priority=priority,
+        max_wait=best.max_wait,
+    )
+
+
+def _no_tighter(asked: float | None, granted: float | None) -> float | None:
+    """A request cannot have a target that its key's class lacks."""
+    if granted is None:
+        return None
+    return max(asked or 0, granted)
 
 
 def _milliseconds(name: bytes, value: bytes) -> float:

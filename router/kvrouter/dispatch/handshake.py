@@ -17,7 +17,7 @@ from kvrouter.dispatch.sender import Sender, read_prefill
 from kvrouter.fleet.worker import Worker
 from kvrouter.http.errors import ConnectError, OutOfSockets, UpstreamError
 from kvrouter.http.upstream import Connection
-from kvrouter.protocols.body import BodyError
+from kvrouter.protocols.errors import BodyError
 from kvrouter.protocols.events import Failed
 from kvrouter.protocols.request import Prefilled
 from kvrouter.scheduling.plans import Split

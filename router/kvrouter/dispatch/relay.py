@@ -33,11 +33,16 @@ async def relay(
         await _StreamRelay(reply, reader, answer, driver).run()
         return
     is_json = kind.startswith(b"application/json")
-    body = reply.take() if reply.done else await reply.read_up_to(MAX_HELD_BYTES if is_json else 0)
+    body = reply.take()
+    if is_json and not reply.done:
+        body += await reply.read_up_to(MAX_HELD_BYTES - len(body))
     if answer.headers_sent:
         raise ErrorReply(reply.status, for_client(reply.headers), body)
     if not reply.done:
-        await _relay_in_parts(reply, body, request if is_json else None, answer, driver, cached_tokens)
+        tail = await _relay_all_but_tail(reply, body, answer, TAIL_BYTES if is_json else 0)
+        usage, tail = request.read_tail(tail, cached_tokens)
+        _count(usage, answer, driver)
+        answer.writer.write(tail, last=True)
         return
     if reply.status == 200:
         _count(request.read_reply(body), answer, driver)
@@ -46,27 +51,16 @@ async def relay(
     answer.reply(reply.status, for_client(reply.headers), body)
 
 
-async def _relay_in_parts(
-    reply: Connection,
-    held: bytes,
-    request: ApiRequest | None,
-    answer: Answer,
-    driver: Driver,
-    cached_tokens: int | None,
-) -> None:
-    """For a reply that is too large to hold; or with no `request`, one that cannot be read."""
+async def _relay_all_but_tail(reply: Connection, held: bytes, answer: Answer, tail_bytes: int) -> bytes:
+    """For a reply that is too large to hold, or unreadable. Returns at least its last `tail_bytes`."""
     answer.begun = True
     answer.start(reply.status, for_client(reply.headers))
-    tail_bytes = TAIL_BYTES if request else 0
     while not reply.done or reply.unread_bytes:
         cut = max(len(held) - tail_bytes, 0)
         answer.writer.write(held[:cut])
         await answer.writer.drained()
         held = held[cut:] + await reply.read_up_to(0)
-    if request:
-        usage, held = request.read_tail(held, cached_tokens)
-        _count(usage, answer, driver)
-    answer.writer.write(held, last=True)
+    return held
 
 
 def _count(events: list[Event], answer: Answer, driver: Driver) -> None:

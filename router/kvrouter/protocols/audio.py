@@ -5,8 +5,9 @@ from urllib.parse import parse_qsl
 
 from kvrouter.http.headers import RequestHead
 from kvrouter.http.multipart import Form, FormError
-from kvrouter.protocols.body import Body, BodyError
+from kvrouter.protocols.body import Body
 from kvrouter.protocols.choices import ChoicesReader
+from kvrouter.protocols.errors import BodyError
 from kvrouter.protocols.replies import StreamReader
 from kvrouter.protocols.request import ApiRequest
 from kvrouter.protocols.sanitize import without_transfer_params

@@ -9,6 +9,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from kvrouter.protocols.errors import BodyError
+
 _split = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder().encode
@@ -21,10 +23,6 @@ MAX_MARKS = 1 << 22
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_MARKS = bytes(set(range(256)) - set(b"[]{},:"))
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
-
-
-class BodyError(ValueError):
-    """The body is not a JSON object."""
 
 
 class Body:

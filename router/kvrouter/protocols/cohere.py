@@ -94,8 +94,9 @@ class _Reader(StreamReader):
 
 
 def _read_usage(ending: _Ending) -> list[Event]:
-    tokens = ending.usage.tokens if ending.usage else None
-    count = tokens.output_tokens if tokens else None
+    count = None
+    if ending.usage and ending.usage.tokens:
+        count = ending.usage.tokens.output_tokens
     if isinstance(count, float) and count.is_integer():
         count = int(count)  # Cohere's schema has counts as floats
     output_tokens = token_count(count)

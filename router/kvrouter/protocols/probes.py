@@ -4,7 +4,8 @@ from typing import Any
 
 import msgspec
 
-from kvrouter.protocols.body import Body, BodyError
+from kvrouter.protocols.body import Body
+from kvrouter.protocols.errors import BodyError
 
 _TEXT = "Grüße, 世界! 12345\n\n  ok"
 

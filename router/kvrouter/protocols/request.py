@@ -162,7 +162,9 @@ class ApiRequest:
 
     def read_tail(self, tail: bytes, cached_tokens: int | None) -> tuple[list[Event], bytes]:
         """The Usage in the end of a JSON reply that is too large to hold, and that end for the client."""
-        start = max(tail.rfind(b'"usage":'), 0)
+        start = tail.rfind(b'"usage":')
+        if start < 0:
+            return [], tail
         # Unless that key is the reply's own, the brackets after it do not balance, and nothing is read.
         rest = b"{" + tail[start:]
         usage: list[Event] = [event for event in self.read_reply(rest) if isinstance(event, Usage)]

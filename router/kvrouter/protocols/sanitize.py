@@ -19,10 +19,14 @@ def without_transfer_params(body: Body, depth: int = _DEPTH) -> Body:
     if _WATCHED.isdisjoint(body.fields):
         return body
     changes = {name: REMOVE for name in _TRANSFER_PARAMS if name in body.fields}
-    for name in _CARRIERS if depth else ():
-        if (data := bytes(body.fields.get(name, b""))).startswith(b"{"):
+    for name in _CARRIERS:
+        data = bytes(body.fields.get(name, b""))
+        if depth and data.startswith(b"{"):
             nested = Body(data)
-            if (clean := without_transfer_params(nested, depth - 1)) is not nested:
+            clean = without_transfer_params(nested, depth - 1)
+            if clean is not nested:
                 changes[name] = Raw(clean.data)
     # A repeated key hides its earlier value from this parser, but perhaps not from the worker's.
-    return Body(body.edited(changes)) if changes or _SUSPECT.search(body.data) else body
+    if changes or _SUSPECT.search(body.data):
+        return Body(body.edited(changes))
+    return body

@@ -1,6 +1,7 @@
 """The routes on which vLLM tells of itself."""
 
-from kvrouter.protocols.body import Body, BodyError
+from kvrouter.protocols.body import Body
+from kvrouter.protocols.errors import BodyError
 
 HEALTH = "/health"
 METRICS = "/metrics"
