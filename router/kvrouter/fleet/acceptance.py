@@ -16,7 +16,7 @@ MAX_TOKENS_PER_STEP = 16
 OUTLIER_FACTOR = 1.6
 # In standard deviations. A stream whose tokens were overestimated would be paced past its target.
 CAUTION = 2.0
-# Of its expected tokens. A young stream has time to make up for an error, so caution would only slow prefills.
+# Of its expected tokens. A young stream has time to make up for an error, and caution slows prefills.
 MAX_CAUTION_SHARE = 0.1
 
 
