@@ -45,7 +45,8 @@ from kvrouter.index.feed import Feed
 from kvrouter.index.redis_link import RedisLink
 from kvrouter.index.redis_url import read_redis_url
 from kvrouter.processes import Sibling
-from kvrouter.prompt.reader import PromptReader, TokenizerSource
+from kvrouter.prompt.files import TokenizerSource
+from kvrouter.prompt.reader import PromptReader
 from kvrouter.scheduling.channels import Channel, LocalChannel, RedisChannel
 from kvrouter.scheduling.contract import Policy
 from kvrouter.scheduling.gossip import Gossip

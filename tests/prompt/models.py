@@ -3,7 +3,7 @@
 import json
 
 from kvrouter.prompt.encoder import load_encoder
-from kvrouter.prompt.reader import TokenizerSource
+from kvrouter.prompt.files import TokenizerSource
 from kvrouter.protocols.body import Body
 
 BOS, START, END = 256, 257, 258

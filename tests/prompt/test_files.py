@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kvrouter.prompt.encoder import load_encoder
-from kvrouter.prompt.reader import TokenizerSource
+from kvrouter.prompt.files import TokenizerSource
 from kvrouter.protocols.chat import CHAT
 from kvrouter.protocols.completions import COMPLETIONS
 from kvrouter.protocols.routes import ROUTES

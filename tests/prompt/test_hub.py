@@ -9,8 +9,9 @@ from huggingface_hub import file_download, hf_api
 
 from kvrouter.prompt import reader as reader_module
 from kvrouter.prompt.encoder import load_encoder
+from kvrouter.prompt.files import TokenizerSource
 from kvrouter.prompt.hub import HubError
-from kvrouter.prompt.reader import PromptReader, TokenizerSource
+from kvrouter.prompt.reader import PromptReader
 from kvrouter.protocols.chat import CHAT
 from kvrouter.protocols.routes import ROUTES
 from tests.prompt.corpus import ASK, WEATHER, chat

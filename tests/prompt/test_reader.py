@@ -8,7 +8,8 @@ import pytest
 from kvrouter.blocks import Prompt
 from kvrouter.prompt import reader as reader_module
 from kvrouter.prompt.encoder import Encoder, load_encoder
-from kvrouter.prompt.reader import MAX_QUEUED, THREADS, PromptReader, TokenizerSource
+from kvrouter.prompt.files import TokenizerSource
+from kvrouter.prompt.reader import MAX_QUEUED, THREADS, PromptReader
 from kvrouter.protocols.chat import CHAT
 from kvrouter.protocols.completions import COMPLETIONS
 from kvrouter.protocols.routes import ROUTES

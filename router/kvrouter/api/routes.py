@@ -3,8 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Mapping
 
-import msgspec
-
 from kvrouter.api.guard import OperatorGuard
 from kvrouter.api.keys import Keys
 from kvrouter.api.probes import JSON, Page, Probes
@@ -14,6 +12,7 @@ from kvrouter.fleet.registry import Registry
 from kvrouter.http.errors import HttpError
 from kvrouter.http.exchange import Exchange
 from kvrouter.http.headers import RequestHead
+from kvrouter.protocols.models import model_list
 from kvrouter.protocols.request import ApiRequest
 from kvrouter.protocols.routes import find_route
 from kvrouter.telemetry.observer import Observer
@@ -87,12 +86,8 @@ class PublicRoutes:
 
     async def _models(self) -> Page:
         await self._discovered.wait()
-        models = self._registry.models
-        entries = [model.entry for model in models.values()]
-        entries += [
-            models[name].entry | {"id": alias} for alias, name in self._aliases.items() if name in models
-        ]
-        return 200, JSON, msgspec.json.encode({"object": "list", "data": entries})
+        entries = {name: model.entry for name, model in self._registry.models.items()}
+        return 200, JSON, model_list(entries, self._aliases)
 
 
 def _answer(exchange: Exchange) -> Answer:

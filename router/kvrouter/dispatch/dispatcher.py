@@ -5,6 +5,7 @@ import logging
 import time
 from collections import Counter
 from functools import partial
+from typing import assert_never
 
 from msgspec import structs
 
@@ -58,20 +59,23 @@ class Dispatcher:
             driver.start()
             while True:
                 step = await self._take(next_step, context)
-                if isinstance(step, Whole | Split | Slice):
-                    if await self._send(step, context, driver, answer):
+                match step:
+                    case Whole() | Split() | Slice():
+                        if await self._send(step, context, driver, answer):
+                            return
+                    case Resume():
+                        rest = await self._resume(first, driver, answer, step.failure)
+                        if rest is None:
+                            return
+                        context = rest
+                        driver.resume(context.queued)
+                    case Refuse():
+                        raise self._refusal(step, context.queued)
+                    case GiveUp():
+                        _give_up(step, answer)
                         return
-                elif isinstance(step, Resume):
-                    rest = await self._resume(first, driver, answer, step.failure)
-                    if rest is None:
-                        return
-                    context = rest
-                    driver.resume(context.queued)
-                elif isinstance(step, Refuse):
-                    raise self._refusal(step, context.queued)
-                else:
-                    _give_up(step, answer)
-                    return
+                    case _:
+                        assert_never(step)
         finally:
             driver.close()
 

@@ -1,4 +1,17 @@
-"""The ways in which an attempt fails. No I/O."""
+"""The ways in which an attempt fails. No I/O.
+
+    WorkerFailed               what the driver is told: a worker, and one of these as its cause
+      UpstreamError            no whole reply came (http/errors.py)
+        ConnectError
+        StaleConnection
+      ErrorReply               an error status, or a `Failed` event under a 200 (protocols/events.py)
+        Aborted                a `Failed` that gives no reason
+        NotStoredHere
+      BodyError                a prefill leg's reply cannot be read (protocols/errors.py)
+      TransferFailed
+
+`classify` sorts a WorkerFailed into a `Fault`, which decides the retry and what the worker is blamed for.
+"""
 
 from dataclasses import dataclass
 from enum import Enum, auto

@@ -15,8 +15,6 @@ from kvrouter.prompt.encoder import Encoder, load_encoder
 from kvrouter.prompt.files import TokenizerSource
 from kvrouter.protocols.request import ApiRequest
 
-__all__ = ["PromptReader", "TokenizerSource"]
-
 log = logging.getLogger("kvrouter.prompt")
 
 # Up to these sizes a body is encoded on the loop: in 4 ms with tokenizers 0.23, and 1 ms with 1.0.
