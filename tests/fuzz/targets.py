@@ -14,6 +14,7 @@ from kvrouter.protocols.body import Body
 from kvrouter.protocols.continuation import BrokenAnswer, NotResumable
 from kvrouter.protocols.errors import BodyError
 from kvrouter.protocols.events import Failed
+from kvrouter.protocols.large_reply import LargeReplyReader
 from kvrouter.protocols.routes import ROUTES
 from kvrouter.vllm.kv_events import decode_batch
 from tests.support.scripted import CLEARED, DONE, event, removed, stored, token
@@ -39,7 +40,8 @@ def stream(data):
         if not any(isinstance(event, Failed) for event in read):
             # Half an event would garble the next worker's.
             assert b"".join(event.data for event in read) in (frames, data)
-        request.read_reply(data), request.read_tail(data, 1)
+        request.read_reply(data)
+        assert LargeReplyReader(request, None, is_json=True).feed(data, last=True) == data
     with suppress(NotResumable):
         broken = BrokenAnswer(ROUTES[_STREAMED[0]](Body(b'{"stream":true}')), data)
         _read(broken.continuation([1], [2], 5).stream_reader(1), data, size)

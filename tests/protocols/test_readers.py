@@ -2,6 +2,7 @@
 
 import json
 from itertools import accumulate, pairwise
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from kvrouter.http import sse
 from kvrouter.http.errors import UpstreamError
+from kvrouter.protocols import large_reply
 from kvrouter.protocols.body import Body
 from kvrouter.protocols.events import Delta, Failed, Finished, Usage
 from kvrouter.protocols.routes import ROUTES
@@ -89,6 +91,9 @@ def test_usage_that_a_worker_forces_on_every_client_passes():
         (None, {"include_usage": True}),
         ({"continuous_usage_stats": True, "later": 1}, {"later": 1, "include_usage": True}),
         ({"include_usage": "yes"}, {"include_usage": "yes"}),
+        ({"include_usage": "False"}, {"include_usage": True}),
+        ({"include_usage": 0}, {"include_usage": True}),
+        ({"include_usage": "nonsense"}, {"include_usage": "nonsense"}),
         ("nonsense", "nonsense"),
     ],
 )
@@ -96,6 +101,48 @@ def test_asking_for_usage_turns_nothing_else_on(given, sent):
     api = APIS["Chat"]
     request = api_request(api, api.request(stream=True, stream_options=given))
     assert json.loads(request.answer_body("id"))["stream_options"] == sent
+
+
+@pytest.mark.parametrize("name", APIS)
+@pytest.mark.parametrize(
+    ("flag", "streamed"), [("true", True), ("On", True), (1, True), (1.0, True), ("no", False), (2, False)]
+)
+def test_a_flag_that_vllm_coerces_means_the_same_here_but_is_not_split(name, flag, streamed):
+    api = APIS[name]
+    request = api_request(api, api.request(stream=flag))
+    assert (request.streamed, request.plain) == (streamed, False)
+    if name in ("Chat", "Completions"):
+        assert ("stream_options" in json.loads(request.answer_body("id"))) == streamed
+
+
+@pytest.mark.parametrize("name", ["Chat", "Responses"])
+@pytest.mark.parametrize(("flag", "hidden"), [(False, True), ("false", True), (0, True), ("yes", False)])
+def test_hidden_reasoning_is_known_however_it_is_asked_for(name, flag, hidden):
+    api = APIS[name]
+    request = api_request(api, api.request(stream=True, include_reasoning=flag))
+    events = read(request, api.stream(json.loads(request.answer_body("id")), ["a"], 9))
+    assert [usage.has_hidden_tokens for usage in of_kind(Usage, events)] == [hidden]
+
+
+@pytest.mark.parametrize(("sampling", "limit"), [({"max_tokens": 7}, 7), ({}, None), ("nonsense", None)])
+def test_the_limit_of_a_generate_request_is_among_its_sampling_params(sampling, limit):
+    fields = {"token_ids": [1], "max_tokens": 99, "sampling_params": sampling}
+    assert ROUTES["/inference/v1/generate"](Body(json.dumps(fields).encode())).max_tokens == limit
+
+
+@given(PIECES, st.integers(1, 300))
+def test_only_a_large_replys_own_usage_is_read_and_edited(pieces, size):
+    def reply(cached_tokens):
+        usage = {"completion_tokens": 20, "prompt_tokens_details": {"cached_tokens": cached_tokens}}
+        others = [MISLEADING, *pieces, {"usage": {"prompt_tokens_details": {"cached_tokens": 1}}}]
+        return json.dumps({'a"usage': MISLEADING, "b": others, "usage": usage, "c": others}).encode()
+
+    data = reply(500)
+    reader = large_reply.LargeReplyReader(api_request(APIS["Chat"], {}), 32, is_json=True)
+    with patch.object(large_reply, "MAX_USAGE_BYTES", 100):
+        passed = [reader.feed(data[at : at + size], last=False) for at in range(0, len(data), size)]
+        passed.append(reader.feed(b"", last=True))
+    assert (b"".join(passed), reader.events) == (reply(32), [Usage(b"", 20, 500)])
 
 
 @pytest.mark.parametrize("ending", [b"\n\n", b"\r\n\r\n"])

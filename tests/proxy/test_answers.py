@@ -7,7 +7,15 @@ import anthropic
 import openai
 import pytest
 
+from kvrouter import SLO
+from kvrouter.blocks import Prompt
 from kvrouter.dispatch import relay
+from kvrouter.dispatch.answer import Answer
+from kvrouter.http.errors import HttpError
+from kvrouter.http.exchange import ReplyWriter
+from kvrouter.protocols.routes import ROUTES
+from kvrouter.scheduling.request import QueuedRequest
+from kvrouter.telemetry import journal
 from tests.protocols.test_readers import MISLEADING
 from tests.support.replies import APIS
 from tests.support.scripted import DONE
@@ -52,11 +60,12 @@ async def test_the_logged_and_recorded_tokens_are_the_workers_own(stage, tmp_pat
     assert json.loads(trace.read_text())["output_length"] == 20
 
 
-@pytest.mark.parametrize("name", ["Chat", "Responses"])
-async def test_a_reply_too_large_to_hold_is_counted_too(stage, monkeypatch, name):
+@pytest.mark.parametrize("after_usage", [0, 10_000])
+@pytest.mark.parametrize("name", APIS)
+async def test_a_reply_too_large_to_hold_is_counted_too(stage, monkeypatch, name, after_usage):
     monkeypatch.setattr(relay, "MAX_HELD_BYTES", 1000)
     api = APIS[name]
-    content = api.whole({}, [MISLEADING] * 10_000, 20)
+    content = api.whole({}, [MISLEADING] * 10_000, 20) | {"prompt_logprobs": [MISLEADING] * after_usage}
 
     async def script(exchange):
         exchange.reply(content)
@@ -164,6 +173,75 @@ async def test_after_a_keep_alive_another_worker_can_still_start_over(stage, nam
     assert (await router.post(api.path, json=body)).content == comment + b"".join(api.stream(body, ["a"], 2))
 
 
+@pytest.mark.parametrize("name", APIS)
+async def test_after_a_keep_alive_a_refusal_keeps_its_status_and_message(stage, name):
+    api, comment = APIS[name], b": keep-alive\n\n"
+
+    async def dies(exchange):
+        exchange.start_stream()
+        exchange.write(comment)
+        exchange.drop()
+
+    async def refuses(exchange):
+        error = {"message": "Too long."}
+        exchange.reply(error if name == "Cohere" else {"error": error}, 400)
+
+    workers = [await stage.worker(script) for script in (dies, refuses)]
+    router = await stage.router(*workers, policy="round_robin")
+    reply = await router.post(api.path, json=api.request(stream=True))
+    assert reply.content == comment + ROUTES[api.path].error_event(HttpError(400, "Too long."))
+    assert (await last_record(router))["status"] == 400
+
+
+@pytest.mark.parametrize(
+    ("name", "failed", "status"),
+    [
+        ("Chat", {"error": {"message": "No.", "code": 500}}, 500),
+        ("Completions", {"error": {"message": "No.", "code": 400}}, 400),
+        ("Messages", {"type": "error", "error": {"message": "No."}}, 500),
+        ("Responses", {"status": "failed", "usage": {"output_tokens": 3}}, 500),
+        ("Responses", {"error": {"message": "No.", "code": 503}}, 503),
+    ],
+)
+async def test_a_whole_reply_that_says_it_failed_is_not_served(stage, name, failed, status):
+    async def fails(exchange):
+        exchange.reply(failed)
+
+    api = APIS[name]
+    failing, sound = await stage.worker(fails), await stage.worker(answering(api, ["a"], 2))
+    router = await stage.router(failing, sound, policy="round_robin")
+    reply = await router.post(api.path, json=api.request())
+    assert (reply.status_code, len(sound.requests)) == ((400, 0) if status == 400 else (200, 1))
+    await sound.stop()
+    assert (await router.post(api.path, json=api.request())).status_code == status
+
+
+async def test_a_stream_with_hidden_tokens_is_marked_so(stage, monkeypatch):
+    answers = []
+    monkeypatch.setattr(journal, "_verdict", lambda queued, answer, duration: answers.append(answer))
+    api = APIS["Chat"]
+    router = await stage.router(await stage.worker(answering(api, ["a", "b"], 20)))
+    for shown in (True, False):
+        await router.post(api.path, json=api.request(stream=True, include_reasoning=shown))
+        await until(router.idle)
+    assert [answer.has_hidden_tokens for answer in answers] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("slo", "first_delta", "end", "met"),
+    [
+        (SLO(ttft=1, tpot=0.01), 1.5, 1.9, True),
+        (SLO(ttft=1, tpot=0.01), 1.5, 2.1, False),
+        (SLO(ttft=1), 1.5, 1.9, False),
+    ],
+)
+def test_hidden_tokens_are_judged_by_the_sum_of_the_targets(slo, first_delta, end, met):
+    queued = QueuedRequest("m", Prompt(), 0.0, slo, journaled=True)
+    answer = Answer(ReplyWriter(status=200), output_tokens=101, has_hidden_tokens=True)
+    answer.first_token_at, answer.last_token_at = first_delta, end
+    assert journal._verdict(queued, answer, end) is met
+
+
 async def test_a_stored_response_is_read_however_it_ended(stage):
     stored = {"status": "cancelled", "usage": {"output_tokens": 0}}
 
@@ -186,6 +264,8 @@ async def test_the_routers_own_errors_have_each_apis_shape(stage):
         "Messages": {"type": "error", "error": {"type": "not_found_error", "message": message}},
         "Cohere": {"message": message},
     }
+    # vLLM gives Cohere's shape only under /cohere.
+    assert (await router.post("/v2/embed", json={"model": "x"})).json() == usual
 
 
 async def test_a_stream_that_the_client_leaves_counts_what_it_was_sent(stage):

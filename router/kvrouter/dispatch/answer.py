@@ -10,6 +10,7 @@ from kvrouter.dispatch.transcript import Transcript
 from kvrouter.http.errors import HttpError
 from kvrouter.http.exchange import ReplyWriter
 from kvrouter.http.headers import JSON_HEADERS, Headers
+from kvrouter.protocols.replies import read_error
 from kvrouter.protocols.request import ApiRequest
 
 GAP_SECONDS = (0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5)
@@ -33,6 +34,7 @@ class Answer(Struct):
     worker_headers: Headers = []  # which name the two to the client
     # By the worker's own count; for a leg that ended without one, by its deltas.
     output_tokens: int = 0
+    has_hidden_tokens: bool = False  # which no delta showed as they came
     first_token_at: float | None = None
     last_token_at: float = 0.0
     gaps: int = 0  # between its chunks
@@ -92,5 +94,9 @@ class Answer(Struct):
         if error.events and self.is_stream:
             self.error_status = error.status if error.status < 500 else 502
             self.writer.write(error.events, last=True)
+            return True
+        # Only a keep-alive has gone out. Later, the refused request would be the router's own continuation.
+        if 400 <= error.status < 500 and not self.begun:
+            self.fail(read_error(error.status, error.body))
             return True
         return False

@@ -141,7 +141,7 @@ class Handshake:
         """Each leg would wait minutes for the other, so the failure of either ends both."""
         reply = await self._send_with_params(attempt, plan.answer.worker, params)
         prefill = asyncio.create_task(self.prefill(attempt, plan.prefill.worker, data))
-        decode_fails = asyncio.create_task(reply.shows(attempt.context.request.stream_has_failed))
+        decode_fails = asyncio.create_task(reply.wait_for_failure(attempt.context.request.stream_has_failed))
         try:
             await asyncio.wait([prefill, decode_fails], return_when=asyncio.FIRST_COMPLETED)
             if not prefill.done():

@@ -6,10 +6,11 @@ from kvrouter.dispatch.failures import RETRIED_STATUSES, Aborted, ErrorReply
 from kvrouter.dispatch.headers import for_client
 from kvrouter.dispatch.transcript import Transcript
 from kvrouter.http.errors import UpstreamError
-from kvrouter.http.headers import JSON_HEADERS, readable_type
+from kvrouter.http.headers import EVENT_STREAM, JSON, JSON_HEADERS, readable_type
 from kvrouter.http.upstream import Connection
 from kvrouter.protocols.continuation import can_be_continued
 from kvrouter.protocols.events import Delta, Event, Failed, Finished, KeepAlive, Opened, Usage
+from kvrouter.protocols.large_reply import LargeReplyReader
 from kvrouter.protocols.replies import StreamReader
 from kvrouter.protocols.request import ApiRequest
 from kvrouter.vllm.ranks import is_rank_refusal
@@ -17,8 +18,6 @@ from kvrouter.vllm.ranks import is_rank_refusal
 # Up to this size a JSON reply, or all that precedes a stream's first token, is held back. Until it goes
 # out, another worker can take over unseen.
 MAX_HELD_BYTES = 8 << 20
-# Of a larger JSON reply only the end is read, for its usage.
-TAIL_BYTES = 64 << 10
 
 
 async def relay(
@@ -26,23 +25,20 @@ async def relay(
 ) -> None:
     """Raises UpstreamError or ErrorReply."""
     kind = readable_type(reply.headers)
-    is_stream = reply.status == 200 and kind.startswith(b"text/event-stream")
+    is_stream = reply.status == 200 and kind == EVENT_STREAM
     if is_stream and (reader := request.stream_reader(cached_tokens)):
         if answer.transcript is None and can_be_continued(request):
             answer.transcript = Transcript()
         await _StreamRelay(reply, reader, answer, driver).run()
         return
-    is_json = kind.startswith(b"application/json")
     body = reply.take()
-    if is_json and not reply.done:
+    if kind == JSON and not reply.done:
         body += await reply.read_up_to(MAX_HELD_BYTES - len(body))
     if answer.headers_sent:
         raise ErrorReply(reply.status, for_client(reply.headers), body)
     if not reply.done:
-        tail = await _relay_all_but_tail(reply, body, answer, TAIL_BYTES if is_json else 0)
-        usage, tail = request.read_tail(tail, cached_tokens)
-        _count(usage, answer, driver)
-        answer.writer.write(tail, last=True)
+        large = LargeReplyReader(request, cached_tokens, is_json=kind == JSON)
+        await _relay_in_pieces(reply, body, large, answer, driver)
         return
     if reply.status == 200:
         _count(request.read_reply(body), answer, driver)
@@ -51,16 +47,19 @@ async def relay(
     answer.reply(reply.status, for_client(reply.headers), body)
 
 
-async def _relay_all_but_tail(reply: Connection, held: bytes, answer: Answer, tail_bytes: int) -> bytes:
-    """For a reply that is too large to hold, or unreadable. Returns at least its last `tail_bytes`."""
+async def _relay_in_pieces(
+    reply: Connection, piece: bytes, reader: LargeReplyReader, answer: Answer, driver: Driver
+) -> None:
+    """For a reply that is too large to hold, or unreadable."""
     answer.begun = True
     answer.start(reply.status, for_client(reply.headers))
     while not reply.done or reply.unread_bytes:
-        cut = max(len(held) - tail_bytes, 0)
-        answer.writer.write(held[:cut])
-        await answer.writer.drained()
-        held = held[cut:] + await reply.read_up_to(0)
-    return held
+        answer.writer.write(reader.feed(piece, last=False))
+        await answer.writer.drained()  # backpressure
+        piece = await reply.read_up_to(0)
+    rest = reader.feed(piece, last=True)
+    _count(reader.events, answer, driver)
+    answer.writer.write(rest, last=True)
 
 
 def _count(events: list[Event], answer: Answer, driver: Driver) -> None:
@@ -98,7 +97,7 @@ class _StreamRelay:
         try:
             try:
                 while not await self._reply.pipe(self._take):
-                    await answer.writer.drained()
+                    await answer.writer.drained()  # backpressure: meanwhile the worker's reply is not taken
             except UpstreamError as error:
                 cause = error
             self._pass_on(self._reader.end())
@@ -133,29 +132,38 @@ class _StreamRelay:
 
     def _handle(self, event: Event) -> None:
         answer = self._answer
-        if isinstance(event, KeepAlive) and not answer.begun:
-            if not answer.is_stream:
-                self._send_headers()
-            answer.writer.write(event.data)
-            return
-        if isinstance(event, Failed) and not answer.finished:
-            if event.status in RETRIED_STATUSES or is_rank_refusal(event.body):
-                raise as_error(event)
-            answer.error_status = event.status  # the request itself is at fault
-        elif answer.error_status:
+        if answer.error_status:
             return  # the error's data has closed the stream
-        if isinstance(event, Opened):
-            self._driver.streamed(0)
-        elif isinstance(event, Usage):
-            self._usage = event
-        elif isinstance(event, Finished | Failed):
-            answer.begun = True
-            answer.finished = True
-            if usage := self._usage:
-                self._driver.counted(usage.output_tokens, all_streamed=not usage.has_hidden_tokens)
+        match event:
+            case KeepAlive() if not answer.begun:
+                self._write(event.data)  # ahead of what is held back
+                return
+            case Opened():
+                self._driver.streamed(0)
+            case Usage():
+                self._usage = event
+            case Finished():
+                self._finish()
+            case Failed() if not answer.finished:
+                self._fail(event)
         self._unsent += event.data
         if len(self._unsent) > MAX_HELD_BYTES:
             answer.begun = True
+
+    def _fail(self, event: Failed) -> None:
+        """Raises ErrorReply, unless the request itself is at fault."""
+        if event.status in RETRIED_STATUSES or is_rank_refusal(event.body):
+            raise as_error(event)
+        self._answer.error_status = event.status
+        self._finish()
+
+    def _finish(self) -> None:
+        answer = self._answer
+        answer.begun = True
+        answer.finished = True
+        if usage := self._usage:
+            answer.has_hidden_tokens = usage.has_hidden_tokens
+            self._driver.counted(usage.output_tokens, all_streamed=not usage.has_hidden_tokens)
 
     def _flush(self) -> None:
         answer = self._answer
@@ -163,12 +171,13 @@ class _StreamRelay:
         if not (answer.begun and data):
             return
         self._unsent = b""
-        if not answer.is_stream:
-            self._send_headers()
         if answer.transcript:
             answer.transcript.add(data)
-        answer.writer.write(data)
+        self._write(data)
 
-    def _send_headers(self) -> None:
-        self._answer.is_stream = True
-        self._answer.start(200, for_client(self._reply.headers))
+    def _write(self, data: bytes) -> None:
+        answer = self._answer
+        if not answer.is_stream:
+            answer.is_stream = True
+            answer.start(200, for_client(self._reply.headers))
+        answer.writer.write(data)

@@ -46,8 +46,7 @@ class Resumer:
         generated = await asyncio.to_thread(encoder.tokenizer.encode_pieces, broken.pieces)
         answer.output_tokens = len(generated)
         if broken.finish_reason:
-            if broken.finish_reason == "stop":
-                answer.output_tokens += 1  # the stop token counts, but shows no text
+            answer.output_tokens += broken.unshown_tokens
             answer.finished = True
             answer.writer.write(broken.last_events(prompt.length, answer.output_tokens), last=True)
             return None

@@ -19,7 +19,7 @@ class ReplyWriter(Struct, eq=False, kw_only=True):
     """Where a reply goes. This one keeps it, for our own calls."""
 
     status: int = 0  # until the headers are sent
-    blocked: bool = False  # its reader is slower than its writer
+    blocked: bool = False  # backpressure: its reader is slower than its writer
     body: bytes = b""
 
     def start(self, status: int, headers: Headers, length: int | None = None) -> None:
@@ -72,7 +72,7 @@ class Exchange(ReplyWriter):
         self._chunks.append(chunk)
         self._unread += len(chunk)
         if self._unread > MAX_UNREAD_BYTES:
-            self.transport.pause_reading()
+            self.transport.pause_reading()  # backpressure, until `take`
         self.wake()
 
     async def read(self) -> bytes:

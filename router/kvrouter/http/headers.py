@@ -4,7 +4,9 @@ from msgspec import Struct
 
 Headers = list[tuple[bytes, bytes]]  # names are in lower case
 
-JSON_HEADERS = [(b"content-type", b"application/json")]
+JSON = b"application/json"
+EVENT_STREAM = b"text/event-stream"
+JSON_HEADERS = [(b"content-type", JSON)]
 HOP_BY_HOP = frozenset(
     {
         b"connection",
@@ -41,11 +43,11 @@ def without(headers: Headers, dropped: frozenset[bytes]) -> Headers:
 
 
 def readable_type(headers: Headers) -> bytes:
-    """The type of the content. It is empty if the content is compressed."""
+    """The media type of the content, without its parameters. It is empty if the content is compressed."""
     named = dict(headers)
     if b"content-encoding" in named:
         return b""
-    return named.get(b"content-type", b"")
+    return named.get(b"content-type", b"").partition(b";")[0].strip()
 
 
 def lines(headers: Headers) -> bytes:

@@ -21,7 +21,7 @@ CONNECT_SECONDS = 5.0
 IDLE_SECONDS = 3.0
 SWEEP_SECONDS = 0.5
 MAX_IDLE_CONNECTIONS = 1024
-# With this much unread, the server is made to wait for the client.
+# Backpressure: with this much unread, the server is made to wait for the client.
 HIGH_WATER_BYTES = 1 << 16
 MAX_HEADERS = 256
 MAX_HEAD_BYTES = 256 << 10
@@ -67,9 +67,12 @@ class Connection(asyncio.Protocol):
             head %= method, pool.base, target, pool.host, len(body), headers
             self._transport.writelines((head, body))
 
-    async def shows(self, sign: Callable[[bytes], object]) -> None:
-        """Wait for an error status, a broken connection or this sign in the body, and take none of that."""
-        while not (self.status > 200 or (self.closed and not self.done) or sign(b"".join(self._chunks))):
+    async def wait_for_failure(self, body_has_failed: Callable[[bytes], bool]) -> None:
+        """Wait for an error status, a broken connection or a failure in the body, and take none of that."""
+        while True:
+            broken = self.closed and not self.done
+            if self.status > 200 or broken or body_has_failed(b"".join(self._chunks)):
+                return
             self._waiter = self._loop.create_future()
             await self._waiter
 
@@ -92,7 +95,8 @@ class Connection(asyncio.Protocol):
     async def pipe(self, sink: Callable[[bytes], bool]) -> bool:
         """Give the body to `sink` as it arrives, with no task to wake. Raises what that raises.
 
-        True at the reply's end. False for a pause, which `sink` asks for by returning False.
+        True if `sink` has had the whole reply. False if it must be called again: `sink` has asked for a
+        pause by returning False, or the reply has just ended or broken, which the next call reports.
         """
         if self._chunks and not sink(self.take()):
             return False
@@ -178,18 +182,18 @@ class Connection(asyncio.Protocol):
                 self._fault = f"the reply's headers are over {MAX_HEAD_BYTES >> 10} KiB"
                 self.close()
         if self._sink and chunks:
-            self._pour(self._sink)
+            self._feed_sink(self._sink)
             return
         self._answered = True
         if chunks:
             self._body_begun = True
             self._unread += len(data)
             if self._unread > HIGH_WATER_BYTES and not self.closed:
-                self._transport.pause_reading()
+                self._transport.pause_reading()  # backpressure, until `take`
         if chunks or self.done or self.closed:
             self._wake()
 
-    def _pour(self, sink: Callable[[bytes], bool]) -> None:
+    def _feed_sink(self, sink: Callable[[bytes], bool]) -> None:
         data = b"".join(self._chunks)
         self._chunks.clear()
         try:

@@ -5,7 +5,7 @@ from urllib.parse import parse_qsl
 
 from kvrouter.http.headers import RequestHead
 from kvrouter.http.multipart import Form, FormError
-from kvrouter.protocols.body import Body
+from kvrouter.protocols.body import Body, as_flag
 from kvrouter.protocols.choices import ChoicesReader
 from kvrouter.protocols.errors import BodyError
 from kvrouter.protocols.replies import StreamReader
@@ -13,8 +13,6 @@ from kvrouter.protocols.request import ApiRequest
 from kvrouter.protocols.sanitize import without_transfer_params
 
 REALTIME = "/v1/realtime"
-# As pydantic reads a form's flags.
-_TRUE = ("1", "on", "t", "true", "y", "yes")
 
 
 class AudioRequest(ApiRequest):
@@ -24,13 +22,13 @@ class AudioRequest(ApiRequest):
     def __init__(self, form: Form) -> None:
         super().__init__(Body(b"{}"))
         self._form = form
-        self.streamed = form.get(b"stream").lower() in _TRUE
+        self.streamed = as_flag(form.get(b"stream")) is True
         for extra in filter(None, form.values(b"vllm_xargs")):
             given = Body(extra)
             clean = without_transfer_params(given)
             if clean is not given:
                 form.set(b"vllm_xargs", clean.data)
-        self._usage_is_ours = self.streamed and form.get(b"stream_include_usage").lower() not in _TRUE
+        self._usage_is_ours = self.streamed and not as_flag(form.get(b"stream_include_usage"))
         if self._usage_is_ours:
             form.set(b"stream_include_usage", b"true")
             form.set(b"stream_continuous_usage_stats", b"false")

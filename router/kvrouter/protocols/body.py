@@ -23,6 +23,8 @@ MAX_MARKS = 1 << 22
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_MARKS = bytes(set(range(256)) - set(b"[]{},:"))
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
+_TRUE = ("1", "on", "t", "true", "y", "yes")
+_FALSE = ("0", "off", "f", "false", "n", "no")
 
 
 class Body:
@@ -59,6 +61,41 @@ class Body:
         return _encode(merged)
 
 
+def as_flag(value: object) -> bool | None:
+    """As vLLM coerces it, which takes "yes" and 1 for true. None if it is neither true nor false."""
+    if isinstance(value, str):
+        word = value.lower()
+        if word in _TRUE or word in _FALSE:
+            return word in _TRUE
+    elif value in (True, False):  # 1 and 0 equal these
+        return bool(value)
+    return None
+
+
+class Brackets:
+    """Follows the nesting of JSON that comes in pieces, without parsing it."""
+
+    def __init__(self) -> None:
+        self.in_string = False
+        self._open_escape = b""
+
+    def feed(self, piece: bytes) -> "array[int]":
+        """For each bracket outside a string: 1 if it opens, and -1 if it closes."""
+        piece = self._open_escape + piece
+        self._open_escape = b""
+        if b"\\" in piece:
+            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+            if piece.endswith(b"\\"):
+                self._open_escape = b"\\"
+        # Dropping two quotes side by side leaves every bracket on its side of a string.
+        marks = piece.translate(_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
+        parts = marks.split(b'"')
+        first_outside = int(self.in_string)
+        if marks.count(b'"') % 2:
+            self.in_string = not self.in_string
+        return array("b", b"".join(parts[first_outside::2]))
+
+
 def check_nesting(data: bytes) -> None:
     """For a client's body, which costs far more than its size if it is deep or very branched.
 
@@ -68,12 +105,7 @@ def check_nesting(data: bytes) -> None:
         raise BodyError(f"it has over {MAX_MARKS:,} brackets, commas and colons")
     if _count(data, b"[") + _count(data, b"{") <= MAX_DEPTH:
         return
-    if b"\\" in data:
-        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    # Dropping two quotes side by side leaves every bracket on its side of a string.
-    marks = data.translate(_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
-    outside_strings = b"".join(marks.split(b'"')[::2])
-    if max(accumulate(array("b", outside_strings)), default=0) > MAX_DEPTH:
+    if max(accumulate(Brackets().feed(data)), default=0) > MAX_DEPTH:
         raise BodyError(f"it is nested over {MAX_DEPTH} deep")
 
 

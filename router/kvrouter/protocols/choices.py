@@ -6,9 +6,10 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from kvrouter.protocols.events import Delta, Event, Failed, Finished, Opened, Other, Usage
+from kvrouter.protocols.body import as_flag
+from kvrouter.protocols.events import Delta, Event, Finished, Opened, Other, Usage
 from kvrouter.protocols.generation import GenerationRequest
-from kvrouter.protocols.replies import ABORTED, DONE, StreamReader, error_status, parse, token_count
+from kvrouter.protocols.replies import ABORTED, DONE, StreamReader, failure, parse, token_count
 
 _ABSENT = Raw(b"null")
 _CACHED_TOKENS = re.compile(rb'("cached_tokens"\s*:\s*)\d+')
@@ -53,16 +54,21 @@ class ChoicesRequest(GenerationRequest):
         if not self.streamed:
             return False
         options = self.body.get("stream_options", {})
-        return isinstance(options, dict) and options.get("include_usage") in (None, False)
+        if not isinstance(options, dict):
+            return False
+        asked = options.get("include_usage")
+        return asked is None or as_flag(asked) is False
 
     def stream_reader(self, cached_tokens: int | None = None) -> StreamReader:
-        hides_reasoning = self.body.get("include_reasoning") is False
-        return ChoicesReader(cached_tokens, usage_is_ours=self._lacks_usage(), hides_tokens=hides_reasoning)
+        usage_is_ours = self._lacks_usage()
+        return ChoicesReader(cached_tokens, usage_is_ours=usage_is_ours, hides_tokens=self.hides_reasoning)
 
     def read_reply(self, reply: bytes) -> list[Event]:
         whole = parse(_REPLY, reply)
         if whole is None:
             return []
+        if whole.error:
+            return [failure(b"", whole.error)]
         if _was_aborted(whole):
             return [ABORTED]
         usage = _read_usage(whole)
@@ -113,8 +119,7 @@ class ChoicesReader(StreamReader):
 
     def _read_chunk(self, frame: bytes, chunk: _Reply) -> list[Event]:
         if chunk.error:
-            body = msgspec.json.encode({"error": chunk.error})
-            return [Failed(frame + DONE, error_status(chunk.error), body)]
+            return [failure(frame + DONE, chunk.error)]
         if _was_aborted(chunk):
             return [ABORTED]
         choice = chunk.choices[0]

@@ -47,5 +47,9 @@ class CompletionRequest(ChoicesRequest):
 class GenerateRequest(ChoicesRequest):
     splittable = False
 
+    def _given_limit(self) -> object:
+        sampling = self.body.get("sampling_params")
+        return sampling.get("max_tokens") if isinstance(sampling, dict) else None
+
     def prompt(self) -> Generate:
         return _decode_generate(self.body.json)

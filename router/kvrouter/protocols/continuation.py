@@ -7,7 +7,7 @@ import msgspec
 from msgspec import structs
 
 from kvrouter.http import sse
-from kvrouter.protocols.body import REMOVE, Body
+from kvrouter.protocols.body import REMOVE, Body, as_flag
 from kvrouter.protocols.chat import ChatRequest
 from kvrouter.protocols.choices import ChoicesReader
 from kvrouter.protocols.completions import CompletionRequest
@@ -87,10 +87,15 @@ class BrokenAnswer:
                 raise NotResumable("it has more than plain text")
         self.finish_reason = choice.get("finish_reason")
 
+    @property
+    def unshown_tokens(self) -> int:
+        """A stop token counts, but shows no text."""
+        return 1 if self.finish_reason == "stop" else 0
+
     def last_events(self, prompt_tokens: int, output_tokens: int) -> bytes:
         """For an answer that had its finish reason."""
         options = self.request.body.get("stream_options")
-        if self._has_usage or not (isinstance(options, dict) and options.get("include_usage")):
+        if self._has_usage or not (isinstance(options, dict) and as_flag(options.get("include_usage"))):
             return DONE
         return _frame({**self.head, "choices": [], "usage": _usage(prompt_tokens, output_tokens)}) + DONE
 

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from kvrouter.protocols.body import REMOVE, Body
+from kvrouter.protocols.body import REMOVE, Body, as_flag
 from kvrouter.protocols.request import ApiRequest
 
 _NEED_PROMPT_LOGITS = ("prompt_logprobs", "prompt_logprob_token_ids", "routed_experts_prompt_start")
@@ -23,11 +23,15 @@ class GenerationRequest(ApiRequest):
         if type(limit) is int and limit > 0:
             self.max_tokens = limit
         stream = body.get("stream", False)
-        self.streamed = stream is True
+        self.streamed = as_flag(stream) is True
         # vLLM may coerce an odd value ("n": "3"), or reject the decode leg and leave the prefill pinned.
         valid_limit = limit is None or self.max_tokens is not None
-        valid_stream = self.streamed or (stream is False and body.get("stream_options") is None)
+        valid_stream = stream is True or (stream is False and body.get("stream_options") is None)
         self.plain = self.splittable and valid_limit and valid_stream and self._is_one_sequence()
+
+    @property
+    def hides_reasoning(self) -> bool:
+        return as_flag(self.body.get("include_reasoning")) is False
 
     def _given_limit(self) -> Any:
         for name in self.limit_fields:

@@ -91,6 +91,8 @@ class MessagesRequest(GenerationRequest):
 
     def read_reply(self, reply: bytes) -> list[Event]:
         message = parse(_PAYLOAD, reply) or _Payload()
+        if message.type == "error":
+            return [Failed(b"", error_status(parse(_ANY, message.error)), reply)]
         if message.type == "message" and message.stop_reason is None:
             return [ABORTED]
         output_tokens = _output_tokens(message)

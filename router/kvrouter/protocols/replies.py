@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from kvrouter.http import sse
+from kvrouter.http.errors import HttpError
 from kvrouter.protocols.body import UNREADABLE
 from kvrouter.protocols.events import Event, Failed, Finished, KeepAlive, Other
 
@@ -15,6 +16,7 @@ DONE = b"data: [DONE]\n\n"
 MAX_TOKENS = 1 << 26
 
 T = TypeVar("T")
+_ANY = msgspec.json.Decoder()
 
 
 def parse(decoder: msgspec.json.Decoder[T], data: bytes | msgspec.Raw) -> T | None:
@@ -37,6 +39,21 @@ def error_status(error: Any) -> int:
     if type(code) is int and 400 <= code < 600:
         return code
     return 500
+
+
+def failure(data: bytes, error: Any) -> Failed:
+    """For an error in OpenAI's shape that came under a 200."""
+    return Failed(data, error_status(error), msgspec.json.encode({"error": error}))
+
+
+def read_error(status: int, reply: bytes) -> HttpError:
+    """A worker's error reply in any API's shape, so that it can be written in another form."""
+    match parse(_ANY, reply):
+        case {"error": {"message": str(message), "param": str(param)}}:
+            return HttpError(status, message, param)
+        case {"error": {"message": str(message)}} | {"error": str(message)} | {"message": str(message)}:
+            return HttpError(status, message)
+    return HttpError(status, f"The worker answered {status}.")
 
 
 class StreamReader:

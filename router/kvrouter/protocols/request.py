@@ -160,18 +160,6 @@ class ApiRequest:
     def with_cached_tokens(self, reply: bytes, cached_tokens: int) -> bytes:
         return reply
 
-    def read_tail(self, tail: bytes, cached_tokens: int | None) -> tuple[list[Event], bytes]:
-        """The Usage in the end of a JSON reply that is too large to hold, and that end for the client."""
-        start = tail.rfind(b'"usage":')
-        if start < 0:
-            return [], tail
-        # Unless that key is the reply's own, the brackets after it do not balance, and nothing is read.
-        rest = b"{" + tail[start:]
-        usage: list[Event] = [event for event in self.read_reply(rest) if isinstance(event, Usage)]
-        if cached_tokens is not None:
-            rest = self.with_cached_tokens(rest, cached_tokens)
-        return usage, tail[:start] + rest[1:]
-
     def read_prefill(self, reply: bytes) -> Prefilled | Failed:
         """Raises BodyError."""
         body = Body(reply)

@@ -10,16 +10,17 @@ from kvrouter.http import sse
 from kvrouter.http.errors import HttpError
 from kvrouter.http.headers import RequestHead
 from kvrouter.protocols.body import Body
-from kvrouter.protocols.events import Delta, Event, Failed, Finished, Opened, Other, Usage
+from kvrouter.protocols.events import Delta, Event, Finished, Opened, Other, Usage
 from kvrouter.protocols.generation import GenerationRequest
 from kvrouter.protocols.prompts import Chat, Inexact, Json, Text, chat_tool, chat_tool_call
-from kvrouter.protocols.replies import ABORTED, StreamReader, error_status, parse, token_count
+from kvrouter.protocols.replies import ABORTED, StreamReader, failure, parse, token_count
 from kvrouter.protocols.request import ApiRequest, openai_error
 from kvrouter.protocols.text import as_text
 
 ID_PREFIX = "resp_"
 STORED_PATH = re.compile(r"/v1/responses/(?P<id>[A-Za-z0-9_-][A-Za-z0-9_.-]{0,255})(?P<cancel>/cancel)?")
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+_UNEXPLAINED = {"message": "The worker failed.", "type": "server_error"}
 
 
 class _Usage(Struct):
@@ -112,7 +113,7 @@ class ResponsesRequest(GenerationRequest):
         return {**self._answer_changes(request_id), **super()._prefill_changes(request_id), "store": False}
 
     def stream_reader(self, cached_tokens: int | None = None) -> StreamReader:
-        return _Reader(hides_tokens=self.body.get("include_reasoning") is False)
+        return _Reader(hides_tokens=self.hides_reasoning)
 
     def read_reply(self, reply: bytes) -> list[Event]:
         return _read_ending(parse(_RESPONSE, reply) or _Response())
@@ -165,8 +166,7 @@ class _Reader(StreamReader):
             return [Opened(frame)]
         response = event.response or _Response()
         if kind in ("error", "response.failed") or event.error:
-            error = event.error or response.error or {"message": "The worker failed.", "type": "server_error"}
-            return [Failed(frame, error_status(error), msgspec.json.encode({"error": error}))]
+            return [failure(frame, event.error or response.error or _UNEXPLAINED)]
         if kind in _LAST_EVENTS:
             return [*_read_ending(response, self._hides_tokens), Finished(frame)]
         # Among them are response.created and response.in_progress, which come before the prefill.
@@ -184,6 +184,8 @@ class _StoredReader(StreamReader):
 def _read_ending(response: _Response, hides_tokens: bool = False) -> list[Event]:
     if response.status in ("queued", "in_progress"):
         return []  # it runs in the background
+    if response.status == "failed" or response.error:
+        return [failure(b"", response.error or _UNEXPLAINED)]
     output_tokens = token_count(response.usage.output_tokens) if response.usage else None
     # vLLM mostly calls an aborted answer completed. One that ends by itself has at least its stop token.
     if output_tokens == 0 or response.status == "cancelled":

@@ -91,6 +91,9 @@ def _verdict(queued: QueuedRequest, answer: Answer, duration: float) -> bool | N
     later_tokens = max(answer.output_tokens - 1, 0)
     if answer.first_token_at is None:
         return _meets_sum(slo, later_tokens, duration)
+    # The first token may have come long before the first delta, so neither target can be checked alone.
+    if answer.has_hidden_tokens and slo.ttft and slo.tpot:
+        return _meets_sum(slo, later_tokens, duration)
     if slo.ttft and answer.first_token_at - queued.arrival > slo.ttft:
         return False
     if slo.tpot and later_tokens and answer.last_token_at - answer.first_token_at > slo.tpot * later_tokens:
