@@ -12,6 +12,7 @@ from kvrouter.http import sse
 from kvrouter.http.errors import UpstreamError
 from kvrouter.protocols import large_reply
 from kvrouter.protocols.body import Body
+from kvrouter.protocols.choices import ChoicesReader
 from kvrouter.protocols.events import Delta, Failed, Finished, Usage
 from kvrouter.protocols.routes import ROUTES
 from tests.support.replies import APIS, frame
@@ -67,7 +68,9 @@ def test_deltas_that_are_known_unparsed_read_as_if_parsed(name, pieces, cuts):
     frames = api.stream(json.loads(request.answer_body("id")), ["a", *pieces, "b", "c"], 9)
     data = b"".join(frames)
     ends = sorted({0, *cuts, *accumulate(map(len, frames))})
-    assert read(request, [data[start:end] for start, end in pairwise(ends)]) == read(request, [data])
+    with patch.object(ChoicesReader, "_is_usual_delta", return_value=False):
+        parsed = read(request, [data])
+    assert read(request, [data[start:end] for start, end in pairwise(ends)]) == parsed
 
 
 @pytest.mark.parametrize("name", APIS)

@@ -17,6 +17,7 @@ from kvrouter.vllm.rendering.messages import knows_developer
 
 # Indenting multiplies JSON's size by its depth, and a client chooses the depth of its tool schemas.
 MAX_INDENTED_DEPTH = 32
+_LOOP_COUNTERS = frozenset({"first", "last", "index", "index0"})
 
 
 class _Generation(Extension):
@@ -32,12 +33,12 @@ class _Generation(Extension):
 class _Sandbox(ImmutableSandboxedEnvironment):
     """Templates come from a model hub, so they run in Jinja's sandbox."""
 
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        # Jinja's own answer, without a dozen checks of type for each `loop.first`. It saves about 15%
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Jinja's own answer, without a dozen checks of type for each `loop.first`. It saves about 9%
         # of the benchmark's 8k-token follow-up turn.
-        if type(obj) is LoopContext:
-            return not attr.startswith("_")
-        return super().is_safe_attribute(obj, attr, value)
+        if type(obj) is LoopContext and attribute in _LOOP_COUNTERS:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
 
     def make_globals(self, d: MutableMapping[str, Any] | None) -> MutableMapping[str, Any]:
         # Jinja's ChainMap is slow to copy, which each render does. A dict saves about 5% of the

@@ -13,7 +13,8 @@ from kvrouter.protocols.replies import ABORTED, DONE, StreamReader, failure, par
 
 _ABSENT = Raw(b"null")
 _CACHED_TOKENS = re.compile(rb'("cached_tokens"\s*:\s*)\d+')
-_PLAIN_TEXT = re.compile(rb'"(?:content|text|reasoning|reasoning_content)": ?"([^"\\]*)"')
+_INSIDE_STRING = re.compile(rb'[^"\\\r\n]*(?:\\.[^"\\\r\n]*)*')
+_TEXT = re.compile(rb'"(?:content|text|reasoning|reasoning_content)": ?"(%b)"' % _INSIDE_STRING.pattern)
 _NO_FRAME = b"\0"
 
 
@@ -94,15 +95,25 @@ class ChoicesReader(StreamReader):
         self._after_text = b""
 
     def feed(self, chunk: bytes) -> list[Event]:
-        # Most chunks are the last one with another text. Knowing them unparsed saves 15% of a chunk's CPU.
-        # A text with no quote in it cannot leave its string, so it cannot change what the frame means.
-        if (
-            chunk.startswith(self._before_text)
-            and chunk[chunk.find(b'"', len(self._before_text)) :] == self._after_text
-            and not self._framer.partial
-        ):
+        between_frames = not self._framer.partial
+        if between_frames and self._is_usual_delta(chunk):
             return [Delta(chunk)]
         return super().feed(chunk)
+
+    def _read_frame(self, frame: bytes) -> list[Event]:
+        if self._is_usual_delta(frame):
+            return [Delta(frame)]
+        return super()._read_frame(frame)
+
+    def _is_usual_delta(self, data: bytes) -> bool:
+        """Most frames are the last one with another text. Knowing them unparsed saves 8% of a chunk's CPU.
+
+        A text that stays inside its string cannot change what the frame means.
+        """
+        if not (data.startswith(self._before_text) and data.endswith(self._after_text)):
+            return False
+        text_end = len(data) - len(self._after_text)
+        return _INSIDE_STRING.fullmatch(data, len(self._before_text), text_end) is not None
 
     def read(self, frame: bytes, name: str, data: bytes) -> list[Event]:
         if data.strip() == b"[DONE]":
@@ -135,7 +146,7 @@ class ChoicesReader(StreamReader):
         return [Delta(frame)]
 
     def _learn_shape(self, frame: bytes) -> None:
-        if text := _PLAIN_TEXT.search(frame):
+        if text := _TEXT.search(frame):
             self._before_text = frame[: text.start(1)]
             self._after_text = frame[text.end(1) :]
 
