@@ -5,7 +5,6 @@ tell where to ask, and for whom, with nothing stored.
 """
 
 import os
-from functools import lru_cache
 from hashlib import blake2b
 
 from kvrouter.fleet.worker import Worker
@@ -27,7 +26,8 @@ def server_tag(worker: Worker) -> str:
     So it is mixed with the server's start time, which all replicas know and no tenant does. Without one the
     tag holds for this router alone, and other replicas ask each worker in turn.
     """
-    return _tag(worker.entry.url, worker.cache.state.started or _OWN_SECRET)
+    secret = worker.cache.state.started or _OWN_SECRET
+    return blake2b(f"{worker.entry.url} {secret}".encode(), digest_size=_TAG_DIGITS // 2).hexdigest()
 
 
 def opaque_name(worker: Worker) -> str:
@@ -43,11 +43,6 @@ def belongs_to(response_id: str, tenant: str) -> bool:
     """The seal needs no secret: with another tenant's in its place, an id is no longer the stored one."""
     request_id = response_id.removeprefix(ID_PREFIX)
     return request_id[-_SEAL_DIGITS:] == _seal(request_id[:-_SEAL_DIGITS], tenant)
-
-
-@lru_cache(maxsize=1 << 14)
-def _tag(url: str, secret: object) -> str:
-    return blake2b(f"{url} {secret}".encode(), digest_size=_TAG_DIGITS // 2).hexdigest()
 
 
 def _seal(request_id: str, tenant: str) -> str:

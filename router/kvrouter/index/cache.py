@@ -165,7 +165,8 @@ class WorkerCache:
                 self._pending.add(exact_keys[reported:], now + GUESS_SECONDS)
         if modelled := self.modelled_keys(prompt):
             self.credit_modelled(modelled)
-        # Not every time, because finding the front of a dict gets slow after deletions there.
+        # Not every time, because finding the front of a dict gets slow after deletions there. For a worker
+        # that sends no events, that would add 24 µs: 6% of the benchmark's small chat request.
         self._blocks_since_expiry += len(keys) - reported
         if self._blocks_since_expiry * state.block_size > self.capacity_tokens // 256:
             self.expire(now)

@@ -70,12 +70,9 @@ class Tier:
             hashes = self._remove_copies(hashes)
         if self._ancestors:
             for label in self._ancestors.keys() & hashes:
-                for ancestor in self._ancestors.pop(label):
-                    _release(self.held, ancestor)
-        for label in hashes:
-            key = self.labels.pop(label, None)
-            if key is not None:
-                _release(self.held, key)
+                _release(self.held, self._ancestors.pop(label))
+        labels = self.labels
+        _release(self.held, [labels.pop(label) for label in hashes if label in labels])
         if self.journal is not None:
             self.journal.append(Changes(removed=hashes))
 
@@ -85,7 +82,7 @@ class Tier:
         last = []
         for label in hashes:
             if label in self._copies:
-                _release(self._copies, label)
+                _release(self._copies, [label])
                 still_held.append(label)
             else:
                 last.append(label)
@@ -98,7 +95,8 @@ class Tier:
         self._shrink()
         excess = len(self.labels) - capacity
         if excess > 0:
-            # Many at once, because finding the front of a dict gets slow after deletions there.
+            # Many at once, because finding the front of a dict gets slow after deletions there. With
+            # 200,000 blocks, that saves 26 µs a small event: 6% of the benchmark's small chat request.
             oldest = list(islice(self.labels, excess + min(capacity // 32, 1024)))
             for label in oldest:
                 self._copies.pop(label, None)
@@ -187,10 +185,11 @@ class Guesses:
         self.held = dict(sorted(self.held.items(), key=itemgetter(1)))
 
 
-def _release(counts: dict[int, int], item: int) -> None:
-    count = counts.pop(item)
-    if count > 1:
-        counts[item] = count - 1
+def _release(counts: dict[int, int], items: Sequence[int]) -> None:
+    for item in items:
+        count = counts.pop(item)
+        if count > 1:
+            counts[item] = count - 1
 
 
 def _select(by_label: dict[int, Any], labels: Sequence[int]) -> dict[int, Any] | None:

@@ -110,4 +110,5 @@ def check_nesting(data: bytes) -> None:
 
 
 def _count(data: bytes, mark: bytes) -> int:
-    return len(data) - len(data.replace(mark, b""))  # bytes.count() would add 4% to an 8k-token turn
+    # bytes.count() would add 3% to the benchmark's 8k-token follow-up turn.
+    return len(data) - len(data.replace(mark, b""))

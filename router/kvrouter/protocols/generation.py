@@ -6,9 +6,6 @@ from kvrouter.protocols.body import REMOVE, Body, as_flag
 from kvrouter.protocols.request import ApiRequest
 
 _NEED_PROMPT_LOGITS = ("prompt_logprobs", "prompt_logprob_token_ids", "routed_experts_prompt_start")
-_RARE_FIELDS = frozenset(
-    {"n", "best_of", "use_beam_search", "echo", "prompt_embeds", "min_tokens", *_NEED_PROMPT_LOGITS}
-)
 
 
 class GenerationRequest(ApiRequest):
@@ -42,8 +39,6 @@ class GenerationRequest(ApiRequest):
     def _is_one_sequence(self) -> bool:
         """One handle serves one sequence, and a decoder has no logits for the prompt."""
         body = self.body
-        if _RARE_FIELDS.isdisjoint(body.fields):
-            return True
         if body.get("n", 1) != 1 or body.get("best_of", 1) != 1 or body.get("use_beam_search"):
             return False
         if body.get("echo") or "prompt_embeds" in body.fields:
