@@ -10,7 +10,7 @@ from kvrouter import Policy
 from kvrouter.fleet.estimator import Estimator
 from kvrouter.fleet.latency import PRIOR
 from kvrouter_loadtest.reports.measures import Outcome, Slo, summarize
-from kvrouter_loadtest.simulator import Fleet, Result, Simulation
+from kvrouter_loadtest.simulator import Client, Fleet, Result, Simulation
 from kvrouter_loadtest.simulator.search import GRID, Goal, highest_rate, trial
 from kvrouter_loadtest.workloads.workload import Workload
 
@@ -65,7 +65,8 @@ def _attempt(
     def simulation(played: Workload, fleet: Fleet, policy: Policy, slo: Slo) -> Simulation:
         if not contender.told_slo:
             slo = Slo()
-        built = Simulation(played, fleet, policy, slo, seed, contender.streamed)
+        clients = [Client(slo, streamed=contender.streamed)] * len(played.sessions)
+        built = Simulation(played, fleet, policy, clients, seed)
         built.workers[0].ledger.latency.model.compute = Estimator([x * contender.model_error for x in PRIOR])
         return built
 

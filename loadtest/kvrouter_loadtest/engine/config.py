@@ -1,6 +1,7 @@
 """An engine's settings. Names and defaults are vLLM's, for a GPU of 80 GB."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from kvrouter_loadtest.engine.profiles import H100, LLAMA_3_1_8B, GpuProfile, ModelProfile
 from kvrouter_loadtest.engine.speculation import SpeculativeConfig
@@ -39,6 +40,7 @@ class EngineConfig:
     # The GPUs that one worker takes.
     tensor_parallel_size: int = 1
     speculative_config: SpeculativeConfig | None = None
+    scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
 
     @property
     def decode_width(self) -> int:

@@ -33,6 +33,8 @@ class Engine:
         on_step: Callable[[], object] | None = None,
     ) -> None:
         self.config = config
+        self.slowness = 1.0  # a factor on the time of its steps
+        self._stalled_until = 0.0
         self._clock = clock
         self._on_events = on_events
         self._on_step = on_step
@@ -97,13 +99,18 @@ class Engine:
         size = self.config.block_size
         parent = known[-1] if known else root_key(_HASH_SEED, "", sequence.salt)
         sequence.hashes = known + chain(parent, sequence.tokens[len(known) * size * TOKEN_BYTES :], size)
-        self._scheduler.waiting.append(sequence)
+        self._scheduler.add(sequence)
         self._wake()
 
     def abort(self, sequence: Sequence) -> None:
         """Takes effect after the step in progress, or the sequence's KV transfer."""
         # Callbacks run in order, so a sequence that `submit` refused has finished by then.
         self._clock.call_at(self._clock.now, lambda: self._enqueue(self._aborts, sequence))
+
+    def stall(self, seconds: float) -> None:
+        """No step after the one in progress ends within so many seconds."""
+        self._stalled_until = self._clock.now + seconds
+        self._wake()
 
     def _enqueue(self, inbox: list[Sequence], sequence: Sequence) -> None:
         inbox.append(sequence)
@@ -144,14 +151,15 @@ class Engine:
         for sequence, size in self._chunks:
             tokens += size
             pairs += size * (sequence.computed + size / 2)
-        seconds = self._costs.step(tokens, pairs, context, batch + len(self._chunks))
+        seconds = self.slowness * self._costs.step(tokens, pairs, context, batch + len(self._chunks))
+        first_end = max(now, self._stalled_until) + seconds
         if self._chunks or self._cache.events or preempted or self._on_step:
-            self._step_ends = [now + seconds]
+            self._step_ends = [first_end]
         else:
             # Each step reads one more token of every sequence.
-            growth = batch * self._costs.per_context_token
+            growth = self.slowness * batch * self._costs.per_context_token
             later = islice(count(seconds + growth, growth), scheduler.decoding.quiet_steps - 1)
-            self._step_ends = list(accumulate(later, initial=now + seconds))
+            self._step_ends = list(accumulate(later, initial=first_end))
         self._timer = self._clock.call_at(self._step_ends[-1], self._end)
 
     def _end(self) -> None:

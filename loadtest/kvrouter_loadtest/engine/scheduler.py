@@ -1,13 +1,15 @@
-"""vLLM's first-come-first-served scheduler, with chunked prefill.
+"""vLLM's scheduler, first come first served or by priority, with chunked prefill.
 
 A step serves running sequences in order of admission, then admits waiting ones while its budget lasts. So
 only the newest running sequence can be partway through its prompt, and every other decodes in every step.
 """
 
+from bisect import insort
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
+from operator import attrgetter
 
 from kvrouter_loadtest.engine.cache import BlockCache
 from kvrouter_loadtest.engine.config import EngineConfig
@@ -17,6 +19,7 @@ from kvrouter_loadtest.engine.speculation import SpeculativeBatch
 
 # A sequence, and how many of its tokens the step computes.
 Chunk = tuple[Sequence, int]
+_PRIORITY_ORDER = attrgetter("priority", "arrived_at")
 
 
 @dataclass(slots=True)
@@ -49,9 +52,18 @@ class Scheduler:
         # Every running sequence must fit in the budget, with its drafts.
         self._max_running = min(config.max_num_seqs, config.max_num_batched_tokens // self._width)
         self._config = config
+        self._by_priority = config.scheduling_policy == "priority"
         self._start_pull = start_pull
         self._admissions = count()
         self._need_block: list[Sequence] = []
+
+    def add(self, sequence: Sequence, *, preempted: bool = False) -> None:
+        if self._by_priority:
+            insort(self.waiting, sequence, key=_PRIORITY_ORDER)
+        elif preempted:
+            self.waiting.appendleft(sequence)
+        else:
+            self.waiting.append(sequence)
 
     def schedule(self, now: float) -> list[Chunk]:
         """The next step's prefill chunks. All of `decoding` is in the step too."""
@@ -149,12 +161,18 @@ class Scheduler:
         return tokens
 
     def _grow(self, sequence: Sequence, tokens: int) -> bool:
-        """Preempt the newest running sequences until there is room. False if that took this one."""
+        """Preempt running sequences until there is room. False if that took this one."""
         while not self.cache.grow(sequence, tokens):
-            victim = self.prefilling or next(reversed(self.decoding.sequences.values()))
+            victim = self._victim()
             self.remove(victim)
-            self.waiting.appendleft(victim)
+            self.add(victim, preempted=True)
             self.counters.preemptions += 1
             if victim is sequence:
                 return False
         return True
+
+    def _victim(self) -> Sequence:
+        decoding = self.decoding.sequences.values()
+        if self._by_priority:
+            return max(filter(None, [self.prefilling, *decoding]), key=_PRIORITY_ORDER)
+        return self.prefilling or next(reversed(decoding))

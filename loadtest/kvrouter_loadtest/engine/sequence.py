@@ -19,6 +19,7 @@ class Sequence:
     tokens: bytes = field(repr=False)
     prompt_length: int
     salt: str = ""
+    priority: int = 0  # lower goes first, as in vLLM
     # The prefill leg of a split request sets `keep_kv` and ends with a `pin`; the decode leg pulls that pin.
     keep_kv: bool = False
     pull: Pull | None = None

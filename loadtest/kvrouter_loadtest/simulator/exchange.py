@@ -6,6 +6,7 @@ from typing import cast
 
 from kvrouter.blocks import TOKEN_BYTES
 from kvrouter.dispatch.driver import Driver, Step
+from kvrouter.scheduling.contract import Refuse
 from kvrouter.scheduling.plans import Placement, Slice, Split, Whole
 from kvrouter.scheduling.request import QueuedRequest
 from kvrouter_loadtest.engine import Pull, Sequence, VirtualClock
@@ -17,6 +18,8 @@ from kvrouter_loadtest.simulator.worker import SimulatedWorker
 # From the router's decision until the engine has the request: HTTP, parsing and block hashes. An estimate.
 CALL_SECONDS = 2e-3
 CALL_SECONDS_PER_TOKEN = 2.5e-7
+REFUSED = "HTTP 429"
+NO_WORKER = "HTTP 503"
 
 
 class Exchange:
@@ -45,11 +48,15 @@ class Exchange:
             self._send_prefill(step)
         else:
             request = self._request
-            self._on_end(Outcome(request.arrival, prompt_tokens=request.prompt_tokens, error="HTTP 429"))
+            error = REFUSED if isinstance(step, Refuse) else NO_WORKER
+            self._on_end(Outcome(request.arrival, prompt_tokens=request.prompt_tokens, error=error))
+            # Not from here: a step may come from within the scheduler.
+            self._clock.call_at(self._clock.now, self._driver.close)
 
     def _send(self, leg: Placement, sequence: Sequence) -> None:
         worker = _worker(leg)
         worker.catch_up()
+        sequence.priority = -self._request.slo.priority
         # The engine's hashes are only labels, so the router's keys can spare it most of its hashing.
         sequence.hashes = leg.flight.prompt.keys(worker.cache.state.model, worker.cache.state.block_size)
         delay = CALL_SECONDS + CALL_SECONDS_PER_TOKEN * sequence.prompt_length
@@ -97,6 +104,7 @@ class Exchange:
             self._driver.streamed(len(times) - leg.flight.deltas)
         self._driver.counted(tokens, all_streamed=self._request.streamed)
         self._driver.finished(served=True)
+        self._driver.close()
         self._note_hit(sequence)
         request = self._request
         self._on_end(Outcome(request.arrival, times, request.prompt_tokens, self._cached_tokens or 0, tokens))

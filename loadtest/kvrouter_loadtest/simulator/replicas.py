@@ -32,6 +32,7 @@ class Replica:
             first_view = others[0].workers[number] if others else None
             self.workers.append(SimulatedWorker(number, entry, fleet.engine, clock, first_view))
         registry = Registry(self.workers, Bandwidths(fleet.node_gbps, fleet.gbps))
+        self.registry = registry
         for worker in self.workers:
             registry.set_models(worker, [{"id": MODEL}])
             registry.set_healthy(worker, True)

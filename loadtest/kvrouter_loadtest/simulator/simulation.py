@@ -1,27 +1,25 @@
 """Plays a workload's sessions through the router's scheduler."""
 
 import gc
-import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
 
-from kvrouter import SLO, Policy
+from kvrouter import Policy
 from kvrouter.blocks import TOKEN_BYTES, Prompt
 from kvrouter.errors import InputError
 from kvrouter.fleet.flight import Leg
 from kvrouter.fleet.scraper import SCRAPE_SECONDS
 from kvrouter.scheduling.queue import TICK_SECONDS
-from kvrouter.scheduling.request import QueuedRequest
 from kvrouter_loadtest.engine import VirtualClock
 from kvrouter_loadtest.reports.measures import Outcome, Slo
+from kvrouter_loadtest.simulator.client import Client
 from kvrouter_loadtest.simulator.exchange import Exchange
 from kvrouter_loadtest.simulator.fleet import Fleet, Network
 from kvrouter_loadtest.simulator.replicas import Replica
-from kvrouter_loadtest.simulator.worker import MODEL
 from kvrouter_loadtest.workloads.workload import Session, Workload, filler
 
 TOO_LONG = "longer than the model's context"
@@ -36,27 +34,31 @@ class Result:
 
 
 class Simulation:
-    """The router is told `slo`, and never an answer's length."""
+    """The router is told each request's targets, and never its answer's length."""
 
     def __init__(
-        self, workload: Workload, fleet: Fleet, policy: Policy, slo: Slo, seed: int = 0, streamed: bool = True
+        self, workload: Workload, fleet: Fleet, policy: Policy, clients: Slo | Sequence[Client], seed: int = 0
     ) -> None:
+        """`clients` has one for each session, or is the SLO of all."""
+        if isinstance(clients, Slo):
+            clients = [Client(clients)] * len(workload.sessions)
         self.clock = clock = VirtualClock()
-        self._replicas: list[Replica] = []
+        self.replicas: list[Replica] = []
         for each in [policy, *(deepcopy(policy) for _ in range(fleet.replicas - 1))]:
-            self._replicas.append(Replica(fleet, each, clock, self._replicas))
-        self._turns = cycle(self._replicas)
-        self.workers = [worker for replica in self._replicas for worker in replica.workers]
+            self.replicas.append(Replica(fleet, each, clock, self.replicas))
+        self._turns = cycle(self.replicas)
+        self.workers = [worker for replica in self.replicas for worker in replica.workers]
         self._network = Network(fleet, clock)
         self._workload = workload
-        self._slo = slo
+        self._clients = clients
         self._seed = seed
-        self._streamed = streamed
         self._max_tokens = fleet.engine.max_model_len
         self._outcomes: list[Outcome] = []
+        self.sent_by: list[Client] = []  # for each outcome
         self._on_outcome: Callable[[Outcome], object] | None = None
         self._open_requests = 0
-        self._ticking = self._scraping = False
+        self._ticking = False
+        self._scraping = False
 
     def run(self, on_outcome: Callable[[Outcome], object] | None = None) -> Result:
         """`on_outcome` may end the run early by raising."""
@@ -71,7 +73,7 @@ class Simulation:
             self.clock.run()
         finally:
             gc.enable()
-        if any(replica.scheduler.policy_failures for replica in self._replicas):
+        if any(replica.scheduler.policy_failures for replica in self.replicas):
             raise InputError("the policy failed, as logged above, so the figures would not be its own")
         prefills = sum(worker.counters.legs[Leg.PREFILL] for worker in self.workers)
         splits = sum(worker.counters.legs[Leg.DECODE] for worker in self.workers)
@@ -86,8 +88,7 @@ class Simulation:
             ended(Outcome(now, prompt_tokens=turn.input_length, error=TOO_LONG))
             return
         prompt = Prompt(self._workload.prompt(turn), turn.input_length)
-        slo = self._target(turn.input_length)
-        queued = QueuedRequest(MODEL, prompt, now, slo, streamed=self._streamed, plain=True, session=name)
+        queued = self._clients[name].request(prompt, now, name)
         Exchange(
             queued,
             self._answer(session, number),
@@ -105,6 +106,7 @@ class Simulation:
     def _end(self, name: int, session: Session, number: int, outcome: Outcome) -> None:
         self._open_requests -= 1
         self._outcomes.append(outcome)
+        self.sent_by.append(self._clients[name])
         if number + 1 < len(session.turns):
             due = self.clock.now + session.turns[number + 1].think_seconds
             self.clock.call_at(due, partial(self._arrive, name, session, number + 1))
@@ -121,13 +123,8 @@ class Simulation:
             quoted = self._workload.prompt(session.turns[number + 1])[start : start + size]
         return quoted if len(quoted) == size else filler(len(self._outcomes), turn.output_length)
 
-    def _target(self, prompt_tokens: int) -> SLO:
-        slo = self._slo
-        ttft = slo.ttft + slo.ttft_per_token * prompt_tokens
-        return SLO(ttft=_finite(ttft), tpot=_finite(slo.tpot), itl=_finite(slo.itl))
-
     def _tick(self) -> None:
-        for replica in self._replicas:
+        for replica in self.replicas:
             replica.tick()
         self._ticking = self._open_requests > 0
         if self._ticking:
@@ -139,10 +136,6 @@ class Simulation:
         self._scraping = self._open_requests > 0
         if self._scraping:
             self.clock.call_at(self.clock.now + SCRAPE_SECONDS, self._scrape)
-
-
-def _finite(target: float) -> float | None:
-    return None if target == math.inf else target
 
 
 def simulate(workload: Workload, fleet: Fleet, policy: Policy, slo: Slo, seed: int = 0) -> Result:

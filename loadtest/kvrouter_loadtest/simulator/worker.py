@@ -36,6 +36,7 @@ class SimulatedWorker(Worker):
             self._views = []
         self._views.append(self)
         self.streams: dict[Flight, Sequence] = {}  # oldest first
+        self.scrapes_hang = False
         self._virtual_clock = clock
         self.cache.describe(MODEL, config.block_size, config.num_blocks * config.block_size, None)
 
@@ -57,6 +58,8 @@ class SimulatedWorker(Worker):
         engine = self.engine
         for flight, sequence in self.streams.items():
             self._set_deltas(flight, engine.steps(sequence))
+        if self.scrapes_hang:
+            return
         report = Report(engine.num_running, engine.num_waiting, engine.kv_usage, deferred=engine.num_pulling)
         self.take_report(report, self.ledger.ended_count)
 

@@ -9,7 +9,7 @@ from kvrouter.errors import InputError
 from kvrouter_loadtest.engine import EngineConfig
 from kvrouter_loadtest.generators import RandomShape, generate
 from kvrouter_loadtest.reports.measures import Outcome, Slo, summarize
-from kvrouter_loadtest.simulator import Fleet, Result, Simulation, simulate
+from kvrouter_loadtest.simulator import Client, Fleet, Result, Simulation, simulate
 from kvrouter_loadtest.simulator.baselines import RIVALS, Capped, policy_named
 from kvrouter_loadtest.simulator.search import GRID, MAX_RATE, Goal, highest_rate, trial
 from kvrouter_loadtest.workloads.chat_sessions import ChatShape
@@ -23,8 +23,9 @@ def chats(rate, requests=200):
     return generate(ChatShape(), rate, requests / rate)
 
 
-def run(workload, fleet=PAIR, policy="goodput", slo=SLO, **options):
-    return Simulation(workload, fleet, policy_named(policy), slo, **options).run()
+def run(workload, fleet=PAIR, policy="goodput", slo=SLO, streamed=True, seed=0):
+    clients = [Client(slo, streamed=streamed)] * len(workload.sessions)
+    return Simulation(workload, fleet, policy_named(policy), clients, seed).run()
 
 
 def test_three_replicas_keep_what_one_router_gets_because_they_share_their_claims():
