@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-import random
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -42,9 +42,9 @@ MAX_CONSECUTIVE_TIMEOUTS = 3
 WARM_UP_SECONDS = 0.5
 # Before each generating probe, which only an ejected worker gets.
 EJECTED_SECONDS = 2.0
-
-# Not the shared generator, from which policies draw.
-_jitter = random.Random()
+# So many workers are scraped at one moment. One wake-up for them all costs less than one each, while a whole
+# large fleet's answers at once would hold up the streams.
+SCRAPED_TOGETHER = 8
 
 
 class Monitor:
@@ -281,15 +281,21 @@ class Monitor:
         """Returns when the next probe is due, which is at once if anything fails."""
         with suppress(*UNANSWERED):
             for _ in range(SCRAPES_PER_PROBE):
-                pause = max(SCRAPE_SECONDS, len(self._registry.workers) / MAX_SCRAPES_PER_SECOND)
-                # Workers that joined together must not all answer together.
-                await asyncio.sleep(pause * _jitter.uniform(0.75, 1.25))
+                await asyncio.sleep(self._seconds_to_next_scrape())
                 if not self._is_up() or self._is_asleep():
                     return
                 if self._scraper.due:
                     await self._scrape()
                 if self._scraper.consecutive_failures:
                     return
+
+    def _seconds_to_next_scrape(self) -> float:
+        workers = len(self._registry.workers)
+        period = max(SCRAPE_SECONDS, workers / MAX_SCRAPES_PER_SECOND)
+        groups = max(math.ceil(workers / SCRAPED_TOGETHER), 1)
+        phase = period * (hash(self.entry.url) % groups) / groups
+        # A timer may fire a little early, and must not then take the same moment again.
+        return 1.5 * period - (time.monotonic() - phase + period / 2) % period
 
     async def _scrape(self) -> None:
         # Every request of ours that was open at any moment of the scrape may be in it.
