@@ -122,6 +122,7 @@ class Router:
         self._admission = Admission(settings)
         isolation = Isolation(settings)
         targets = Targets(settings)
+        self._targets = targets
         self.requests = RequestReader(self.registry, self._prompts, targets, self.keys, isolation)
         self._configurable = (self.keys, self.guard, self._admission, isolation, targets, self.discovery)
 
@@ -210,6 +211,7 @@ class Router:
         self._settings = settings
         for part in self._configurable:
             part.configure(settings)
+        self._scheduler.set_slos(self._targets.slos)
         self.requests.aliases.clear()
         for name, model in settings.models.items():
             for alias in model.aliases:

@@ -22,7 +22,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 def test_the_tutorial_runs_as_it_is_written(tmp_path):
     page = (DOCS / "tutorial.md").read_text()
-    (policy,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    policy, _ = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     first, *steps = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
     assert len(policy.splitlines()) <= 15
     (tmp_path / "policy.txt").write_text(policy)

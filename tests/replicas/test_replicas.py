@@ -150,7 +150,7 @@ async def test_a_request_held_in_one_replica_goes_before_a_later_one_in_another(
     router, clients = await stage.router(worker, redis_url=redis.url), []
 
     async def send(replica, name):
-        body = chat(name * 40_000, stream=True, user=name)
+        body = chat(name * 60_000, stream=True, user=name)
         clients.append(await replica.connect(raw_post(body, "x-slo-ttft-ms: 600000")))
 
     await send(router, "a")  # it fills the memory

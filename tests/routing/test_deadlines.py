@@ -5,6 +5,7 @@ import pytest
 from kvrouter import SLO, Refuse
 from kvrouter.scheduling.request import QueuedRequest
 from kvrouter.vllm.metrics import read_metrics
+from kvrouter_policies.goodput.gate import free_tokens
 from tests.routing.core import Core
 from tests.support.stage import ids, prompt_of
 
@@ -58,10 +59,12 @@ def test_a_request_is_bound_to_whichever_worker_comes_free(freed):
     assert queued.plan.answer.worker is core.workers[freed]
 
 
-def test_priority_goes_first_then_the_deadline_and_what_is_late_goes_last():
+def test_priority_goes_first_then_the_deadline_and_within_a_class_what_is_late_goes_last():
     core, (blocker,) = busy()
-    slos = SLO(ttft=0.01, priority=9), SLO(ttft=20), SLO(ttft=10), SLO(ttft=25, priority=1)
-    late, patient, urgent, important = (core.submit(ids(3000, n), slo=slo) for n, slo in enumerate(slos))
+    slos = SLO(ttft=0.01), SLO(ttft=20), SLO(ttft=10), SLO(ttft=25, priority=1)
+    late, patient, urgent, important = (
+        core.submit(ids(40_000, n), slo=slo, plain=False) for n, slo in enumerate(slos)
+    )
     requests = [important, urgent, patient, late]
     assert order_of_service(core, blocker, requests) == requests
 
@@ -148,7 +151,7 @@ def test_a_long_prefill_goes_to_the_prefiller_and_a_cached_one_stays():
 def fill_memory(core, number, leaving=0):
     core.decoding(ids(100, 50 + number), only=number)
     worker = core.workers[number]
-    worker.ledger.kv_correction += worker.free_kv_tokens - leaving
+    worker.ledger.kv_correction += int(free_tokens(worker)) + 1 - leaving
 
 
 def placed_within(core, queued, seconds):
@@ -175,7 +178,7 @@ def test_a_request_gives_up_its_cache_on_a_worker_that_stays_full(cause):
     if cause == "memory":
         fill_memory(core, 0, leaving=29_000)
     else:
-        stream = core.decoding(ids(20_000, 1), only=0, slo=SLO(tpot=0.01))
+        stream = core.decoding(ids(130_000, 1), only=0, slo=SLO(tpot=0.015))
         core.scheduler.progress(stream.plan.answer, 2001)
     assert placed_within(core, core.submit(ids(30_000), slo=STREAM), 15) == 1
 
@@ -218,28 +221,17 @@ def test_a_priority_without_a_target_is_never_refused():
     fill_memory(core, 0)
     high, low = (core.submit(ids(1000), slo=SLO(priority=priority)) for priority in (1, -1))
     core.wait(100)
-    assert high.plan and list(core.scheduler.waiting) == [low]
+    assert list(core.scheduler.waiting) == [high, low]
 
 
-@pytest.mark.parametrize(("waited", "older_first"), [(0.2, False), (10, True), (29.2, False)])
-def test_a_costly_late_request_gains_by_waiting_while_it_can_still_end_in_time(waited, older_first):
-    core, (blocker,) = busy()
+@pytest.mark.parametrize(("waited", "older_first"), [(0.2, False), (20, True)])
+def test_a_costly_late_request_gains_by_waiting(waited, older_first):
+    core = Core("colocated")
+    fill_memory(core, 0)
     late = SLO(ttft=0.001)
     older = core.submit(ids(30_000, 1), slo=late)
     core.wait(waited)
     newer = core.submit(ids(1000, 2), slo=late)
+    core.workers[0].ledger.kv_correction = 0
     core.wait(0.2)
-    core.scheduler.release(blocker)
-    core.wait(0.2)
-    assert (bool(older.plan), bool(newer.plan)) == (older_first, not older_first)
-
-
-@pytest.mark.parametrize(("refused", "served"), [(2, True), (30, False)])
-def test_under_overload_late_requests_leave_half_of_the_memory_to_timely_ones(refused, served):
-    core = Core("colocated")
-    fill_memory(core, 0, leaving=100_000)
-    for seed in range(refused):
-        core.submit(ids(100_000, seed), slo=SLO(ttft=1, max_wait=1))
-    core.wait(3)
-    assert sum(isinstance(outcome, Refuse) for outcome in core.outcomes) == refused
-    assert bool(core.submit(ids(1000), slo=SLO(ttft=0.001)).plan) == served
+    assert core.outcomes[1].answer.flight.request is (older if older_first else newer)

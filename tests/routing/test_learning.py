@@ -87,7 +87,7 @@ def test_a_prefill_that_shows_no_first_token_ends_by_the_model(streamed, decodin
     worker, idle = core.workers[0], core.workers[0].backlog_seconds()
     core.submit(ids(8000), streamed=streamed)
     assert worker.backlog_seconds() > idle + 0.2
-    core.now += 10
+    core.now += 0.4
     assert (worker.decoding, worker.backlog_seconds() == idle) == (decoding, not streamed)
 
 

@@ -86,10 +86,10 @@ def test_what_meets_the_tpot_target_is_preferred(slo, chosen):
     assert core.place(PROMPT, slo=slo) == [chosen]
 
 
-def test_a_gain_within_the_models_error_loses_to_fewer_requests():
+def test_a_short_hit_loses_to_a_lighter_load():
     core = pair()
     core.cache(PROMPT[:100], only=0)
-    core.workers[0].ledger.reconcile(Report(running=1, waiting=0), kv_tokens=None, own_requests=0)
+    core.workers[0].ledger.reconcile(Report(running=20, waiting=0), kv_tokens=None, own_requests=0)
     core.workers[0].ledger.foreign_waiting = 0
     assert core.place(PROMPT) == [1]
 
@@ -142,3 +142,12 @@ def test_consistent_hash_moves_only_the_sessions_of_a_worker_that_left():
     after = [core.place([1], session=session)[0] for session in range(200)]
     assert min(Counter(before).values()) > 30
     assert {old for old, new in zip(before, after, strict=True) if old != new} == {3}
+
+
+def test_a_request_is_still_placed_when_every_pair_that_is_left_has_failed():
+    core = Core("prefill", "decode", "decode", "decode", always_split=True)
+    prefiller, *barred, resting = core.workers
+    for decoder in barred:
+        core.registry.bar(prefiller, decoder, 0)
+    core.registry.cool_down(resting, 0)
+    assert core.place(PROMPT) in ([1], [2])

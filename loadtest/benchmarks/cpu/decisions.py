@@ -65,7 +65,7 @@ class _Core:
 
     def fill_the_queue(self, waiting: int) -> None:
         while len(self._scheduler.waiting) < waiting:
-            self._now += 0.001
+            self._now += 1e-4
             self._arrive(self._system + self._tokens(PROMPT - SYSTEM), SLO(ttft=600, tpot=0.05))
 
     def time(self, slo: SLO) -> list[float]:
@@ -76,7 +76,7 @@ class _Core:
             if number % 2:
                 self._cache(self._rng.choice(self._workers), history)
             queued, seconds = self._arrive(history + self._tokens(PROMPT - HISTORY), slo)
-            self._scheduler.release(queued)
+            self._scheduler.end(queued)
             times.append(seconds)
         return times
 
@@ -85,7 +85,7 @@ def decisions() -> Table:
     rows = []
     for slo, name, cases in (
         (SLO(), "No SLO", ((8, 0), (64, 0), (512, 0))),
-        (TARGETS, "An SLO", ((8, 0), (64, 0), (512, 0), (8, 1000))),
+        (TARGETS, "An SLO", ((8, 0), (64, 0), (512, 0), (8, 100), (8, 9000))),
     ):
         base = 0.0
         for workers, waiting in cases:

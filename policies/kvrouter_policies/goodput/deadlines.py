@@ -1,221 +1,251 @@
 """Holds requests in a lane for each worker, and binds one only when its worker can take it.
 
-The lanes are laid out afresh several times a second. In between, an arrival joins the best of them.
+The lanes hold the most urgent jobs, and are laid out afresh several times a second. The rest are a backlog.
 """
 
-from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container, Generator, Iterator
 from math import inf
 from operator import attrgetter
 
-from kvrouter import Claim, Decision, Refuse, Request, Warm, Worker
+from kvrouter import Claim, Decision, Refuse, Request, Wait, Warm, Worker
 from kvrouter_policies.goodput import handover
-from kvrouter_policies.goodput.greedy import MAX_WEIGHED, PREFILL_HARM
-from kvrouter_policies.goodput.job import SAFETY, Job
+from kvrouter_policies.goodput.costs import MISS_SECONDS, PREFILL_HARM
+from kvrouter_policies.goodput.demand import Demand
+from kvrouter_policies.goodput.gate import Hold, Reason, Slice, offer
+from kvrouter_policies.goodput.job import Job
 from kvrouter_policies.goodput.lane import Lane
+from kvrouter_policies.goodput.layout import Layout
+from kvrouter_policies.goodput.shedding import REVIEW_SECONDS, Shedding
+from kvrouter_policies.goodput.spill import Spill
+from kvrouter_policies.goodput.yielding import yielding_of
 
 REPLAN_SECONDS = 0.15
-RECOST_SECONDS = 1.0
-OVERDUE_RECOST_SECONDS = 3.0
-# Jobs laid out for each worker: in all, and of the late ones.
-MAX_PLANNED = 64
-MAX_PLANNED_LATE = 1
-# A job stays with its cache and misses its deadline, if meeting it elsewhere would cost this many seconds.
-MISS_SECONDS = 5.0
-# Of an answer's decode time. While long prefills are late, the others are packed on the busiest workers,
-# which leaves some light enough to prefill fast.
-SPREAD_WEIGHT = 0.1
-PACK_WEIGHT = -0.3
-LONG_SECONDS = 0.5
-PACK_SECONDS = 1.0
-# A worker that has had no room for this long counts as worse by each further second.
-BLOCKED_SECONDS = 3.0
-# A job that got a slice this recently is being served, and is not shed.
-SERVED_SECONDS = 2.0
-# With more of the last few hundred requests shed, the fleet is overloaded.
-OVERLOAD_SHED_SHARE = 0.05
-SHED_WEIGHT = 0.005
-# A late prompt then takes the memory that timely ones are about to need, so it goes only where this share of
-# it stays free.
-OVERLOAD_FREE_SHARE = 0.5
+# The least time for which a lane that can send nothing is left alone, unless its worker's load changes.
+RETRY_SECONDS = 0.02
 # Of the latest request, in the typical prefill.
 TYPICAL_WEIGHT = 0.05
 
 
 class Deadlines:
-    def __init__(self) -> None:
-        self.queued: dict[Request, Job] = {}
-        self._lanes: dict[Worker, Lane] = {}
+    def __init__(self, demand: Demand) -> None:
+        self.jobs: dict[Request, Job] = {}  # those on a slice too
+        self._demand = demand
+        self._layout = Layout()
+        self._shedding = Shedding()
+        self._spill = Spill()
+        self._new: list[Job] = []
         self._planned_at = -inf
-        self._pack_until = -inf
         self._typical_prefill = 0.0
-        self._shed_share = 0.0
 
-    def schedule(self, new: list[Request], waiting: Container[Request], now: float) -> Iterator[Decision]:
-        """`new` are the waiting requests that are not yet `queued`."""
-        arrivals = []
-        for request in new:
-            if not self._return_from_slice(request, now):
-                arrivals.append(self._admit(request, now))
+    def add(self, request: Request, now: float) -> None:
+        if job := self.jobs.get(request):
+            job.served_at = now
+            self._layout.put_back(job, now)
+            return
+        job = Job(request, now)
+        job.set_costs(now)
+        job.set_rank(now)
+        job.work = job.cost
+        self._typical_prefill += TYPICAL_WEIGHT * (job.cost - self._typical_prefill)
+        self.jobs[request] = job
+        self._new.append(job)
+        self._layout.add(job)
+        self._shedding.add(job)
+
+    def forget(self, request: Request) -> None:
+        if job := self.jobs.pop(request, None):
+            self._layout.remove(job)
+            self._shedding.remove(job)
+
+    def schedule(self, waiting: Container[Request], now: float) -> Iterator[Decision]:
         if now - self._planned_at > REPLAN_SECONDS:
             yield from self._shed_load(waiting, now)
             self._replan(now)
-        else:
-            for job in arrivals:
-                self._cost(job, now)
-                for worker in job.costs:
-                    if lane := self._lanes.get(worker):
-                        lane.measure(now)
-                self._assign(job, now)
-        for lane in self._lanes.values():
-            while lane.jobs and lane.asleep_until <= now:
-                job = lane.jobs[0]
-                if job.request in waiting:
-                    decision = self._decide(job, lane, now)
-                    if decision is None:
-                        break
-                    yield decision
-                lane.pop()
-                del self.queued[job.request]
+        has_sent = True
+        while has_sent:
+            self._layout.fill(waiting, now)
+            has_sent = False
+            for lane in list(self._layout.lanes.values()):
+                if lane.jobs and not lane.is_asleep(now):
+                    has_sent |= yield from self._serve(lane, waiting, now)
+            if not has_sent and self.jobs:
+                has_sent = yield from self._use_free_workers(waiting, now)
+        while self._new:
+            job = self._new.pop()
+            if job.request in waiting and not job.reason:
+                yield from _hold(job, self._layout.reason_for(job))
 
     def claims(self, worker: Worker) -> Iterator[Claim]:
-        lane = self._lanes.get(worker)
+        lane = self._layout.lanes.get(worker)
         if lane is None:
             return
-        jobs = lane.jobs
-        if lane.slicing and worker.backlog_seconds():
-            jobs = [lane.slicing, *jobs]
+        jobs = [job for job in lane.jobs if not job.passable]
+        if lane.slicing and worker.backlog_seconds():  # else the slice hangs
+            jobs.insert(0, lane.slicing)
         for job in jobs:
             yield Claim(job.request, job.costs[worker], job.late)
 
-    def _return_from_slice(self, request: Request, now: float) -> bool:
-        """Put it back in its lane. False if it has no slice."""
-        for lane in self._lanes.values():
-            job = lane.slicing
-            if job and job.request is request:
-                self.queued[request] = job
-                job.served_at = now
-                lane.slicing = None
-                lane.asleep_until = 0.0
-                lane.add(job)
-                return True
-        return False
-
-    def _admit(self, request: Request, now: float) -> Job:
-        self._shed_share *= 1 - SHED_WEIGHT
-        job = Job(request, now)
-        self.queued[request] = job
-        return job
-
     def _shed_load(self, waiting: Container[Request], now: float) -> Iterator[Decision]:
-        """Refuse the jobs that have waited too long, and forget those whose clients have left."""
-        for request, job in list(self.queued.items()):
-            if request not in waiting:
-                del self.queued[request]
-            elif now >= max(job.shed_at, job.served_at + SERVED_SECONDS):
-                del self.queued[request]
-                self._shed_share += SHED_WEIGHT
-                yield Refuse(request)
+        shedding = self._shedding
+        for job in shedding.due(now):
+            if self.jobs.get(job.request) is not job:
+                continue
+            is_being_served = job.request not in waiting or now - job.served_at < REVIEW_SECONDS
+            if now >= job.shed_at and not is_being_served:
+                yield self._serve_or_refuse(job, now)
+            elif not (job.starved or shedding.is_overloaded(job, now)):
+                self._layout.promote(job, now)
+            next_review = now + REVIEW_SECONDS
+            if now < job.shed_at:
+                next_review = min(next_review, job.shed_at)
+            shedding.review_at(job, next_review)
+        shedding.drop_stale(self.jobs, now)
+
+    def _serve_or_refuse(self, job: Job, now: float) -> Decision:
+        """It is refused only if no worker can take it without holding up a timely job."""
+        self._layout.remove(job)
+        job.moved_to = None
+        job.set_costs(now)
+        priority = job.request.slo.priority
+        for worker in sorted(job.costs, key=job.costs.__getitem__):
+            lane = self._layout.lane(worker, now)
+            if all(other.late or other.request.slo.priority < priority for other in lane.jobs):
+                outcome = self._offer(job, lane, now)
+                if not isinstance(outcome, Hold):
+                    return outcome
+        self._shedding.count_shed(job, now)
+        self.forget(job.request)
+        return Refuse(job.request, reason=Reason.SHED)
 
     def _replan(self, now: float) -> None:
+        seconds = min(now - self._planned_at, 2 * REPLAN_SECONDS)
+        for worker, lane in self._layout.lanes.items():
+            self._spill.count_wait(worker, len(lane.jobs) * seconds, now)
         self._planned_at = now
-        old_lanes = self._lanes
-        self._lanes = {}
-        for worker, lane in old_lanes.items():
-            # With no backlog, the slice's client has left.
-            if lane.slicing and worker.backlog_seconds():
-                self._lane(worker).slicing = lane.slicing
-        for job in self.queued.values():
-            max_age = OVERDUE_RECOST_SECONDS if now > job.deadline else RECOST_SECONDS
-            if now - job.costed_at > max_age or job.outdated:
-                self._cost(job, now)
-            job.set_rank(now)
-        planned: Counter[tuple[str, bool]] = Counter()
-        for job in sorted(self.queued.values(), key=attrgetter("rank")):
-            kind = (job.request.model, job.late)
-            if planned[kind] >= _max_planned(job) and not self._has_idle_worker(job):
+        self._demand.forget_old(now)
+        self._layout.clear(now)
+
+    def _serve(self, lane: Lane, waiting: Container[Request], now: float) -> Generator[Decision, None, bool]:
+        """Returns whether a job has left the lane."""
+        held: dict[Job, Hold] = {}
+        hold = Hold(Reason.QUEUE)
+        for job in lane.jobs:
+            if job.request not in waiting:
+                self.forget(job.request)
+                return True
+            if job.outdated:
+                self._layout.put_back(job, now)
+                return True
+            if not all(_may_pass(job, other, its.reason, lane.worker) for other, its in held.items()):
+                job.passable = True
                 continue
-            planned[kind] += 1
-            has_waited = job.request.arrival < now - REPLAN_SECONDS
-            if job.late and job.cost > LONG_SECONDS and has_waited:
-                self._pack_until = now + PACK_SECONDS
-            self._assign(job, now)
+            outcome = self._offer(job, lane, now)
+            if not isinstance(outcome, Hold):
+                job.passable = False
+                yield outcome
+                return True
+            hold = outcome
+            held[job] = hold
+            job.passable = hold.personal
+            if not hold.personal:
+                break
+        lane.sleep(now + max(hold.seconds, RETRY_SECONDS))
+        lane.reason = Reason.QUEUE if hold.personal else hold.reason
+        for job in list(lane.jobs):
+            if job.request in waiting:
+                yield from _hold(job, held[job].reason if job in held else lane.reason)
+        return False
 
-    def _has_idle_worker(self, job: Job) -> bool:
-        return any(not (worker.in_flight or self._lane(worker).jobs) for worker in job.costs)
-
-    def _lane(self, worker: Worker) -> Lane:
-        if worker not in self._lanes:
-            self._lanes[worker] = Lane(worker, self._planned_at)
-        return self._lanes[worker]
-
-    def _cost(self, job: Job, now: float) -> None:
-        request = job.request
-        is_new = not job.workers
-        job.workers = (request.workers, request.prefillers)
-        job.costs = {}
-        for candidates in job.workers:
-            for worker in request.shortlist(candidates, MAX_WEIGHED):
-                if worker not in job.costs:
-                    job.costs[worker] = worker.prefill_seconds(request)
-        job.cost = min(job.costs.values())
-        job.costed_at = now
-        job.set_rank(now)
-        if is_new:
-            self._typical_prefill += TYPICAL_WEIGHT * (job.cost - self._typical_prefill)
-
-    def _assign(self, job: Job, now: float) -> None:
-        lanes = [self._lane(worker) for worker in job.costs]
-        packing = now < self._pack_until and not (job.late or job.request.prefillers)
-        weight = SPREAD_WEIGHT
-        # A worker that has nothing to do is never passed over for the sake of packing.
-        if packing and all(lane.in_flight or lane.jobs for lane in lanes):
-            weight = PACK_WEIGHT
-        seconds_left = inf if job.late else (job.deadline - now) / SAFETY
-        best = lanes[0]
-        best_score = inf
-        in_time = True
-        for lane in lanes:
-            cost = job.costs[lane.worker]
-            finish = lane.seconds_to_finish(job, cost)
-            score = finish + PREFILL_HARM * cost + weight * lane.answer_seconds
-            if finish > seconds_left or lane.too_slow_for(job):
-                score += MISS_SECONDS
-            if lane.worker in job.blocked_since:
-                score += max(now - job.blocked_since[lane.worker] - BLOCKED_SECONDS, 0)
-            if score < best_score:
-                best = lane
-                best_score = score
-                in_time = finish <= seconds_left
-        if in_time:
-            best.add(job)
-        else:
-            job.set_rank(now, late=True)
-            self._assign(job, now)
-
-    def _decide(self, job: Job, lane: Lane, now: float) -> Decision | None:
-        if job.outdated:
-            self._planned_at = -inf
-            return None
+    def _offer(self, job: Job, lane: Lane, now: float) -> Decision | Hold:
+        """The caller must yield a decision, since the job has then left its lane."""
         worker = lane.worker
-        overloaded = self._shed_share > OVERLOAD_SHED_SHARE
-        if overloaded and job.late and worker.in_flight:
-            free_tokens = worker.free_kv_tokens - job.tokens
-            if free_tokens < OVERLOAD_FREE_SHARE * worker.kv_tokens:
-                return None
-        taken = lane.offer(job, now)
-        if isinstance(taken, Warm):
+        if lane.slicing and worker.backlog_seconds() > worker.foreign_backlog_seconds():
+            return Hold(Reason.PREFILL)
+        taken = offer(job, worker, yielding_of(job, lane, self._demand, now), now)
+        if isinstance(taken, Hold):
             return taken
-        if not taken:
-            return None
+        if isinstance(taken, Slice):
+            self._layout.begin_slice(job, lane, taken.seconds_left, now)
+            return Warm(job.request, worker, taken.tokens)
         send = handover.send(job.request, worker, self._typical_prefill)
-        if send is None and job.request.workers:
-            job.blocked_since.setdefault(worker, now - BLOCKED_SECONDS)
+        if send is None:
+            return Hold(Reason.DECODER, personal=True)
+        if not job.late:
+            self._demand.count_timely(job.request, now)
+        self._shedding.count_sent(job, now)
+        self.forget(job.request)
+        lane.measured_at = -inf
         return send
 
+    def _use_free_workers(self, waiting: Container[Request], now: float) -> Generator[Decision, None, bool]:
+        """Predictions may be wrong, so a worker with no job of its own takes another's. True if one did."""
+        lanes = self._layout.lanes.values()
+        if not any(lane.jobs for lane in lanes):
+            return False
+        free = [lane for lane in lanes if not (lane.jobs or lane.slicing or lane.is_asleep(now))]
+        if not free:
+            return False
+        held = [
+            (job, lane) for lane in lanes for job in lane.jobs if job.request in waiting and not job.outdated
+        ]
+        held.sort(key=lambda pair: pair[0].rank)
+        for lane in sorted(free, key=attrgetter("step")):
+            if (yield from self._take_over(held, lane, now)):
+                return True
+            lane.sleep(now + RETRY_SECONDS)
+        return False
 
-def _max_planned(job: Job) -> int:
-    """Of the jobs of its model that are, like it, late or not."""
-    workers, prefillers = job.workers
-    lanes = max(len(job.costs), len(workers), len(prefillers))
-    return lanes * (MAX_PLANNED_LATE if job.late else MAX_PLANNED)
+    def _take_over(
+        self, held: list[tuple[Job, Lane]], free: Lane, now: float
+    ) -> Generator[Decision, None, bool]:
+        worker = free.worker
+        free.measure(now)
+        if free.overdue or (worker.in_flight and free.backlog > free.step):
+            return False
+        for job, home in held:
+            request = job.request
+            if not (worker in request.workers or worker in request.prefillers):
+                continue
+            cost = worker.prefill_seconds(request)
+            loses_hit = worker.cached_tokens(request) < home.worker.cached_tokens(request)
+            extra = cost - job.costs[home.worker]
+            is_free = extra <= 0 or not (loses_hit or worker.in_flight)
+            saves_it = job.is_urgent(free.step, now) and PREFILL_HARM * extra < MISS_SECONDS
+            if not (is_free or saves_it or self._spill.is_worth(home.worker, extra, now)):
+                if not worker.in_flight:
+                    yield from _hold(job, Reason.CACHE)
+                continue
+            if not (job.late or free.can_meet_targets(job, cost, now)):
+                continue
+            job.costs[worker] = cost
+            outcome = self._offer(job, free, now)
+            if isinstance(outcome, Hold):
+                if outcome.personal:
+                    continue
+                return False
+            if loses_hit:
+                job.moved_to = worker
+                self._spill.reset(home.worker)
+            yield outcome
+            return True
+        return False
+
+
+def _hold(job: Job, reason: Reason) -> Iterator[Wait]:
+    if job.reason != reason:
+        job.reason = reason
+        yield Wait(job.request, reason)
+
+
+def _may_pass(job: Job, held: Job, reason: Reason, worker: Worker) -> bool:
+    """Whether it may go before a job that is held for a reason of that job's own."""
+    if job.request.slo.priority < held.request.slo.priority:
+        return False
+    if job.kind == held.kind and job.tokens >= held.tokens:
+        return False  # it would be held too
+    if reason is not Reason.MEMORY:
+        return True
+    # Those that pass must leave it room, for when the older requests have ended.
+    arrival = held.request.arrival
+    younger = sum(each.request.prompt_tokens for each in worker.flights if each.request.arrival >= arrival)
+    return younger + job.tokens <= max(worker.kv_tokens - held.tokens, worker.kv_tokens / 4)

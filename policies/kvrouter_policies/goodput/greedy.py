@@ -1,22 +1,24 @@
 """Without an SLO: at once, to the worker or the pair with the least predicted cost in seconds."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import count
+from math import inf
 from operator import attrgetter
 from weakref import WeakKeyDictionary
 
 from msgspec import Struct
 
 from kvrouter import Request, Send, Worker
+from kvrouter_policies.goodput.costs import MAX_WEIGHED, PREFILL_HARM, output_tokens
+from kvrouter_policies.goodput.spill import Spill
 
-# A second of prefill also delays the requests that will queue behind it, and evicts others' blocks.
-PREFILL_HARM = 3.0
-# It stalls each running stream too, which matters less than a wait for the first token.
+# A prefill stalls each running stream too, which matters less than a wait for the first token.
 STALL_HARM = 0.3
 # Keeps a noisy model from calling everything a tie.
 MAX_TIE = 0.1
-# Of the workers that could take a leg.
-MAX_WEIGHED = 12
+# Times the prefill that a hit saves.
+HIT_BONUS = 2.0
 # Of the nodes that could prefill.
 MAX_NODES = 4
 
@@ -26,23 +28,41 @@ class Option(Struct):
     prefiller: Worker | None
     seconds: float  # until its first token, plus what other requests lose
     tpot: float
+    wait: float = 0.0  # of those seconds
+    prefill: float = 0.0
 
 
 class Greedy:
     def __init__(self) -> None:
         self._turns = count()
         self._last_turn: WeakKeyDictionary[Worker, int] = WeakKeyDictionary()
+        self._spill = Spill()
 
-    def place(self, request: Request) -> Send:
+    def place(self, request: Request, now: float) -> Send:
         workers = request.shortlist(request.workers, MAX_WEIGHED)
         options = [_prefill(request, worker, _tpot(request, worker)) for worker in workers]
         if request.prefillers:
             options += self._splits(request)
         best = self._best(options, request)
+        if best.wait:
+            best = self._avoid_lasting_queue(best, options, now)
+        else:
+            self._spill.reset(best.worker)
         self._last_turn[best.worker] = next(self._turns)
         if best.prefiller:
             self._last_turn[best.prefiller] = next(self._turns)
         return Send(request, best.worker, best.prefiller)
+
+    def _avoid_lasting_queue(self, best: Option, options: list[Option], now: float) -> Option:
+        self._spill.count_wait(best.worker, best.wait, now)
+        free = [option for option in options if not (option.wait or option.prefiller)]
+        other = min(free, key=attrgetter("seconds"), default=None)
+        if other is None or other.prefill <= best.prefill:
+            return best
+        if not self._spill.is_worth(best.worker, other.prefill - best.prefill, now):
+            return best
+        self._spill.reset(best.worker)
+        return other
 
     def _splits(self, request: Request) -> Iterator[Option]:
         """A transfer costs much the same from anywhere on one node, so each node's best prefiller will do."""
@@ -62,25 +82,43 @@ class Greedy:
         if len(options) == 1:
             return options[0]
         worker = options[0].worker
-        # Only what differs counts. Decode time that every option has would drown a cache hit in the tie.
-        output = worker.mean_output_tokens
+        error = worker.prediction_error
+        # Only what differs counts. Decode time that every option has would drown the rest in the tie.
+        output = output_tokens(request, worker)
         fastest = min([option.tpot for option in options])
         costs = [option.seconds + output * (option.tpot - fastest) for option in options]
-        limit = min(costs) * (1 + min(worker.prediction_error, MAX_TIE))
-        tied = [option for option, cost in zip(options, costs, strict=True) if cost <= limit]
-        if len(tied) == 1:
-            return tied[0]
-        loads = [option.worker.in_flight for option in tied]
-        fewest = min(loads)
-        tied = [option for option, load in zip(tied, loads, strict=True) if load == fewest]
-        if len(tied) == 1:
-            return tied[0]
+        least = min(costs)
+        cheapest = options[costs.index(least)]
+        if least == inf:
+            return cheapest  # every pair has failed
+        tie = least * min(error, MAX_TIE)
+        # A hit is a fact. It is given up only for a difference beyond the model's error.
+        doubt = error * (least + output * fastest)
+        close = [
+            option
+            for option, cost in zip(options, costs, strict=True)
+            if cost <= least + tie
+            or (cost - least <= doubt and _hit_is_worth(option, cheapest, cost - least, request))
+        ]
+        if len(close) == 1:
+            return close[0]
+        return min(close, key=partial(self._preference, request))
 
-        def cache_then_turn(option: Option) -> tuple[int, int]:
-            # Taking turns spreads new prefixes over all the caches of an idle fleet.
-            return -option.worker.cached_tokens(request), self._last_turn.get(option.worker, -1)
+    def _preference(self, request: Request, option: Option) -> tuple[int, int, int]:
+        """Taking turns spreads new prefixes over all the caches of an idle fleet."""
+        return -_hit(option, request), option.worker.in_flight, self._last_turn.get(option.worker, -1)
 
-        return min(tied, key=cache_then_turn)
+
+def _hit(option: Option, request: Request) -> int:
+    return (option.prefiller or option.worker).cached_tokens(request)
+
+
+def _hit_is_worth(option: Option, cheapest: Option, seconds: float, request: Request) -> bool:
+    """More load is a fact too. Against it a hit has a limited bonus, or a short one would draw a crowd."""
+    is_busier = option.worker.in_flight > cheapest.worker.in_flight
+    if is_busier and seconds > HIT_BONUS * (cheapest.prefill - option.prefill):
+        return False
+    return _hit(option, request) > _hit(cheapest, request)
 
 
 def _tpot(request: Request, worker: Worker) -> float:
@@ -92,6 +130,7 @@ def _admission_seconds(request: Request, worker: Worker) -> float:
     wait = worker.slot_wait_seconds()
     lacking = request.prompt_tokens - worker.free_kv_tokens
     if lacking > 0 and worker.in_flight:
+        lacking -= worker.shared_tokens(request)
         endings = lacking / max(request.prompt_tokens, 1)
         steps = worker.mean_output_tokens / worker.tokens_per_step
         wait = max(wait, endings / worker.in_flight * steps * worker.step_seconds())
@@ -99,9 +138,10 @@ def _admission_seconds(request: Request, worker: Worker) -> float:
 
 
 def _prefill(request: Request, worker: Worker, tpot: float) -> Option:
-    wait = max(worker.backlog_seconds(), _admission_seconds(request, worker))
+    wait = max(worker.backlog_seconds() + worker.overdue_seconds(), _admission_seconds(request, worker))
     weight = 1 + PREFILL_HARM + STALL_HARM * worker.decoding
-    return Option(worker, None, wait + worker.prefill_seconds(request) * weight, tpot)
+    prefill = worker.prefill_seconds(request)
+    return Option(worker, None, wait + prefill * weight, tpot, wait, prefill)
 
 
 def _handover(request: Request, prefiller: Worker, decoder: Worker) -> Option:

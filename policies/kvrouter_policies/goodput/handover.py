@@ -3,8 +3,8 @@
 from math import inf
 
 from kvrouter import Request, Send, Worker
-from kvrouter_policies.goodput.greedy import MAX_WEIGHED
-from kvrouter_policies.goodput.lane import FULL_SHARE, has_room
+from kvrouter_policies.goodput.costs import MAX_WEIGHED, output_tokens
+from kvrouter_policies.goodput.gate import FULL_SHARE, lack_of_room
 from kvrouter_policies.goodput.streams import hopeless_below
 
 # Of the time that the request allows for a step: the longest step of a worker that gathers answers.
@@ -18,7 +18,7 @@ def send(request: Request, worker: Worker, typical_prefill: float) -> Send | Non
     steps = {
         decoder: decoder.step_seconds(request)
         for decoder in request.shortlist(request.decoders, MAX_WEIGHED)
-        if decoder is not worker and has_room(decoder, request) and not decoder.pinned_tokens
+        if decoder is not worker and not lack_of_room(decoder, request) and not decoder.pinned_tokens
     }
     if worker not in request.decoders:
         decoder = _fastest(request, steps, worker)
@@ -47,7 +47,7 @@ def _fastest(request: Request, steps: dict[Worker, float], prefiller: Worker) ->
     """The decoder that would end the answer first, among those that are not full."""
 
     def seconds(decoder: Worker) -> float:
-        answer_steps = prefiller.mean_output_tokens / decoder.tokens_per_step
+        answer_steps = output_tokens(request, prefiller) / decoder.tokens_per_step
         return answer_steps * steps[decoder] + decoder.transfer_seconds(request, prefiller)
 
     fit = [

@@ -1,18 +1,23 @@
 """A waiting request, and its place in the order of service."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from enum import IntEnum
+from functools import cached_property
 from math import inf
 
 from kvrouter import SLO, Claim, Request, Worker
+from kvrouter_policies.goodput.costs import MAX_WEIGHED
 
-# On predicted times.
-SAFETY = 1.1
 # Among the late, a second of waiting makes up for this much prefill. By cost alone, more would be shed.
-LATE_AGE_WEIGHT = 0.3
+LATE_AGE_WEIGHT = 0.1
+# Of the queue timeout. A job that has waited so long waits for nothing more that it can do without.
+PATIENCE_SHARE = 0.5
 
 
-def has_target(slo: SLO) -> bool:
-    return bool(slo.ttft or slo.tpot or slo.itl)
+class Urgency(IntEnum):
+    STARVED = 0  # it is late, and would be shed though the fleet is not overloaded
+    TIMELY = 1
+    LATE = 2  # or it has no target
 
 
 class Job:
@@ -20,32 +25,66 @@ class Job:
         slo = request.slo
         self.request = request
         self.tokens = request.prompt_tokens
-        self.deadline = request.arrival + (slo.ttft or slo.max_wait)
+        usual_wait = min(slo.max_wait, SLO().max_wait)
+        self.deadline = request.arrival + (slo.ttft or usual_wait)
+        self.patient_until = request.arrival + PATIENCE_SHARE * usual_wait
         self.shed_at = inf
-        if has_target(slo):
+        if slo.has_target:
             self.shed_at = max(self.deadline, request.arrival + slo.max_wait)
         self.queued_at = now  # a retry may come long after its arrival
-        self.served_at = now
-        self.blocked_since: dict[Worker, float] = {}  # by the workers that had no room for it
-        self.workers: tuple[Sequence[Worker], ...] = ()  # that could prefill it when it was costed
+        self.served_at = now  # or when its last slice ended
+        self.workers: tuple[Sequence[Worker], ...] = ()  # its workers and prefillers, when it was costed
+        self.moved_to: Worker | None = None  # it has left its cache for this one, and stays there
         # Seconds of prefill left, by worker, and the least of them.
         self.costs: dict[Worker, float] = {}
         self.cost = 0.0
         self.costed_at = -inf
+        self.work = 0.0  # its cost when it came
+        self.starved = request.resumed
         self.late = False
-        self.rank = (False, 0, False, 0.0)
+        self.rank = (0, Urgency.TIMELY, 0.0)
+        self.reason = ""  # for which it was last held
+        self.passable = False  # that reason is its own, so other jobs may go first
+
+    @cached_property
+    def kind(self) -> Hashable:
+        """Jobs that are stuck for a reason of their own must not keep other kinds out of the lanes."""
+        request = self.request
+        is_large = self.tokens > next(iter(self.costs)).kv_tokens / 4
+        return request.workers, request.prefillers, is_large, request.warmable_tokens > 0
 
     @property
     def outdated(self) -> bool:
         return self.workers != (self.request.workers, self.request.prefillers)
 
+    def is_urgent(self, step: float, now: float) -> bool:
+        """Whether it is in time, but has used up half of the time that it could wait."""
+        spare = self.deadline - self.request.arrival - self.cost - 2 * step
+        return not self.late and now - self.request.arrival > spare / 2
+
+    def set_costs(self, now: float) -> None:
+        request = self.request
+        if self.outdated:
+            self.moved_to = None
+        self.workers = (request.workers, request.prefillers)
+        if self.moved_to:
+            weighed = [self.moved_to]
+        else:
+            weighed = [each for group in self.workers for each in request.shortlist(group, MAX_WEIGHED)]
+        self.costs = {worker: worker.prefill_seconds(request) for worker in dict.fromkeys(weighed)}
+        self.cost = min(self.costs.values())
+        self.costed_at = now
+
     def set_rank(self, now: float, late: bool = False) -> None:
-        """By deadline, with long prefills behind. Then the late, and last those that would end too late."""
-        done = now + SAFETY * self.cost
-        self.late = late or done > self.deadline
-        deadline_weight = LATE_AGE_WEIGHT if self.late else 1
-        order = self.cost + self.deadline * deadline_weight
-        self.rank = (self.late, -self.request.slo.priority, done > self.shed_at, order)
+        """By priority. Then by deadline, with long prefills behind; and then the late, cheapest first."""
+        slo = self.request.slo
+        self.late = late or not slo.has_target or now + self.cost > self.deadline
+        if not self.late:
+            self.rank = (-slo.priority, Urgency.TIMELY, self.cost + self.deadline)
+        elif self.starved:
+            self.rank = (-slo.priority, Urgency.STARVED, self.shed_at)
+        else:
+            self.rank = (-slo.priority, Urgency.LATE, self.cost + LATE_AGE_WEIGHT * self.request.arrival)
 
 
 def claimed_job(claim: Claim, now: float) -> Job:

@@ -2,19 +2,19 @@
 
 from math import inf
 
-from kvrouter import Flight, Worker
+from kvrouter import SLO, Flight, Worker
 
 # Streams are held to these shares of their targets. The progress of an unstreamed answer is only estimated.
 TPOT_MARGIN = 0.99
 UNSTREAMED_MARGIN = 0.9
 ITL_MARGIN = 0.85
-# A young stream may borrow this share of the slack that it will earn before it is likely to end.
-BORROWED_SHARE = 0.25
 # Of its tokens, the most that a stream holds back. Any more from the youngest would delay every prefill.
 MAX_RESERVE_SHARE = 0.02
 # A target is given up on if reading the weights takes this share of it, or its stream is this far behind.
 HOPELESS_SHARE = 0.6
 HOPELESS_SECONDS = 1.0
+# With this share a target leaves the worker little time for others, so it binds only requests that share it.
+GREEDY_SHARE = 0.35
 
 
 def hopeless_below(step: float, mixed_step: float) -> float:
@@ -22,12 +22,13 @@ def hopeless_below(step: float, mixed_step: float) -> float:
     return (step - mixed_step) / HOPELESS_SHARE
 
 
-def _needs_protection(flight: Flight) -> bool:
-    """Not if it will be decoded elsewhere, or has missed its SLO already."""
-    if flight.first_token_at is None:
-        return flight.leg != "prefill"
+def _needs_protection(flight: Flight, now: float) -> bool:
+    """Not if it will be decoded elsewhere or not at all, or has missed its SLO already."""
     request = flight.request
-    return flight.first_token_at - request.arrival <= (request.slo.ttft or inf)
+    if not request.generates or flight.leg == "prefill":
+        return False
+    first_token_at = now if flight.first_token_at is None else flight.first_token_at
+    return first_token_at - request.arrival <= (request.slo.ttft or inf)
 
 
 class Streams:
@@ -36,28 +37,35 @@ class Streams:
     A TPOT target is about tokens, of which a step may give several. An ITL target is about steps.
     """
 
-    def __init__(self, worker: Worker, backlog: float, now: float) -> None:
+    def __init__(self, worker: Worker, own: SLO, backlog: float, now: float) -> None:
+        """`own` is the SLO of the request to prefill. Streams of a lower priority do not hold it up."""
         self._step = worker.step_seconds()
         self._mixed = worker.step_seconds(mixed=True)
         self._backlog = backlog
         self._doubt = 1 + min(worker.prediction_error, 0.5) / 2
-        self._short_answer = worker.short_output_tokens
         self._tokens_per_step = worker.tokens_per_step
-        hopeless_tpot = hopeless_below(self._step, self._mixed) / self._tokens_per_step
+        hopeless = hopeless_below(self._step, self._mixed)
+        greedy = (self._step - self._mixed) / GREEDY_SHARE
+        least_tpot = max(
+            hopeless / self._tokens_per_step, min(greedy / self._tokens_per_step, own.tpot or inf)
+        )
+        least_itl = max(self._step / ITL_MARGIN, min(greedy, own.itl or inf))
         least_slack = inf
         tpot = inf
         itl = inf
         for flight in worker.flights:
-            if not _needs_protection(flight):
-                continue
             slo = flight.request.slo
-            if slo.tpot and slo.tpot > hopeless_tpot:
+            if slo.priority < own.priority or not _needs_protection(flight, now):
+                continue
+            if flight.first_token_at is None and flight.leg == "whole" and not backlog:
+                continue  # it hangs
+            if slo.tpot and slo.tpot >= least_tpot:
                 slack = self._slack_of(flight, slo.tpot, now)
                 if slack < -HOPELESS_SECONDS:
                     continue
                 least_slack = min(least_slack, slack)
                 tpot = min(tpot, slo.tpot)
-            if slo.itl and self._step < ITL_MARGIN * slo.itl:
+            if slo.itl and slo.itl >= least_itl:
                 itl = min(itl, slo.itl)
         self._slack = least_slack
         self.tpot = tpot * TPOT_MARGIN
@@ -71,10 +79,6 @@ class Streams:
             slack = self._backlog  # so it will have none when the backlog ends
         else:
             slack = (tokens - 1) * pace - (now - flight.first_token_at)
-        if tokens < self._short_answer:
-            slack += (
-                BORROWED_SHARE * (self._short_answer - tokens) * (pace - self._step / self._tokens_per_step)
-            )
         # Its last step may give it only one token.
         reserve = min(self._tokens_per_step - 1, MAX_RESERVE_SHARE * tokens)
         return slack - reserve * pace

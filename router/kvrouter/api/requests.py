@@ -55,8 +55,11 @@ class RequestReader:
         queued = await self._queued(request)
         queued.arrival = head.arrival
         queued.journaled = True
+        queued.tenant = tenant
+        queued.generates = api.generates
+        queued.may_wait = api.has_slo
         if api.has_slo:
-            queued.slo = self._targets.slo(head.named, queued.prompt_tokens, permit)
+            self._targets.assign(queued, head.named, permit)
         if session := head.named.get(b"x-session-id"):
             queued.session = xxh3_64_intdigest(session)
         # The path that was matched, not its spelling: the worker must not read it as another route.
@@ -83,7 +86,7 @@ class RequestReader:
             model = self._find_model(name)
         if name in self.aliases:
             request.rename_model(model.name)
-        block_size = model.workers[0].cache.state.block_size if model.workers else 0
+        block_size = model.listed_by[0].cache.state.block_size if model.listed_by else 0
         prompt = await self._prompts.read(request, model.base, model.adapter, block_size)
         queued = QueuedRequest(
             model.name,
@@ -94,6 +97,7 @@ class RequestReader:
             request.streamed,
             request.plain,
             request.session,
+            model.base,
         )
         if request.stored_response is not None:
             queued.excluded = self._workers_without(request.stored_response)

@@ -9,6 +9,7 @@ from kvrouter.api.admission import Permit
 from kvrouter.config.settings import Settings, SloClass
 from kvrouter.http.errors import HttpError
 from kvrouter.scheduling.contract import SLO
+from kvrouter.scheduling.request import QueuedRequest
 
 _CLASS_HEADER = b"x-slo-class"
 _TARGETS = ("ttft_ms", "ttft_ms_per_token", "tpot_ms", "itl_ms")
@@ -28,17 +29,27 @@ class Targets:
         }
         self._usual = self._slo(self._default, 0)
 
-    def slo(self, asked: Mapping[bytes, bytes], prompt_tokens: int, permit: Permit) -> SLO:
-        """`asked` are its headers. Raises HttpError."""
+    @property
+    def slos(self) -> list[SLO]:
+        """The default and those of the classes, for a prompt of one token."""
+        return [self._slo(targets, 1) for targets in (self._default, *self._classes.values())]
+
+    def assign(self, queued: QueuedRequest, asked: Mapping[bytes, bytes], permit: Permit) -> None:
+        """Set its SLO and its class. `asked` are its headers. Raises HttpError."""
         if _ASKING.isdisjoint(asked) and not (permit.key or self._default.ttft_ms_per_token):
-            return self._usual
-        granted = self._default
+            queued.slo = self._usual
+            return
+        name = b""
         if permit.key and permit.key.slo_class:
-            granted = self._classes.get(permit.key.slo_class.lower().encode(), self._default)
-        slo = self._slo(self._asked_for(asked, granted), prompt_tokens)
+            name = permit.key.slo_class.lower().encode()
+        granted = self._classes.get(name, self._default)
+        queued.slo = self._slo(self._asked_for(asked, granted), queued.prompt_tokens)
+        queued.slo_class = asked.get(_CLASS_HEADER, name).lower().decode()
         if permit.key:
-            return _within(slo, self._slo(granted, prompt_tokens), permit.over_share)
-        return slo
+            queued.slo = _within(queued.slo, self._slo(granted, queued.prompt_tokens), permit.over_share)
+            # A key cannot claim a better class than its own.
+            if self._classes.get(queued.slo_class.encode(), granted).priority > granted.priority:
+                queued.slo_class = name.decode()
 
     def _filled(self, own: SloClass) -> SloClass:
         """With the flags' targets where it has none."""

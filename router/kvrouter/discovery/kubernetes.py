@@ -158,6 +158,7 @@ class Pods:
             node=labels.get(NODE_LABEL) or pod.spec.nodeName or "",
             zone=labels.get(ZONE_LABEL, ""),
             draining=meta.deletionTimestamp is not None or not ready,
+            labels=labels,
         )
 
 

@@ -137,6 +137,8 @@ class Dispatcher:
     ) -> bytes:
         """A call of the router's own, on behalf of a request, to a worker that has not failed it."""
         queued = QueuedRequest(first.queued.model, Prompt(), time.monotonic(), SLO())
+        queued.tenant = first.tenant
+        queued.may_wait = False
         queued.excluded = driver.attempts.excluded
         headers = [header for header in first.headers if header[0] != b"accept-encoding"]
         context = structs.replace(

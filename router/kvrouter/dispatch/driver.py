@@ -114,11 +114,12 @@ class Driver:
             self._wait()
 
     def resume(self, rest: QueuedRequest) -> None:
+        self._scheduler.end(self.request)
         self.request = rest
         self._wait()
 
     def close(self) -> None:
-        self._scheduler.release(self.request)
+        self._scheduler.end(self.request)
 
     def _wait(self) -> None:
         self.request.excluded = self.attempts.excluded

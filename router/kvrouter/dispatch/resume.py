@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from msgspec import structs
 
@@ -15,11 +16,11 @@ from kvrouter.prompt.reader import PromptReader
 from kvrouter.protocols.completions import COMPLETIONS
 from kvrouter.protocols.continuation import TOKENIZE, BrokenAnswer, NotResumable
 from kvrouter.protocols.request import ApiRequest
-from kvrouter.scheduling.contract import SLO
 from kvrouter.scheduling.request import QueuedRequest
 
 # For a worker to state an answer's limit, which takes no generation.
 LIMIT_SECONDS = 3.0
+MAX_WAIT_SECONDS = 24 * 3600.0
 
 # Posts a request to a route of any worker that is left, and gives the reply's body.
 Fetch = Callable[[bytes, ApiRequest], Awaitable[bytes]]
@@ -88,14 +89,19 @@ def _queued(first: QueuedRequest, generated: list[int], request: ApiRequest) -> 
     longer = Prompt(
         prompt.tokens + pack(generated), prompt.length + len(generated), prompt.adapter, prompt.salt
     )
-    # Its client is in mid-answer. With no targets, it is neither held nor refused.
+    # Its client is in mid-answer. It is paced like any other, but must not be shed.
+    slo = replace(first.slo, max_wait=MAX_WAIT_SECONDS)
     return QueuedRequest(
         first.model,
         longer,
         time.monotonic(),
-        SLO(),
+        slo,
         request.max_tokens,
         streamed=True,
         plain=True,
         session=first.session,
+        base_model=first.base_model,
+        resumed=True,
+        slo_class=first.slo_class,
+        tenant=first.tenant,
     )

@@ -34,3 +34,4 @@ class Entry(Struct, forbid_unknown_fields=True, frozen=True):
     zone: str = ""
     bootstrap_port: Annotated[int, Meta(gt=0, le=65535)] = MOONCAKE_BOOTSTRAP_PORT
     draining: bool = False
+    labels: dict[str, str] = {}  # for policies

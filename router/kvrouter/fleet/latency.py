@@ -1,6 +1,8 @@
 """How long a model's workers take, in seconds. No worker reports this, so it is learned from traffic."""
 
+from collections import deque
 from math import exp, sqrt
+from statistics import median_low
 from typing import NamedTuple
 
 from kvrouter.fleet.acceptance import Acceptance
@@ -26,12 +28,15 @@ TRANSFER_SECONDS = 1e-2  # besides those for its tokens
 # A step that prefills this many tokens hides this share of a step's fixed time: the reading of the weights.
 HIDING_TOKENS = 256
 HIDDEN_SHARE = 0.75
-# Of answers, the share that end before `short_output_tokens`.
-SHORT_SHARE = 0.02
+# The shortest of so many answers is about their 2nd percentile. The median of several such is steadier.
+LENGTH_SAMPLE = 32
+LENGTH_SAMPLES = 7
 # Above this rate more timings teach nothing new, and each costs CPU.
 MAX_TIMINGS_PER_SECOND = 30
-# A worker found slow gets little traffic to prove otherwise, so the finding fades.
-SPEED_MEMORY_SECONDS = 120.0
+# A worker found slow gets little traffic to prove otherwise. So when it has not been timed for this long,
+# the finding fades, with this time constant.
+UNTIMED_SECONDS = 10.0
+SPEED_MEMORY_SECONDS = 5.0
 # Of the latest timing, in the error that all workers share.
 BIAS_WEIGHT = 0.25
 # Of the latest timing, in a worker's slowness.
@@ -49,8 +54,10 @@ class ModelLatency:
         self.mean_prefill_tokens = 1000.0
         self.mean_output_tokens = 256.0
         self.short_output_tokens = 1.0
+        self._output_lengths: list[int] = []
+        self._short_lengths: deque[int] = deque(maxlen=LENGTH_SAMPLES)
         self.acceptance = Acceptance()  # of the worker that last ended a stream
-        self._has_timed_answers = False
+        self._answers = 0  # that were timed
         self._sampled_until = 0.0
         self._bias = 0.0
 
@@ -66,6 +73,9 @@ class ModelLatency:
     def has_enough_samples(self, now: float) -> bool:
         return self._sampled_until > now + 1
 
+    def was_timed_since(self, moment: float) -> bool:
+        return self._sampled_until > moment + 2 / MAX_TIMINGS_PER_SECOND
+
     def try_sample(self, now: float) -> bool:
         """Count one more timing, unless there are enough."""
         if self.has_enough_samples(now):
@@ -74,20 +84,22 @@ class ModelLatency:
         return True
 
     def share_acceptance(self, acceptance: Acceptance) -> None:
-        if self._has_timed_answers and not self.acceptance.known:
+        if self._answers and not self.acceptance.known:
             # With no stream to tell, each token was timed as a step. The time of a token stays as learned.
             self.compute.scale(_STEP_TERMS, acceptance.tokens_per_step)
         self.acceptance = acceptance
 
     def count_request(self, prefill_tokens: float, output_tokens: int) -> None:
-        self._has_timed_answers = True
-        self.mean_prefill_tokens += LENGTH_WEIGHT * (prefill_tokens - self.mean_prefill_tokens)
-        self.mean_output_tokens += LENGTH_WEIGHT * (output_tokens - self.mean_output_tokens)
-        # A running quantile: its small steps up and large steps down cancel at SHORT_SHARE.
-        change = SHORT_SHARE
-        if output_tokens < self.short_output_tokens:
-            change -= 1
-        self.short_output_tokens *= exp(0.7 * change)
+        self._answers += 1
+        weight = max(LENGTH_WEIGHT, 1 / (self._answers + 1))  # so that the first guess soon gives way
+        self.mean_prefill_tokens += weight * (prefill_tokens - self.mean_prefill_tokens)
+        self.mean_output_tokens += weight * (output_tokens - self.mean_output_tokens)
+        lengths = self._output_lengths
+        lengths.append(output_tokens)
+        if len(lengths) >= LENGTH_SAMPLE:
+            self._short_lengths.append(min(lengths))
+            self.short_output_tokens = median_low(self._short_lengths)
+            lengths.clear()
 
 
 class Latency:
@@ -97,7 +109,7 @@ class Latency:
         self.model = model
         self.slowness = 1.0
         self._evidence = 0.0  # for its logarithm
-        self._faded_at: float | None = None
+        self._fades_from = 0.0
         self._acceptance = Acceptance()
 
     @property
@@ -129,6 +141,7 @@ class Latency:
     def observe(self, work: Work, seconds: float, now: float) -> None:
         if self.model.try_sample(now):
             self._evidence += SLOWNESS_WEIGHT * self.model.observe(work, seconds / self.slowness)
+            self._fades_from = now + UNTIMED_SECONDS
             self.fade(now)
 
     def observe_stream(self, tokens: int, deltas: int) -> None:
@@ -147,9 +160,9 @@ class Latency:
             self.model.transfer.observe((1, *tokens_by_reach), seconds)
 
     def fade(self, now: float) -> None:
-        if self._faded_at is not None:
-            self._evidence *= exp((self._faded_at - now) / SPEED_MEMORY_SECONDS)
-        self._faded_at = now
+        if now > self._fades_from:
+            self._evidence *= exp((self._fades_from - now) / SPEED_MEMORY_SECONDS)
+            self._fades_from = now
         # A difference within the model's error is not believed. A worker that seemed faster by chance
         # would get every new prompt of a quiet fleet, and its cache would overflow.
         noise = self.model.compute.error

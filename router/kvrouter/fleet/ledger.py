@@ -1,5 +1,6 @@
 """The load that the routers have put on one worker, checked against what the worker reports. No I/O."""
 
+import math
 from collections.abc import Callable
 from itertools import count
 
@@ -7,13 +8,19 @@ from kvrouter.fleet.flight import Flight, Leg, Snapshot
 from kvrouter.fleet.latency import Latency
 from kvrouter.fleet.prefills import PrefillQueue
 from kvrouter.fleet.slots import Slots
-from kvrouter.fleet.timings import decode_work, prefill_work
+from kvrouter.fleet.timings import decode_work, prefill_run_work, prefill_work
 from kvrouter.vllm.metrics import Report
 
 Clock = Callable[[], float]
 
 # By then a worker's report includes a request that it was sent.
 REPORT_LAG_SECONDS = 0.2
+# Prefills share steps, so the ends of a shorter run would blur its time.
+MIN_RUN_SECONDS = 0.4
+# A report counts for so many of the usual gaps between two, within these bounds.
+REPORT_LIFE_GAPS = 4
+MIN_REPORT_LIFE_SECONDS = 2.0
+MAX_REPORT_LIFE_SECONDS = 10.0
 
 
 class Ledger:
@@ -30,6 +37,9 @@ class Ledger:
         self.foreign_waiting = 0
         self.kv_correction = 0
         self.slots = Slots()
+        self._run_from: Snapshot | None = None  # since then it has always had a prefill to do
+        self._reported_at = -math.inf
+        self._report_expires_at = math.inf
         self._clock = clock
         self._numbers = count()
         self._reserved: set[Flight] = set()  # decode legs whose prefill is still running
@@ -53,12 +63,15 @@ class Ledger:
         if flight.mirrored:
             self.mirrored_count += 1
         self.context_tokens += flight.prompt_tokens
+        self.kv_correction -= flight.shared_tokens
         if flight.leg is Leg.DECODE:
             self._reserved.add(flight)
             return
         self.sent(flight)
         self._end_due_prefills(flight.sent_at)
         self.prefills.add(flight)
+        if flight.alone:
+            self._run_from = flight.timed_from
         if flight.leg is Leg.PREFILL:
             self.passing_tokens += flight.prompt_tokens
         if self._unstreamed:
@@ -95,6 +108,8 @@ class Ledger:
         elif completed and flight.timed and flight.generated_tokens:
             self._time_decode(flight, now)
         del self.flights[flight]
+        if self.kv_correction < 0:
+            self.kv_correction = min(self.kv_correction + flight.shared_tokens, 0)
         if flight.mirrored:
             self.mirrored_count -= 1
         self._reserved.discard(flight)
@@ -103,16 +118,30 @@ class Ledger:
 
     def reconcile(self, report: Report, kv_tokens: int | None, own_requests: int) -> None:
         """Take in a report. `own_requests` is the most of ours that it can have counted."""
+        now = self._clock()
+        life = REPORT_LIFE_GAPS * (now - self._reported_at)
+        self._report_expires_at = now + min(max(life, MIN_REPORT_LIFE_SECONDS), MAX_REPORT_LIFE_SECONDS)
+        self._reported_at = now
         self.prefills.predict_head()  # the model may have learned since
         self.foreign_requests = max(0, report.running + report.waiting - own_requests)
         self.foreign_waiting = min(self.foreign_requests, max(0, report.waiting - report.deferred))
+        self.kv_correction = 0
         if kv_tokens is not None:
             # Shared prefixes take less memory than the ledger counts, others' requests more.
             not_yet_held = self.prefills.tokens + sum(flight.new_tokens for flight in self._reserved)
             self.kv_correction = kv_tokens - self.context_tokens + int(not_yet_held)
-        self.slots.take_report(report, own_requests, self.decoding())
+        self.slots.take_report(report, self.decoding(), now)
         if not report.waiting:
             self._end_unstreamed_transfers()
+
+    def expire_report(self, now: float) -> None:
+        """What only an old report says is no longer believed."""
+        if now > self._report_expires_at:
+            self.foreign_requests = 0
+            self.foreign_waiting = 0
+            self.kv_correction = 0
+            self.slots = Slots()
+            self._report_expires_at = math.inf
 
     def step_seconds(self, tokens: int = 0, sequences: int = 0, mixed: bool = False) -> float:
         context = self.context_tokens - self.passing_tokens + tokens
@@ -143,7 +172,20 @@ class Ledger:
             if self.prefills.flights:
                 seconds = self.prefills.seconds_left(now)
         if self.foreign_waiting:
-            seconds += self.foreign_waiting * self.latency.prefill(self.latency.model.mean_prefill_tokens, 0)
+            seconds += self.foreign_backlog()
+        return seconds
+
+    def foreign_backlog(self) -> float:
+        return self.foreign_waiting * self.latency.prefill(self.latency.model.mean_prefill_tokens, 0)
+
+    def overdue(self) -> float:
+        if not self.prefills.flights:
+            return 0.0
+        now = self._clock()
+        self._end_due_prefills(now)
+        seconds = self.prefills.overdue_seconds(now)
+        if seconds and self.prefills.is_due_a_probe(now):
+            return 0.0
         return seconds
 
     # An answer that is not streamed shows nothing until its end, so its progress is estimated.
@@ -200,12 +242,26 @@ class Ledger:
         flight.first_token_at = now
         self._end_due_prefills(now)
         if flight in self.prefills.flights:
+            self.prefills.drop_overtaken(flight, now)
             self.prefills.remove(flight, now, computed=True)
         # Beside other prefills, or behind others' requests, the wait cannot be told from the work.
         crowded = self.prefills.flights or self.foreign_requests
         if flight.timed and not crowded and not self.latency.model.has_enough_samples(now):
             self._time_first_token(flight, now)
         flight.timed_from = self._snapshot(now)
+        if flight.timed and self.prefills.flights and not (self.foreign_requests or self.slots.full):
+            self._time_prefill_run(flight.timed_from)
+        else:
+            self._run_from = None
+
+    def _time_prefill_run(self, end: Snapshot) -> None:
+        """In a flood of prefills with short answers, no single request can be timed. A run of them can."""
+        start = self._run_from
+        if start and end.time - start.time < MIN_RUN_SECONDS:
+            return
+        self._run_from = end
+        if start and not self.latency.model.was_timed_since(start.time):
+            self.latency.observe(prefill_run_work(start, end), end.time - start.time, end.time)
 
     def _time_first_token(self, flight: Flight, now: float) -> None:
         seconds = now - flight.sent_at

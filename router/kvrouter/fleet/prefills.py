@@ -5,8 +5,13 @@ import math
 from kvrouter.fleet.flight import Flight
 from kvrouter.fleet.latency import HIDDEN_SHARE, HIDING_TOKENS, Latency
 
-# An overdue prefill is still not done, so no more than this share of it is taken to be.
+# A slow prefill is still not done, so no more than this share of it is taken to be.
 MAX_DONE_SHARE = 0.9
+# It is overdue once it has taken this many times its prediction, and so many steps and seconds more.
+OVERDUE_FACTOR = 2.0
+OVERDUE_STEPS = 10
+OVERDUE_SECONDS = 0.1
+PROBE_SECONDS = 2.0
 MIN_STEP_BUDGET = 256
 
 
@@ -85,7 +90,28 @@ class PrefillQueue:
     def seconds_left(self, now: float) -> float:
         total = self.total_seconds()
         done = min(now - self._head_since, MAX_DONE_SHARE * self._head_seconds, MAX_DONE_SHARE * total)
-        return total - done
+        # One request that hangs must not pass for a backlog for ever.
+        return max(total - done - self.overdue_seconds(now), 0.0)
+
+    def overdue_seconds(self, now: float) -> float:
+        """Of the first. Others may share its step, so their time counts too."""
+        elapsed = now - self._head_since
+        if elapsed < OVERDUE_SECONDS or not self.flights:
+            return 0.0
+        allowed = OVERDUE_FACTOR * self.total_seconds() + OVERDUE_STEPS * self._latency.step(0, 0)
+        return max(elapsed - allowed - OVERDUE_SECONDS, 0.0)
+
+    def drop_overtaken(self, flight: Flight, now: float) -> None:
+        """This one has its first token. Overdue ones ahead of it wait for something else than their turn."""
+        if not self.overdue_seconds(now):
+            return
+        while self.head is not flight:
+            self.remove(self.head, now, computed=False)
+
+    def is_due_a_probe(self, now: float) -> bool:
+        """Only another request can tell a stalled worker from requests that hang. Each probe waits longer."""
+        newest = next(reversed(self.flights))
+        return now - newest.sent_at > PROBE_SECONDS * len(self.flights)
 
     def chunks(self, flight: Flight) -> int:
         return math.ceil(flight.new_tokens / self.step_budget) or 1

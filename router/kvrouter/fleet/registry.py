@@ -12,8 +12,6 @@ from kvrouter.fleet.topology import Bandwidths, Place
 from kvrouter.fleet.worker import Worker
 from kvrouter.vllm.models import ModelCard
 
-__all__ = ["Model", "Registry"]
-
 log = logging.getLogger("kvrouter.fleet")
 
 
@@ -122,16 +120,31 @@ class Registry:
 
     def update_recovering(self, now: float) -> None:
         """Bring `recovering`, `deprioritized` and `unreachable_prefillers` up to date."""
+        for worker in self.recovering:
+            worker.outlier.advance(now)
         unreachable = {worker for worker in self.recovering if self._is_unreachable(worker)}
         self.recovering = {worker for worker in self.recovering if worker.outlier.is_recovering(now)}
         self.recovering |= unreachable
-        deprioritized = {
-            worker for worker in self.recovering if worker.outlier.is_deprioritized(worker.in_flight, now)
-        }
+        deprioritized = {worker for worker in self.recovering if self._is_deprioritized(worker, now)}
         if deprioritized != self.deprioritized or unreachable != self.unreachable_prefillers:
             self.deprioritized = deprioritized
             self.unreachable_prefillers = unreachable
             self.version += 1
+
+    def expire_reports(self, now: float) -> None:
+        for worker in self.workers:
+            worker.ledger.expire_report(now)
+
+    def _is_deprioritized(self, worker: Worker, now: float) -> bool:
+        if worker.outlier.is_cooling_down(now):
+            return True
+        if not worker.outlier.is_at_slow_start_limit(worker.in_flight):
+            return False
+        # Slow start must not send requests to wait on workers that are full.
+        others = self.models.get(worker.cache.state.model, self.any_model).listed_by
+        return any(
+            other.takes_requests and not other.ledger.slots.full for other in others if other is not worker
+        )
 
     def _is_unreachable(self, prefiller: Worker) -> bool:
         """Whether its model has decoders, and all of them are barred from it."""

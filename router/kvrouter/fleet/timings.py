@@ -23,6 +23,18 @@ def prefill_work(flight: Flight, prefills: PrefillQueue, context_tokens: int, ot
     )
 
 
+def prefill_run_work(start: Snapshot, end: Snapshot) -> Work:
+    """Between two moments, where every step had a chunk of prefill."""
+    steps = (end.hidden_steps - start.hidden_steps) / HIDDEN_SHARE
+    return Work(
+        prefill_tokens=end.prefill_tokens - start.prefill_tokens,
+        attention_pairs=end.attention_pairs - start.attention_pairs,
+        steps=(1 - HIDDEN_SHARE) * steps,
+        step_context_tokens=steps * (start.context_tokens + end.context_tokens) / 2,
+        step_sequences=steps * (start.sequences + end.sequences) / 2,
+    )
+
+
 def decode_work(flight: Flight, steps: float, end: Snapshot) -> Work | None:
     """The steps after its first token, and the prefills that stalled them. None if there are too few."""
     start = flight.timed_from

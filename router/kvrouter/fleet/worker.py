@@ -1,8 +1,9 @@
 """One vLLM worker, or one rank of a data-parallel one, as the router knows it. No I/O."""
 
 import math
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -74,6 +75,8 @@ class Worker:
         if self.cache.offloads:
             saved = _saved_tokens(self.cache.match(prompt))
         flight = Flight(request, leg, prompt, tokens, tokens - saved, streamed, timed)
+        if cached and self.free_kv_tokens < self.kv_tokens / 2:  # else the next report is soon enough
+            flight.shared_tokens = self._shared_tokens(prompt)
         flight.credited = self.cache.credit(prompt, self._clock())
         self.ledger.open(flight)
         self.audit.count(tokens, cached)
@@ -107,6 +110,7 @@ class Worker:
         if report.kv_usage is not None:
             kv_tokens = int(report.kv_usage * self.cache.capacity_tokens)
         self.ledger.reconcile(report, kv_tokens, own_requests=self.ledger.sent_count - ended_before)
+        self.outlier.count_running(min(report.running, self.ledger.own_requests))
         self.cache.expire(now)
         self.ledger.latency.fade(now)
         if report.started != self.report.started:
@@ -134,6 +138,14 @@ class Worker:
     @property
     def node(self) -> str:
         return self.transfers.place.node
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        return self.entry.labels
+
+    @property
+    def slots(self) -> int | None:
+        return self.ledger.slots.limit
 
     @property
     def flights(self) -> Collection[Flight]:
@@ -181,6 +193,26 @@ class Worker:
     def cached_tokens(self, request: HasPrompt) -> int:
         return self.cache.cached_tokens(request.prompt)
 
+    def hit(self, request: HasPrompt) -> Hit:
+        return self.cache.match(request.prompt)
+
+    def shared_tokens(self, request: HasPrompt) -> int:
+        return self._shared_tokens(request.prompt)
+
+    def _shared_tokens(self, prompt: Prompt) -> int:
+        state = self.cache.state
+        keys = prompt.keys(state.model, state.block_size)
+        cached = self.cache.cached_tokens(prompt) // state.block_size
+        shared = 0
+        for flight in self.ledger.flights:
+            if shared == cached:
+                break
+            if not flight.mirrored:
+                shared = _common_blocks(
+                    keys, flight.prompt.keys(state.model, state.block_size), shared, cached
+                )
+        return shared * state.block_size
+
     def prefill_seconds(self, request: HasPrompt) -> float:
         prompt = request.prompt
         tokens = prompt.total_tokens
@@ -224,6 +256,12 @@ class Worker:
     def backlog_seconds(self) -> float:
         return self.ledger.backlog()
 
+    def foreign_backlog_seconds(self) -> float:
+        return self.ledger.foreign_backlog()
+
+    def overdue_seconds(self) -> float:
+        return self.ledger.overdue()
+
     def slot_wait_seconds(self) -> float:
         slots = self.ledger.slots.limit
         if slots is None or self.in_flight < slots:
@@ -241,6 +279,14 @@ def _block_to_audit(flight: Flight) -> int | None:
     if prompt.converted or prompt.exact != prompt.length:
         return None
     return flight.credited[-1]
+
+
+def _common_blocks(keys: Sequence[int], others: Sequence[int], least: int, most: int) -> int:
+    """How many leading keys two chains share, within these bounds."""
+    most = min(most, len(others))
+    if most <= least or keys[least] != others[least]:
+        return least
+    return bisect_left(range(most), True, lo=least, key=lambda block: keys[block] != others[block])
 
 
 def _saved_tokens(hit: Hit) -> float:

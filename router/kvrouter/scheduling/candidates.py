@@ -1,6 +1,6 @@
 """Which workers a policy may choose for a request. No I/O."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from kvrouter.fleet.entry import Role
@@ -15,9 +15,11 @@ class Candidates(NamedTuple):
     decoders: Sequence[Worker] = ()
 
 
-def find_candidates(request: QueuedRequest, registry: Registry, *, always_split: bool) -> Candidates:
+def find_candidates(
+    request: QueuedRequest, registry: Registry, allows: Callable[[Worker], bool], *, always_split: bool
+) -> Candidates:
     model = registry.models.get(request.model) if request.model else registry.any_model
-    healthy = model.workers if model else []
+    healthy = list(filter(allows, model.workers)) if model else []
     avoided = registry.deprioritized
     if adapter := request.prompt.adapter:
         avoided = avoided | {worker for worker in healthy if not worker.adapters.has_room(adapter)}

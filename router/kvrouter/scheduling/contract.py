@@ -7,7 +7,7 @@ Later releases may add members and kinds of decision.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -26,6 +26,10 @@ class SLO:
     priority: int = 0  # higher goes first
     max_wait: float = 30.0  # after this long it may be refused
 
+    @property
+    def has_target(self) -> bool:
+        return bool(self.ttft or self.tpot or self.itl)
+
 
 class Request(Protocol):
     """A request that waits for a decision. It is the same object through retries and warming."""
@@ -33,9 +37,33 @@ class Request(Protocol):
     @property
     def model(self) -> str: ...
     @property
+    def base_model(self) -> str:
+        """The model under its adapter or alias. Requests with the same one share workers."""
+
+    @property
+    def resumed(self) -> bool:
+        """It is the rest of a stream whose worker failed, so its client is in mid-answer."""
+
+    @property
     def arrival(self) -> float: ...
     @property
     def slo(self) -> SLO: ...
+    @property
+    def slo_class(self) -> str:
+        """The name of its class, in lower case; empty if it has none."""
+
+    @property
+    def tenant(self) -> str:
+        """That of its key; empty if the router has no client keys."""
+
+    @property
+    def generates(self) -> bool:
+        """False for embeddings, scores and the like, which end with their prefill."""
+
+    @property
+    def may_wait(self) -> bool:
+        """False if holding it gains nothing: it runs no model, is a live session, or is the router's own."""
+
     @property
     def prompt_tokens(self) -> int: ...
     @property
@@ -95,6 +123,17 @@ class Flight(Protocol):
         """Where a step gives a varying number of tokens, this is a cautious estimate."""
 
 
+class Hit(Protocol):
+    """The leading tokens of a prompt that a worker has. Each tier counts those that follow the last's."""
+
+    @property
+    def gpu(self) -> int: ...
+    @property
+    def cpu(self) -> int: ...
+    @property
+    def storage(self) -> int: ...
+
+
 class Worker(Protocol):
     """One engine, so one rank of a data-parallel server.
 
@@ -105,6 +144,14 @@ class Worker(Protocol):
     def name(self) -> str: ...
     @property
     def node(self) -> str: ...
+    @property
+    def role(self) -> str:
+        """ "colocated", "prefill", "decode" or "any"."""
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        """Those of its entry in the config, or of its pod."""
+
     @property
     def flights(self) -> Collection[Flight]:
         """This router's and its replicas'. Of a replica's request only size, times and targets are known."""
@@ -120,6 +167,10 @@ class Worker(Protocol):
     @property
     def decoding(self) -> int:
         """Those that are past their prefill."""
+
+    @property
+    def slots(self) -> int | None:
+        """The most requests that it has lately seemed able to run at once; None if no limit has shown."""
 
     @property
     def kv_tokens(self) -> int:
@@ -152,8 +203,23 @@ class Worker(Protocol):
     def cached_tokens(self, request: Request, /) -> int:
         """Leading prompt tokens in its GPU cache."""
 
+    def hit(self, request: Request, /) -> Hit:
+        """Its cached tokens in every tier."""
+
+    def shared_tokens(self, request: Request, /) -> int:
+        """Leading prompt tokens that its running requests hold too, and that so take no more KV memory."""
+
     def backlog_seconds(self) -> float:
         """Of prefill that a request sent now would wait behind."""
+
+    def foreign_backlog_seconds(self) -> float:
+        """The part of that backlog which other clients than the router have queued."""
+
+    def overdue_seconds(self) -> float:
+        """How long its oldest prefill has been far later than predicted, as when it stalls.
+
+        Now and then it is 0 all the same, so that one request finds out whether the worker still works.
+        """
 
     def slot_wait_seconds(self) -> float:
         """Until a request sent now would get a running slot."""
@@ -191,6 +257,7 @@ class Send(Struct, frozen=True):
     request: Request
     worker: Worker
     prefiller: Worker | None = None
+    reason: str = ""
 
 
 class Warm(Struct, frozen=True):
@@ -206,9 +273,17 @@ class Refuse(Struct, frozen=True):
 
     request: Request
     retry_after: float | None = None
+    reason: str = ""
 
 
-Decision = Send | Warm | Refuse
+class Wait(Struct, frozen=True):
+    """Say why a request is held. Like any reason, it is a word or two, for the log and the metrics."""
+
+    request: Request
+    reason: str
+
+
+Decision = Send | Warm | Refuse | Wait
 
 
 class Claim(Struct, frozen=True):
@@ -242,3 +317,19 @@ class Policy:
     def claims(self, worker: Worker) -> Iterable[Claim]:
         """The requests held for this worker, most urgent first. Other replicas see them as its `claims`."""
         return ()
+
+    def allows(self, request: Request, worker: Worker) -> bool:
+        """False takes the worker out of the request's candidates. With none left, the client gets 503."""
+        return True
+
+    def on_config(self, slos: Sequence[SLO]) -> None:
+        """The router's default SLO and those of its classes, at the start and after each reload."""
+
+    def on_arrival(self, request: Request, now: float) -> None:
+        """A request waits for the first time. `schedule` is called next."""
+
+    def on_return(self, request: Request, now: float) -> None:
+        """It waits again, after a warming or a failure. `schedule` is called next."""
+
+    def on_end(self, request: Request, now: float) -> None:
+        """It has been served, refused or abandoned. Called once for each arrival."""

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import islice
 from operator import attrgetter
 
@@ -11,15 +12,21 @@ from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Worker
 from kvrouter.scheduling import contract
 from kvrouter.scheduling.candidates import Candidates, find_candidates
-from kvrouter.scheduling.contract import Decision, Policy, Refuse
+from kvrouter.scheduling.contract import SLO, Policy, Refuse, Send, Wait, Warm
 from kvrouter.scheduling.placement import close_plan, open_plan
 from kvrouter.scheduling.plans import Placement, Plan, Slice, Split
+from kvrouter.scheduling.reasons import Reasons
 from kvrouter.scheduling.request import QueuedRequest
+from kvrouter.scheduling.waiting import Waiting
 
 log = logging.getLogger("kvrouter.scheduling")
 
 TICK_SECONDS = 0.025
+EXPIRY_SECONDS = 0.5  # between two checks for old reports
 MAX_WAITING = 10_000
+# So many more places for requests with a target, and as many again for those with a priority above 0. A flood
+# of others then cannot keep them out.
+RESERVED_PLACES = 1000
 MAX_CLAIMS = 64  # on one worker, that other replicas are told of
 # After this many in one round, all that wait bypass the policy.
 MAX_POLICY_FAILURES = 3
@@ -33,30 +40,42 @@ class Unavailable:
 
 
 Outcome = Plan | Refuse | Unavailable
+Action = Send | Warm | Refuse
 
 
 class Scheduler:
     def __init__(self, policy: Policy, registry: Registry, clock: Clock, *, always_split: bool) -> None:
         self.waiting: dict[QueuedRequest, Callable[[Outcome], None]] = {}
         self.policy_failures = 0
+        self.reasons = Reasons()
         self.on_load_change: Callable[[Worker], None] | None = None
-        self.before_first_decision: Callable[[QueuedRequest, Decision], None] = lambda request, decision: None
+        self.before_first_decision: Callable[[QueuedRequest, Action], None] = lambda request, action: None
         self._policy = policy
+        self._policy_filters = type(policy).allows is not Policy.allows
         self._registry = registry
         self._clock = clock
         self._always_split = always_split
+        self._next_expiry = -math.inf
         self._fleet_version = registry.version
         self._candidates: dict[tuple[str, bool], Candidates] = {}  # for this version of the fleet
+
+    def set_slos(self, slos: Sequence[SLO]) -> None:
+        try:
+            self._policy.on_config(slos)
+        except Exception:
+            self._count_failure()
 
     def submit(self, request: QueuedRequest, decided: Callable[[Outcome], None]) -> None:
         """`decided` is called once, now or from a later `run`. It must not call back in."""
         self._follow_fleet()
         if not self.assign_candidates(request):
             decided(Unavailable())
-        elif len(self.waiting) >= MAX_WAITING:
+        elif len(self.waiting) >= MAX_WAITING and not self._may_overflow(request):
+            self.reasons.record(request, "queue full")
             decided(Refuse(request))
         else:
             self.waiting[request] = decided
+            self._introduce(request)
             self._decide()
 
     def run(self) -> None:
@@ -104,11 +123,22 @@ class Scheduler:
         if not sliced:
             self.run()
 
+    def end(self, request: QueuedRequest) -> None:
+        """Release it for good. Safe at any time."""
+        self.release(request)
+        if not request.open:
+            return
+        request.open = False
+        try:
+            self._policy.on_end(request, self._clock())
+        except Exception:
+            self._count_failure()
+
     def assign_candidates(self, request: QueuedRequest) -> bool:
         """Set the request's workers, prefillers and decoders. False if there are none."""
         if self._fleet_version != self._registry.version:
             self._candidates = {}
-        if request.excluded or request.unsplit or request.prompt.adapter:
+        if request.excluded or request.unsplit or request.prompt.adapter or self._policy_filters:
             return _assign(request, self._find_candidates(request))
         kind = (request.model, request.plain)
         if kind not in self._candidates:
@@ -146,11 +176,23 @@ class Scheduler:
                     self.on_load_change(leg.worker)
 
     def _find_candidates(self, request: QueuedRequest) -> Candidates:
-        return find_candidates(request, self._registry, always_split=self._always_split)
+        allows = partial(self._allows, request)
+        return find_candidates(request, self._registry, allows, always_split=self._always_split)
+
+    def _allows(self, request: QueuedRequest, worker: Worker) -> bool:
+        try:
+            return self._policy.allows(request, worker)
+        except Exception:
+            self._count_failure()
+            return True
 
     def _follow_fleet(self) -> None:
+        now = self._clock()
+        if now > self._next_expiry:
+            self._next_expiry = now + EXPIRY_SECONDS
+            self._registry.expire_reports(now)
         if self._registry.recovering:
-            self._registry.update_recovering(self._clock())
+            self._registry.update_recovering(now)
         if self._fleet_version == self._registry.version:
             return
         self._fleet_version = self._registry.version
@@ -159,15 +201,32 @@ class Scheduler:
         searched: dict[object, Candidates] = {}
         for request in list(self.waiting):
             kind = (request.model, request.prompt.adapter, request.plain, request.unsplit, request.excluded)
-            if kind not in searched:
+            if kind not in searched or self._policy_filters:
                 searched[kind] = self._find_candidates(request)
             if not _assign(request, searched[kind]):
                 self.waiting.pop(request)(Unavailable())
 
+    def _may_overflow(self, request: QueuedRequest) -> bool:
+        if request.open or request.resumed:
+            return True  # it was admitted before
+        extra = len(self.waiting) - MAX_WAITING
+        if request.slo.priority > 0:
+            return extra < 2 * RESERVED_PLACES
+        return request.slo.priority == 0 and request.slo.has_target and extra < RESERVED_PLACES
+
+    def _introduce(self, request: QueuedRequest) -> None:
+        hook = self._policy.on_return if request.open else self._policy.on_arrival
+        request.open = True
+        try:
+            hook(request, self._clock())
+        except Exception:
+            self._count_failure()
+            self._ask(_LeastLoaded(), [request])
+
     def _decide(self) -> None:
         for _ in range(MAX_POLICY_FAILURES):
             try:
-                self._ask(self._policy, self.waiting)
+                self._ask(self._policy, Waiting(self.waiting))
                 return
             except Exception:
                 self._count_failure()
@@ -175,14 +234,18 @@ class Scheduler:
                 self._ask(_LeastLoaded(), list(self.waiting)[-1:])
             if not self.waiting:
                 return
-        self._ask(_LeastLoaded(), self.waiting)
+        self._ask(_LeastLoaded(), Waiting(self.waiting))
 
-    def _ask(self, policy: Policy, requests: Collection[QueuedRequest]) -> None:
+    def _ask(self, policy: Policy, requests: Sequence[QueuedRequest]) -> None:
         now = self._clock()
-        for decision in policy.schedule(sorted(requests, key=attrgetter("arrival")), now):
+        for decision in policy.schedule(requests, now):
             request = decision.request
             if not isinstance(request, QueuedRequest) or request not in self.waiting:
                 raise ValueError("the decision is for a request that is not waiting")
+            if not isinstance(decision, Warm) and decision.reason:
+                self.reasons.record(request, decision.reason)
+            if isinstance(decision, Wait):
+                continue
             if request.decided_at is None:
                 request.decided_at = now
                 self.before_first_decision(request, decision)
@@ -191,7 +254,7 @@ class Scheduler:
             if self.waiting:
                 self._follow_fleet()
 
-    def _carry_out(self, request: QueuedRequest, decision: Decision) -> Outcome:
+    def _carry_out(self, request: QueuedRequest, decision: Action) -> Outcome:
         if isinstance(decision, Refuse):
             if not 0 <= (decision.retry_after or 0) < math.inf:
                 raise ValueError(f"cannot retry after {decision.retry_after} s")

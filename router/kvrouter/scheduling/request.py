@@ -24,10 +24,19 @@ class QueuedRequest(Struct, eq=False, weakref=True):
     # One generated sequence: it can be split or sliced, and its timings can teach the latency model.
     plain: bool = False
     session: int | None = None
+    base_model: str = ""
+    resumed: bool = False
+    slo_class: str = ""
+    tenant: str = ""
+    generates: bool = True
+    may_wait: bool = True
     excluded: tuple[Worker, ...] = ()
     journaled: bool = False  # it is a client's, not a call of the router's own
     unsplit: bool = False  # a transfer has failed it
     plan: Plan | None = None
+    open: bool = False  # the policy has been told of its arrival, and not of its end
+    reasons: tuple[str, ...] = ()  # that the policy has given, each once
+    reason: str = ""  # the latest
     decided_at: float | None = None  # first
     workers: Sequence[Worker] = ()
     prefillers: Sequence[Worker] = ()

@@ -7,7 +7,8 @@ from collections import deque
 from msgspec import Struct
 
 from kvrouter.dispatch.answer import Answer
-from kvrouter.scheduling.contract import SLO, Decision, Refuse, Send
+from kvrouter.scheduling.contract import SLO, Refuse, Send
+from kvrouter.scheduling.queue import Action
 from kvrouter.scheduling.request import QueuedRequest
 from kvrouter.telemetry.explanation import Candidate, candidates
 
@@ -34,6 +35,7 @@ class Record(Struct, gc=False):
     duration_seconds: float
     met_slo: bool | None  # None if it was the client's own doing
     candidates: list[Candidate] | None
+    reasons: tuple[str, ...] = ()  # that the policy gave for holding, sending or refusing it
 
 
 class Journal:
@@ -43,7 +45,7 @@ class Journal:
         self._candidates: dict[QueuedRequest, list[Candidate]] = {}  # of requests that are still open
         self._paid_until = 0.0
 
-    def explain(self, queued: QueuedRequest, decision: Decision) -> None:
+    def explain(self, queued: QueuedRequest, decision: Action) -> None:
         now = queued.decided_at or 0.0
         if queued.journaled and self._paid_until < now + 1:
             self._paid_until = max(self._paid_until, now) + 1 / EXPLAINED_PER_SECOND
@@ -70,6 +72,7 @@ class Journal:
             duration,
             _verdict(queued, answer, duration),
             self._candidates.pop(queued, None),
+            queued.reasons,
         )
         self.records.append(record)
         if self._logged:

@@ -1,4 +1,4 @@
-"""Prometheus metrics. Labels are bounded: the fleet's workers, the models they list, and HTTP statuses."""
+"""Prometheus metrics. Labels are bounded: the fleet's workers, their models, statuses and reasons."""
 
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -58,6 +58,12 @@ class Metrics:
         for outcome, count in self._dispatcher.broken_streams.items():
             broken.add_metric([outcome], count)
         yield broken
+        reasons = CounterMetricFamily(
+            "kvrouter_decision_reasons", "Requests for which the policy gave a reason.", labels=["reason"]
+        )
+        for reason, count in scheduler.reasons.requests.items():
+            reasons.add_metric([reason], count)
+        yield reasons
         if self._redis:
             yield _gauge("redis_up", "1 if Redis answers.", self._redis.status == "connected")
         if self._gossip:

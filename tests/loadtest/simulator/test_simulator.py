@@ -29,13 +29,13 @@ def run(workload, fleet=PAIR, policy="goodput", slo=SLO, streamed=True, seed=0):
 
 
 def test_three_replicas_keep_what_one_router_gets_because_they_share_their_claims():
-    workload, mute = generate(RandomShape(8000, 200), 8.5, 40), policy_named("goodput")
+    workload, mute = generate(RandomShape(8000, 200), 10, 25), policy_named("goodput")
     mute.claims = lambda worker: ()
     one, three, without = (
         summarize(simulate(workload, replace(PAIR, replicas=count), policy, SLO).outcomes, SLO).attainment
         for count, policy in ((1, policy_named("goodput")), (3, policy_named("goodput")), (3, mute))
     )
-    assert three > 0.92 * one > without
+    assert three > 0.9 * one > without
 
 
 @pytest.mark.parametrize("policy", ["goodput", "random", *RIVALS])

@@ -1,0 +1,24 @@
+"""What both ways of placing a request share."""
+
+from kvrouter import Request, Worker
+
+# A second of prefill also delays the requests that will queue behind it, and evicts others' blocks.
+PREFILL_HARM = 3.0
+# A job stays with its cache and misses its deadline, if meeting it elsewhere would cost this many seconds.
+MISS_SECONDS = 5.0
+# Of the workers that could take a leg.
+MAX_WEIGHED = 12
+
+
+def output_tokens(request: Request, worker: Worker) -> float:
+    """A guess at the length of its answer."""
+    if not request.generates:
+        return 0.0
+    if request.max_tokens:
+        return min(worker.mean_output_tokens, request.max_tokens)
+    return worker.mean_output_tokens
+
+
+def turnover(worker: Worker) -> float:
+    """The share of its answers that end while another request is on its way to it, which takes two steps."""
+    return min(2 * worker.tokens_per_step / max(worker.mean_output_tokens, 1), 1.0)

@@ -1,0 +1,151 @@
+"""Whether a worker can take a job now: all that is left of it, a slice, or for a named reason nothing."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from math import inf
+
+from kvrouter import Request, Worker
+from kvrouter_policies.goodput.costs import turnover
+from kvrouter_policies.goodput.job import Job, claimed_job
+from kvrouter_policies.goodput.streams import Streams
+
+# With no more prefill queued than this and a step, a worker could run dry before the policy is asked again.
+LOW_BACKLOG_SECONDS = 0.05
+# It may have more, against errors of the model: this share of the TTFT targets about, up to this much.
+BACKLOG_SHARE = 0.05
+MAX_BACKLOG_SECONDS = 0.3
+# Late jobs show that there is a queue, and fuller steps drain it sooner.
+LATE_BACKLOG_STEPS = 5
+# Requests that generate nothing teach the latency model nothing, so they are counted instead of timed.
+POOLING_CALLS = 8
+# In TPOT targets. Shorter slices gain little, and each is a call with the whole prefix.
+MIN_SLICE = 2.0
+# What others may have to overtake goes in slices of this share of their TTFT target, or of so many steps.
+OVERTAKEN_SHARE = 0.3
+OVERTAKEN_STEPS = 12
+# A worker is full when one more request would make its plain TPOT this share of a target.
+FULL_SHARE = 0.87
+
+
+class Reason(StrEnum):
+    QUEUE = "queue"  # more urgent requests go first
+    PREFILL = "prefill"  # its worker is busy with other prompts
+    SLACK = "slack"
+    MEMORY = "memory"
+    SLOT = "slot"
+    CACHE = "cache"  # another worker is idle, but lacks its prefix
+    DECODER = "decoder"  # none has room for its answer
+    SHED = "shed"
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    reason: Reason
+    seconds: float = 0.0  # for which nothing will change, unless the worker's load does
+    personal: bool = False  # another job might go
+
+
+@dataclass(frozen=True, slots=True)
+class Slice:
+    tokens: int
+    seconds_left: float
+
+
+@dataclass(frozen=True, slots=True)
+class Yielding:
+    """What a job must leave to the requests that go before it."""
+
+    reserve: float = 0.0  # the share of the worker's memory and slots
+    ttft: float = inf  # their tightest target
+
+
+def free_tokens(worker: Worker) -> float:
+    """By the time that a request sent now would be admitted."""
+    return worker.free_kv_tokens + turnover(worker) * worker.kv_tokens
+
+
+def lack_of_room(worker: Worker, request: Request, reserve: float = 0.0) -> Reason | None:
+    if not (worker.in_flight and request.generates):
+        return None
+    # Beside other clients' queue, a request that is held only loses its turn.
+    if worker.foreign_backlog_seconds():
+        return None
+    if slots := worker.slots:
+        # One or more wait on the worker. That keeps it full, and shows whether the limit still holds.
+        allowed = slots * (1 - reserve) if reserve else slots * (1 + turnover(worker))
+        if worker.in_flight >= allowed:
+            return Reason.SLOT
+    tokens = request.prompt_tokens
+    if not request.warmable_tokens:
+        tokens = min(tokens, worker.kv_tokens // 4)  # it may be a batch, whose prompts take turns
+    lacking = tokens + reserve * worker.kv_tokens - free_tokens(worker)
+    if lacking > 0 and lacking > worker.shared_tokens(request):
+        return Reason.MEMORY
+    return None
+
+
+def offer(job: Job, worker: Worker, yielding: Yielding, now: float) -> Hold | Slice | None:
+    """None if the worker takes all that is left of the job."""
+    request = job.request
+    backlog = worker.backlog_seconds()
+    excess = _excess_backlog(job, worker, backlog, yielding)
+    if excess > 0:
+        return Hold(Reason.PREFILL, excess / 2)
+    if any(claimed_job(claim, now).rank < job.rank for claim in worker.claims):
+        return Hold(Reason.QUEUE)
+    if reason := lack_of_room(worker, request, yielding.reserve):
+        return Hold(reason, personal=reason is Reason.MEMORY)
+    streams = Streams(worker, request.slo, backlog, now)
+    if (
+        request.generates
+        and worker.in_flight
+        and worker.step_seconds(request) > FULL_SHARE * streams.step_target
+    ):
+        return Hold(Reason.SLACK, personal=True)
+    return _pace(job, worker, streams, yielding, backlog, now)
+
+
+def _excess_backlog(job: Job, worker: Worker, backlog: float, yielding: Yielding) -> float:
+    request = job.request
+    if not backlog:
+        return 0.0
+    if not request.generates and (yielding.ttft == inf or worker.in_flight < POOLING_CALLS):
+        return 0.0
+    # The router may queue as much as other clients have, or they would take the whole worker.
+    foreign = 2 * worker.foreign_backlog_seconds()
+    ttft = yielding.ttft if job.late else min(yielding.ttft, request.slo.ttft or inf)
+    harmless = min(BACKLOG_SHARE * ttft, MAX_BACKLOG_SECONDS)
+    steps = LATE_BACKLOG_STEPS if job.late else 1
+    return backlog - foreign - max(LOW_BACKLOG_SECONDS, harmless) - steps * worker.step_seconds()
+
+
+def _pace(
+    job: Job, worker: Worker, streams: Streams, yielding: Yielding, backlog: float, now: float
+) -> Hold | Slice | None:
+    """The worker has room. Its streams, and the requests to come, decide how much prefill it can bear."""
+    request = job.request
+    cost = worker.prefill_seconds(request)
+    chunk = worker.chunk_seconds(request)
+    affordable = streams.allowance(chunk)
+    longest_gap = streams.longest_gap(chunk)
+    longest = min(longest_gap, max(OVERTAKEN_SHARE * yielding.ttft, OVERTAKEN_STEPS * worker.step_seconds()))
+    own_backlog = backlog - worker.foreign_backlog_seconds()
+    most = min(affordable, longest - own_backlog)
+    if cost <= most:
+        return None
+
+    tokens = worker.prefix_within(request, most)
+    if 0 < tokens <= request.warmable_tokens and tokens < job.tokens:
+        enough = min(cost, longest, MIN_SLICE * streams.tpot)
+        if affordable < enough:
+            return Hold(Reason.SLACK, max(backlog, streams.seconds_to_earn(enough - affordable - backlog)))
+        if own_backlog > 0:
+            return Hold(Reason.PREFILL)
+        return Slice(tokens, cost - most)
+
+    # It cannot be sliced, and might never find the slack. A stall is better than starving it.
+    if now > job.patient_until:
+        return None
+    if affordable < cost or (job.late and longest_gap - own_backlog < cost):
+        return Hold(Reason.SLACK, personal=True)
+    return None

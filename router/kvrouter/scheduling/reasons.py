@@ -1,0 +1,24 @@
+"""Keeps the reasons that a policy gives for its decisions."""
+
+from collections import Counter
+
+from kvrouter.scheduling.request import QueuedRequest
+
+# They become a metric's labels. Beyond so many, further ones share a label.
+MAX_REASONS = 32
+MAX_LENGTH = 64
+OTHER = "(other)"
+
+
+class Reasons:
+    def __init__(self) -> None:
+        self.requests: Counter[str] = Counter()  # that were given each
+
+    def record(self, request: QueuedRequest, reason: str) -> None:
+        reason = str(reason)[:MAX_LENGTH]
+        if reason not in self.requests and len(self.requests) >= MAX_REASONS:
+            reason = OTHER
+        request.reason = reason
+        if reason not in request.reasons:
+            request.reasons += (reason,)
+            self.requests[reason] += 1
