@@ -195,7 +195,7 @@ class Generated:
 
 def _draw_slowness(rng: random.Random, workers: int) -> tuple[float, ...]:
     fleet = rng.choice([0.5, 1, 1, 4])
-    speeds = rng.choice([[1], [1], [1, 1.5], [1, 1, 3]])
+    speeds = rng.choice([[1.0], [1.0], [1.0, 1.5], [1.0, 1.0, 3.0]])
     return tuple(fleet * rng.choice(speeds) for _ in range(workers))
 
 

@@ -10,6 +10,7 @@ from kvrouter import Policy, Request, Worker
 from kvrouter_loadtest.simulator.exchange import REFUSED
 from kvrouter_policies.affinity import CacheAware
 from kvrouter_policies.balance import RoundRobin
+from kvrouter_policies.goodput import Goodput
 
 MAX_POINTS_LOST = 2.0
 MIN_THROUGHPUT = 0.95
@@ -33,15 +34,19 @@ class Figures:
     low_load_ttft: float  # the median
 
 
+def full_queue_tokens_per_second(generated: Generated, policy: Policy) -> float:
+    outcomes = [outcome for _, outcome in generated.with_full_queue().play(policy)]
+    return sum(outcome.output_tokens for outcome in outcomes) / max(outcome.latency for outcome in outcomes)
+
+
 def measure(generated: Generated, policy: Callable[[], Policy]) -> Figures:
     played = generated.as_drawn().play(policy())
-    queued = [outcome for _, outcome in generated.with_full_queue().play(policy())]
     quiet = [outcome for _, outcome in generated.at_low_load().play(policy())]
     return Figures(
         attainment(played),
         sum(outcome.error == REFUSED for _, outcome in played),
         all(outcome.served and outcome.latency <= client.max_wait for client, outcome in played),
-        sum(outcome.output_tokens for outcome in queued) / max(outcome.latency for outcome in queued),
+        full_queue_tokens_per_second(generated, policy()),
         median(outcome.ttft for outcome in quiet if outcome.served),
     )
 
@@ -74,3 +79,8 @@ class Verdict:
             "TTFT": self.ttft > MAX_TTFT,
         }
         return [name for name, is_missed in missed.items() if is_missed]
+
+
+def judge(seed: int) -> Verdict:
+    generated = Generated(seed)
+    return Verdict.of(measure(generated, Goodput), [measure(generated, rival) for rival in RIVALS])
