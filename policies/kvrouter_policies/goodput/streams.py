@@ -7,7 +7,7 @@ from kvrouter import SLO, Flight, Worker
 # Streams are held to these shares of their targets. The progress of an unstreamed answer is only estimated.
 TPOT_MARGIN = 0.99
 UNSTREAMED_MARGIN = 0.9
-ITL_MARGIN = 0.85
+ITL_MARGIN = 0.78
 # Of its tokens, the most that a stream holds back. Any more from the youngest would delay every prefill.
 MAX_RESERVE_SHARE = 0.02
 # A target is given up on if reading the weights takes this share of it, or its stream is this far behind.
