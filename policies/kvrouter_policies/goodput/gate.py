@@ -55,8 +55,8 @@ class Slice:
 class Yielding:
     """What a job must leave to the requests that go before it."""
 
-    reserve: float = 0.0  # the share of the worker's memory and slots
-    ttft: float = inf  # their tightest target
+    reserve: float  # the share of the worker's memory and slots
+    ttft: float  # their tightest target
 
 
 def free_tokens(worker: Worker) -> float:

@@ -13,6 +13,8 @@ LATE_AGE_WEIGHT = 0.1
 # Of the queue timeout. A job that has waited so long waits for nothing more that it can do without.
 PATIENCE_SHARE = 0.5
 
+_USUAL_MAX_WAIT = SLO().max_wait
+
 
 class Urgency(IntEnum):
     STARVED = 0  # it is late, and would be shed though the fleet is not overloaded
@@ -25,7 +27,7 @@ class Job:
         slo = request.slo
         self.request = request
         self.tokens = request.prompt_tokens
-        usual_wait = min(slo.max_wait, SLO().max_wait)
+        usual_wait = min(slo.max_wait, _USUAL_MAX_WAIT)
         self.deadline = request.arrival + (slo.ttft or usual_wait)
         self.patient_until = request.arrival + PATIENCE_SHARE * usual_wait
         self.shed_at = inf

@@ -65,7 +65,7 @@ class Layout:
 
     def promote(self, job: Job, now: float) -> None:
         job.starved = True
-        if job not in self._lane_of and self._backlog.has(job):
+        if self._backlog.has(job):
             self._backlog.remove(job)
             job.set_rank(now)
             self._backlog.add(job)

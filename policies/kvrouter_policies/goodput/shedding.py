@@ -64,16 +64,15 @@ class Shedding:
     def count_shed(self, job: Job, now: float) -> None:
         self._loads[job.request.base_model].shed_at = now
 
-    def is_shedding(self, job: Job, now: float) -> bool:
-        return now - self._loads[job.request.base_model].shed_at < SHED_MEMORY_SECONDS
-
     def is_overloaded(self, job: Job, now: float) -> bool:
         slo = job.request.slo
         load = self._loads[job.request.base_model]
-        others = sum(work for rank, work in load.waiting_work.items() if rank >= slo.priority) - job.work
         if job.work > COSTLY * load.typical_work > 0:
             return True
-        return self.is_shedding(job, now) or others > OVERLOAD_SHARE * slo.max_wait * load.pace(now)
+        if now - load.shed_at < SHED_MEMORY_SECONDS:
+            return True
+        others = sum(work for rank, work in load.waiting_work.items() if rank >= slo.priority) - job.work
+        return others > OVERLOAD_SHARE * slo.max_wait * load.pace(now)
 
     def review_at(self, job: Job, when: float) -> None:
         heappush(self._reviews, (when, next(self._numbers), job))

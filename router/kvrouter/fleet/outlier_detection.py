@@ -46,7 +46,7 @@ class OutlierDetection:
 
     def is_recovering(self, now: float) -> bool:
         """Whether it is in slow start or in a cool-down."""
-        return self._slow_start_limit < math.inf or now < self._cool_down_ends
+        return self._slow_start_limit < math.inf or self.is_cooling_down(now)
 
     def is_cooling_down(self, now: float) -> bool:
         return now < self._cool_down_ends
