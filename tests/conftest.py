@@ -1,4 +1,5 @@
 import asyncio
+import random
 from contextlib import AsyncExitStack
 
 import pytest
@@ -15,6 +16,12 @@ settings.load_profile("seeded")
 
 def pytest_asyncio_loop_factories():
     return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """Policies draw from the shared generator."""
+    random.seed(0)
 
 
 @pytest.fixture

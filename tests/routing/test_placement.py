@@ -172,6 +172,6 @@ def test_in_a_large_fleet_a_prompt_finds_its_holder_and_others_spread(slo):
         core.cache(system + ids(4096, number + 1), only=number)
     for number in (3, 77, 199):
         assert core.place(system + ids(4100, number + 1), slo=slo) == [number]
-    for seed in range(1000, 1100):
+    for seed in range(1000, 1197):
         core.place(system + ids(4096, seed), slo=slo)
-    assert [max(worker.in_flight for worker in core.workers), len(core.scheduler.waiting)] == [1, 0]
+    assert [worker.in_flight for worker in core.workers] == [1] * 200

@@ -2,20 +2,26 @@
 
 import random
 from collections.abc import Sequence
-from itertools import chain
+from operator import attrgetter
 
 from kvrouter.blocks import Prompt
 from kvrouter.fleet.worker import Worker
 
 
 def shortlist(prompt: Prompt, workers: Sequence[Worker], size: int) -> Sequence[Worker]:
-    """Of more than `size` workers. Up to half have the most of the prompt; the rest are drawn at random."""
-    holders = _best_holders(prompt, workers, size // 2)
-    return list(dict.fromkeys(holders + random.sample(workers, size - len(holders))))
+    """Of more than `size` workers. Up to half have the most of the prompt, and one has the fewest requests.
+
+    The rest are drawn at random, so that the requests of a burst do not all weigh the same few.
+    """
+    start = random.randrange(len(workers))
+    rotated = [*workers[start:], *workers[:start]]  # or the first workers would win every tie
+    chosen = _best_holders(prompt, rotated, size // 2)
+    chosen.append(min(rotated, key=attrgetter("in_flight")))
+    chosen += random.sample(workers, size - len(chosen))
+    return list(dict.fromkeys(chosen))
 
 
 def _best_holders(prompt: Prompt, workers: Sequence[Worker], most: int) -> list[Worker]:
-    start = random.randrange(len(workers))
     state = workers[0].cache.state
     keys = prompt.keys(state.model, state.block_size)
     if not keys:
@@ -24,7 +30,7 @@ def _best_holders(prompt: Prompt, workers: Sequence[Worker], most: int) -> list[
     best_depth = 0
     # Most workers cost one lookup: for the block that would put them among the best so far.
     needed = keys[0]
-    for worker in chain(workers[start:], workers[:start]):
+    for worker in workers:
         held, pending, modelled = worker.cache.credited
         if not (needed in held or needed in pending or needed in modelled):
             continue

@@ -87,7 +87,7 @@ class Request(Protocol):
         """Those that may decode it after a transfer. A worker may be in more than one of these lists."""
 
     def shortlist(self, workers: Sequence[_Worker], size: int, /) -> Sequence[_Worker]:
-        """At most `size` of these workers: those that have the most of its prompt, and others at random.
+        """At most `size` of these workers: those with the most of its prompt, the least loaded, and others.
 
         It takes far less time than asking each of a large fleet.
         """
