@@ -55,6 +55,22 @@ async def test_the_tutorials_filter_keeps_a_pool_for_its_class(stage, tmp_path, 
     assert [reply.status_code for reply in replies] == [503, 200]
 
 
+@pytest.mark.parametrize(
+    ("key", "named", "seen"), [("a", "gold", "basic"), ("a", "partner", "basic"), ("b", "basic", "basic")]
+)
+async def test_a_key_can_only_step_down_from_its_class(stage, tmp_path, key, named, seen):
+    classes = []
+
+    class Spy(Policy):
+        def choose(self, request, workers):
+            classes.append(request.slo_class)
+            return workers[0]
+
+    router, _, _ = await configured(stage, tmp_path, Spy(), CLASSES + "  partner: {ttft_ms: 4000}" + KEYS)
+    await router.post(CHAT, json=chat(), headers={"x-api-key": f"secret-{key}", "x-slo-class": named})
+    assert classes == [seen]
+
+
 async def test_a_policy_sees_tenants_classes_roles_and_labels(stage, tmp_path):
     seen = []
 

@@ -47,8 +47,8 @@ class Targets:
         queued.slo_class = asked.get(_CLASS_HEADER, name).lower().decode()
         if permit.key:
             queued.slo = _within(queued.slo, self._slo(granted, queued.prompt_tokens), permit.over_share)
-            # A key cannot claim a better class than its own.
-            if self._classes.get(queued.slo_class.encode(), granted).priority > granted.priority:
+            # Policies may reserve workers for a class, so a key can only step down from its own.
+            if self._classes.get(queued.slo_class.encode(), granted).priority >= granted.priority:
                 queued.slo_class = name.decode()
 
     def _filled(self, own: SloClass) -> SloClass:
