@@ -61,6 +61,9 @@ async def test_a_replica_sees_anothers_requests_until_they_end_or_it_dies(stage,
     workers = await stage.workers(2, script)
     (other,) = await replicas(stage, tmp_path, redis, workers, count=1)
     router = await stage.router(*workers, redis_url=redis.url)
+    # A prompt's blocks are reported once, and only to a replica that is known to listen.
+    for each in (router, other):
+        await each.reaches(1, "kvrouter_other_replicas")
 
     def seen():
         return [(w.name, f.generated_tokens, f.request.slo) for w in router.workers for f in w.flights]

@@ -13,7 +13,7 @@ from tests.replicas.admin import add_worker, has_worker, sync
 from tests.support.stage import until
 
 CHANNEL, ROSTER = "kvrouter:v1:load:0", "kvrouter:v1:roster"
-REQUEST = [100, 0.1, True, None, None, None, 0, 60.0]
+REQUEST = [100, 0.1, True, None, None, None, 0, 60.0, True]
 
 
 def load(*added, **fields):
@@ -38,6 +38,15 @@ async def test_a_report_with_added_fields_is_read(router, redis):
     send(redis, "later", {worker.name: load("added", colour="red")}, shape="round")
     await until(lambda: worker.flights and worker.claims)
     assert not any((await router.status())["dropped_load_reports"].values())
+
+
+async def test_another_replicas_embeddings_are_not_taken_for_streams(router, redis):
+    (worker,) = router.workers
+    report = load()
+    report["flights"][0][0][-1] = False
+    send(redis, "other", {worker.name: report})
+    await until(lambda: worker.flights)
+    assert [flight.request.generates for flight in worker.flights] == [False]
 
 
 async def test_a_report_on_another_process_at_a_workers_url_adds_no_load(router, redis):

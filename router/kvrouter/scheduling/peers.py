@@ -40,6 +40,7 @@ class RequestReport(Struct, array_like=True, gc=False):
     itl: float | None
     priority: int
     max_wait: float
+    generates: bool = True
 
 
 class FlightReport(Struct, array_like=True, gc=False):
@@ -267,7 +268,8 @@ class Peers:
     def _queued(self, of: RequestReport) -> QueuedRequest:
         slo = SLO(ttft=of.ttft, tpot=of.tpot, itl=of.itl, priority=of.priority, max_wait=of.max_wait)
         prompt = Prompt(batched_tokens=of.prompt_tokens)  # it is work, and matches no block
-        return QueuedRequest("", prompt, self._clock() - of.age, slo, streamed=of.streamed)
+        arrival = self._clock() - of.age
+        return QueuedRequest("", prompt, arrival, slo, streamed=of.streamed, generates=of.generates)
 
 
 def _describe_flight(worker: Worker, flight: Flight, now: float) -> FlightReport:
@@ -294,5 +296,13 @@ def _describe(queued: QueuedRequest, now: float) -> RequestReport:
     slo = queued.slo
     age = now - queued.arrival
     return RequestReport(
-        queued.prompt_tokens, age, queued.streamed, slo.ttft, slo.tpot, slo.itl, slo.priority, slo.max_wait
+        queued.prompt_tokens,
+        age,
+        queued.streamed,
+        slo.ttft,
+        slo.tpot,
+        slo.itl,
+        slo.priority,
+        slo.max_wait,
+        queued.generates,
     )
