@@ -140,3 +140,31 @@ def test_embeddings_wait_for_a_streams_slack():
     core.scheduler.progress(stream.plan.answer, 41)
     core.wait(0.3)
     assert call.plan
+
+
+@pytest.mark.parametrize("slo", [None, SLO(ttft=30, tpot=0.05)])
+def test_a_request_does_not_wait_for_a_cache_where_an_idle_worker_is_sooner(slo):
+    core = Core("colocated", "colocated")
+    core.cache(ids(4096), only=0)
+    core.submit(ids(8192, seed=1), only=0, slo=slo)
+    assert core.place(ids(4100), slo=slo) == [1]
+
+
+def test_one_workers_limit_on_slots_is_expected_of_the_others_until_they_refute_it():
+    core = Core("colocated", "colocated")
+    crowded, other = core.workers
+    for seed in range(8):
+        core.decoding(ids(20, seed), only=0)
+        core.decoding(ids(20, seed), only=1)
+    assert other.slot_wait_seconds() == 0
+    crowded.take_report(Report(running=8, waiting=8), 0)
+    assert (crowded.slots, other.slots, other.slot_wait_seconds() > 0) == (8, None, True)
+    other.take_report(Report(running=9), 0)
+    assert other.slot_wait_seconds() == 0
+
+
+def test_an_unstreamed_answer_whose_ttft_target_is_under_a_step_holds_up_nothing():
+    core, slo = Core("colocated"), SLO(ttft=0.003, tpot=0.03)
+    core.submit(ids(16), slo=slo, streamed=False)
+    core.wait(0.002)
+    assert core.submit(ids(8000, seed=1), slo=slo).plan.answer

@@ -75,6 +75,7 @@ def test_what_meets_the_ttft_target_is_preferred(slo, chosen):
     core = pair()
     core.cache(PROMPT, only=0)
     core.submit(ids(8000, 1), only=0)
+    core.decoding(ids(20, 2), only=1)
     assert core.place(PROMPT, slo=slo) == [chosen]
 
 

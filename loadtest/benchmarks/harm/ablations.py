@@ -38,6 +38,10 @@ ABLATIONS: dict[str, dict[str, float]] = {
     "Memory and slots kept for higher classes": {"CLASS_RESERVE": 0},
     "Serving a late request before it is shed": {"OVERLOAD_SHARE": -1},
     "Credit for a late request's wait": {"LATE_AGE_WEIGHT": 0},
+    "Shedding costly requests first": {"COSTLY": inf},
+    "Queueing more for late requests": {"LATE_BACKLOG_STEPS": 1},
+    "Expecting prefill to get only the streams' spare time": {"MIN_PREFILL_SHARE": 1},
+    "Copying a prefix for a lasting queue": {"MIN_AGE": inf},
     "No admission near the TPOT target": {"FULL_SHARE": inf},
 }
 

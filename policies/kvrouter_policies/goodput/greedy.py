@@ -15,8 +15,6 @@ from kvrouter_policies.goodput.spill import Spill
 
 # A prefill stalls each running stream too, which matters less than a wait for the first token.
 STALL_HARM = 0.3
-# Keeps a noisy model from calling everything a tie.
-MAX_TIE = 0.1
 # Times the prefill that a hit saves.
 HIT_BONUS = 2.0
 # Of the nodes that could prefill.
@@ -45,7 +43,7 @@ class Greedy:
             options += self._splits(request)
         best = self._best(options, request)
         if best.wait:
-            best = self._avoid_lasting_queue(best, options, now)
+            best = self._avoid_queue(best, options, now)
         else:
             self._spill.reset(best.worker)
         self._last_turn[best.worker] = next(self._turns)
@@ -53,13 +51,16 @@ class Greedy:
             self._last_turn[best.prefiller] = next(self._turns)
         return Send(request, best.worker, best.prefiller)
 
-    def _avoid_lasting_queue(self, best: Option, options: list[Option], now: float) -> Option:
+    def _avoid_queue(self, best: Option, options: list[Option], now: float) -> Option:
         self._spill.count_wait(best.worker, best.wait, now)
         free = [option for option in options if not (option.wait or option.prefiller)]
         other = min(free, key=attrgetter("seconds"), default=None)
         if other is None or other.prefill <= best.prefill:
             return best
-        if not self._spill.is_worth(best.worker, other.prefill - best.prefill, now):
+        extra = other.prefill - best.prefill
+        # No request queues behind a prefill on an idle worker, so there only its own time counts.
+        is_sooner = not other.worker.in_flight and best.wait > extra * (1 + other.worker.prediction_error)
+        if not (is_sooner or self._spill.is_worth(best.worker, extra, now)):
             return best
         self._spill.reset(best.worker)
         return other
@@ -91,7 +92,7 @@ class Greedy:
         cheapest = options[costs.index(least)]
         if least == inf:
             return cheapest  # every pair has failed
-        tie = least * min(error, MAX_TIE)
+        tie = least * error
         # A hit is a fact. It is given up only for a difference beyond the model's error.
         doubt = error * (least + output * fastest)
         close = [

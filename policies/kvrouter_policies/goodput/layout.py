@@ -137,17 +137,19 @@ class Layout:
         lanes = [self.lane(worker, now) for worker in job.costs]
         load_weight = self._load_weight(job, lanes, now) * output_tokens(request, lanes[0].worker)
         seconds_left = inf if job.late else job.deadline - now
+        # While a worker is idle, no request needs to queue behind a prefill.
+        harm = PREFILL_HARM if all(lane.in_flight or lane.jobs for lane in lanes) else 0.0
         finishes = {}
         scores = {}
         for lane in lanes:
             cost = job.costs[lane.worker]
             finishes[lane] = lane.seconds_to_finish(job, cost)
-            scores[lane] = finishes[lane] + PREFILL_HARM * cost + load_weight * lane.tpot
+            scores[lane] = finishes[lane] + harm * cost + load_weight * lane.tpot
             if finishes[lane] > seconds_left or lane.too_slow_for(job):
                 scores[lane] += MISS_SECONDS
         best = min(lanes, key=scores.__getitem__)
         # A hit is a fact. It is given up only for a difference beyond the model's error.
-        predicted = finishes[best] + PREFILL_HARM * job.costs[best.worker] + abs(load_weight) * best.tpot
+        predicted = finishes[best] + harm * job.costs[best.worker] + abs(load_weight) * best.tpot
         limit = scores[best] + best.worker.prediction_error * predicted
         close = [lane for lane in lanes if scores[lane] <= limit]
         if len(close) > 1:

@@ -22,13 +22,15 @@ def hopeless_below(step: float, mixed_step: float) -> float:
     return (step - mixed_step) / HOPELESS_SHARE
 
 
-def _needs_protection(flight: Flight, now: float) -> bool:
+def _needs_protection(flight: Flight, step: float, now: float) -> bool:
     """Not if it will be decoded elsewhere or not at all, or has missed its SLO already."""
     request = flight.request
     if not request.generates or flight.leg == "prefill":
         return False
     first_token_at = now if flight.first_token_at is None else flight.first_token_at
-    return first_token_at - request.arrival <= (request.slo.ttft or inf)
+    # The estimate for an unstreamed answer counts only its prefill, but no token comes before a step.
+    ttft = max(first_token_at - request.arrival, step)
+    return ttft <= (request.slo.ttft or inf)
 
 
 class Streams:
@@ -55,7 +57,7 @@ class Streams:
         itl = inf
         for flight in worker.flights:
             slo = flight.request.slo
-            if slo.priority < own.priority or not _needs_protection(flight, now):
+            if slo.priority < own.priority or not _needs_protection(flight, self._step, now):
                 continue
             if flight.first_token_at is None and flight.leg == "whole" and not backlog:
                 continue  # it hangs

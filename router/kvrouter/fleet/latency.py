@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kvrouter.fleet.acceptance import Acceptance
 from kvrouter.fleet.estimator import Estimator
+from kvrouter.fleet.slots import Slots
 from kvrouter.fleet.topology import Bandwidths, Reach
 
 
@@ -57,6 +58,7 @@ class ModelLatency:
         self._output_lengths: list[int] = []
         self._short_lengths: deque[int] = deque(maxlen=LENGTH_SAMPLES)
         self.acceptance = Acceptance()  # of the worker that last ended a stream
+        self.slots = Slots()  # of the worker that last was at its limit
         self._answers = 0  # that were timed
         self._sampled_until = 0.0
         self._bias = 0.0

@@ -130,7 +130,9 @@ class Ledger:
             # Shared prefixes take less memory than the ledger counts, others' requests more.
             not_yet_held = self.prefills.tokens + sum(flight.new_tokens for flight in self._reserved)
             self.kv_correction = kv_tokens - self.context_tokens + int(not_yet_held)
-        self.slots.take_report(report, self.decoding(), now)
+        self.slots.take_report(report, self.decoding(), self.expected_slots(), now)
+        if self.slots.limit and self.slots.full:
+            self.latency.model.slots = self.slots
         if not report.waiting:
             self._end_unstreamed_transfers()
 
@@ -142,6 +144,9 @@ class Ledger:
             self.kv_correction = 0
             self.slots = Slots()
             self._report_expires_at = math.inf
+
+    def expected_slots(self) -> int | None:
+        return self.slots.expected(self.latency.model.slots, self._clock())
 
     def step_seconds(self, tokens: int = 0, sequences: int = 0, mixed: bool = False) -> float:
         context = self.context_tokens - self.passing_tokens + tokens

@@ -16,15 +16,28 @@ class Slots:
         self.limit: int | None = None
         self.full = False  # at the last report
         self._running = 0  # at the last report
+        self._most_running = 0
         self._confirmed_at = 0.0
 
-    def take_report(self, report: Report, decoding: int, now: float) -> None:
+    def expected(self, other: "Slots", now: float) -> int | None:
+        """Its limit, or else that of another worker of its model, since they mostly have the same flags."""
+        if self.limit:
+            return self.limit
+        if other.limit and other.limit >= self._most_running and now - other._confirmed_at <= MEMORY_SECONDS:
+            return other.limit
+        return None
+
+    def take_report(self, report: Report, decoding: int, expected: int | None, now: float) -> None:
         running = report.running
-        full = report.waiting > report.deferred and 0 < running <= decoding
+        waiting = report.waiting - report.deferred
+        full = waiting > 0 and (0 < running <= decoding or running == expected)
         if self.limit and (running > self.limit or now - self._confirmed_at > MEMORY_SECONDS):
             self.limit = None
-        if full and self.full and running == self._running >= (self.limit or 0):
+        is_steady = self.full and running == self._running
+        is_crowded = waiting >= running
+        if full and (is_steady or is_crowded) and running >= (self.limit or 0):
             self.limit = running
             self._confirmed_at = now
         self.full = full
         self._running = running
+        self._most_running = max(self._most_running, running)

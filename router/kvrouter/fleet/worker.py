@@ -263,7 +263,7 @@ class Worker:
         return self.ledger.overdue()
 
     def slot_wait_seconds(self) -> float:
-        slots = self.ledger.slots.limit
+        slots = self.ledger.expected_slots()
         if slots is None or self.in_flight < slots:
             return 0.0
         answers = (self.in_flight + 1 - slots) / slots
