@@ -7,6 +7,7 @@ import pytest
 from benchmarks.harm.scenario import attainment
 from kvrouter import SLO
 from kvrouter.vllm.metrics import Report
+from kvrouter_loadtest.engine import SpeculativeConfig
 from kvrouter_loadtest.reports.measures import Slo
 from kvrouter_loadtest.simulator import Client
 from kvrouter_loadtest.simulator.disturbances import FalseReport, ForeignLoad, Join
@@ -168,3 +169,22 @@ def test_an_unstreamed_answer_whose_ttft_target_is_under_a_step_holds_up_nothing
     core.submit(ids(16), slo=slo, streamed=False)
     core.wait(0.002)
     assert core.submit(ids(8000, seed=1), slo=slo).plan.answer
+
+
+def test_without_an_slo_a_burst_that_overflows_the_caches_is_spread_evenly():
+    traffic = Traffic()
+    for _ in range(400):
+        traffic.add(NO_SLO, 0, traffic.rng.randrange(20, 360), 200)
+    simulation = traffic.scenario(8, cache_tokens=5000).build(Goodput())
+    simulation.run()
+    counts = [worker.counters.legs["whole"] for worker in simulation.workers]
+    assert max(counts) < 1.3 * min(counts)
+
+
+def test_streams_that_cannot_be_split_teach_their_workers_tokens_a_step():
+    traffic = Traffic()
+    traffic.poisson(replace(USUAL, plain=False), 10, 0, 4, 100, 100)
+    drafter = SpeculativeConfig(2, synthetic_acceptance_rates=(1.0, 1.0))
+    simulation = traffic.scenario(1, speculative_config=drafter).build(Goodput())
+    simulation.run()
+    assert simulation.workers[0].tokens_per_step == pytest.approx(3, abs=0.2)

@@ -19,7 +19,7 @@ from kvrouter_loadtest.reports.parts import Part, Table
 from kvrouter_loadtest.simulator.parallel import in_parallel
 
 # The policy was tuned on seeds below this.
-FIRST_SEED = 2000
+FIRST_SEED = 3000
 BATCH_SEEDS = (1, 2, 3)
 
 _Result = TypeVar("_Result")

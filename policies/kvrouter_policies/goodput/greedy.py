@@ -132,9 +132,8 @@ def _admission_seconds(request: Request, worker: Worker) -> float:
     lacking = request.prompt_tokens - worker.free_kv_tokens
     if lacking > 0 and worker.in_flight:
         lacking -= worker.shared_tokens(request)
-        endings = lacking / max(request.prompt_tokens, 1)
         steps = worker.mean_output_tokens / worker.tokens_per_step
-        wait = max(wait, endings / worker.in_flight * steps * worker.step_seconds())
+        wait = max(wait, lacking / worker.kv_tokens * steps * worker.step_seconds())
     return wait
 
 

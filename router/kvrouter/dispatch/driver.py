@@ -80,7 +80,7 @@ class Driver:
         """The worker's own count for the last leg. `all_streamed` if each token came in a delta at once."""
         leg = self._answer
         assert leg
-        if all_streamed and self.request.plain and leg.flight.deltas:
+        if all_streamed and leg.flight.deltas:
             leg.worker.ledger.latency.observe_stream(output_tokens, leg.flight.deltas)
         self._scheduler.progress(leg, output_tokens)
 
