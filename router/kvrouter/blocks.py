@@ -54,8 +54,6 @@ class Prompt:
     salt: str = ""
     # Tokens of a batch's other prompts. They count as work, but only the first prompt is matched.
     batched_tokens: int = 0
-    # From another API's form. Its tokens say nothing of the chat template, and its usage cannot be put right.
-    converted: bool = field(default=False, compare=False)
     # By model, adapter and block size. A chain may be only begun.
     _keys: dict[tuple[str, str, int], list[int]] = field(default_factory=dict, repr=False, compare=False)
     length: int = field(init=False)

@@ -6,7 +6,7 @@ import ssl
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from weakref import WeakKeyDictionary
 
 from kvrouter.api.admin import Admin
@@ -30,6 +30,7 @@ from kvrouter.dispatch.retries import Retries
 from kvrouter.dispatch.sender import Sender
 from kvrouter.dispatch.watchdog import Watchdog
 from kvrouter.errors import InputError
+from kvrouter.fleet.asking import ask_any_worker
 from kvrouter.fleet.entry import Entry
 from kvrouter.fleet.models import base_model_of
 from kvrouter.fleet.monitor import Monitor
@@ -137,6 +138,7 @@ class Router:
             self.dispatcher,
             self._gossip,
             self._redis,
+            prompt_counts=self._prompts.counts,
             open_bytes=lambda: self._admission.total.held_bytes,
         )
         self._sibling_metrics = None
@@ -195,7 +197,8 @@ class Router:
         location = own.tokenizer or settings.tokenizer or location_of(model.entry)
         template = own.chat_template or settings.chat_template
         revision = own.tokenizer_revision or settings.tokenizer_revision
-        self._prompts.prepare(name, TokenizerSource(location, template, own.chat_template_kwargs, revision))
+        source = TokenizerSource(location, template, own.chat_template_kwargs, revision)
+        self._prompts.prepare(name, source, partial(ask_any_worker, self.servers, self.registry, name))
 
     def _model_settings(self, base: str) -> ModelSettings:
         """The config may know it by any of its names."""

@@ -11,10 +11,12 @@ from kvrouter.index.cache import WorkerCache
 from kvrouter.index.tiers import Changes
 from kvrouter.protocols.audio import AudioRequest
 from kvrouter.protocols.body import Body
-from kvrouter.protocols.continuation import BrokenAnswer, NotResumable
 from kvrouter.protocols.errors import BodyError
 from kvrouter.protocols.events import Failed
 from kvrouter.protocols.large_reply import LargeReplyReader
+from kvrouter.protocols.resuming.apis import RESUMABLE
+from kvrouter.protocols.resuming.broken import Rest
+from kvrouter.protocols.resuming.seam import Diverged, NotResumable
 from kvrouter.protocols.routes import ROUTES
 from kvrouter.vllm.kv_events import decode_batch
 from tests.support.scripted import CLEARED, DONE, event, removed, stored, token
@@ -42,9 +44,10 @@ def stream(data):
             assert b"".join(event.data for event in read) in (frames, data)
         request.read_reply(data)
         assert LargeReplyReader(request, None, is_json=True).feed(data, last=True) == data
-    with suppress(NotResumable):
-        broken = BrokenAnswer(ROUTES[_STREAMED[0]](Body(b'{"stream":true}')), data)
-        _read(broken.continuation([1], [2], 5).stream_reader(1), data, size)
+    for api, broken_answer in RESUMABLE.items():
+        with suppress(NotResumable, Diverged):
+            broken = broken_answer(api(Body(b'{"stream":true}')), data)
+            _read(broken.continuation(Rest([1], [2], 0, 5, "")).stream_reader(1), data, size)
 
 
 def events(data):

@@ -13,6 +13,16 @@ STRING_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}:{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant:{% endif %}"
 )
+# As Qwen's: it trims the reasoning, and opens it in the generation prompt.
+THINKING_TEMPLATE = (
+    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role + '\n' }}"
+    "{% if m.role == 'assistant' %}"
+    "{{ '<think>\n' + (m.reasoning or '').strip('\n') + '\n</think>\n\n' + m.content.lstrip('\n') }}"
+    "{% else %}{{ m.content }}{% endif %}<|im_end|>{{ '\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n<think>\n' }}"
+    "{% if enable_thinking is false %}{{ '\n</think>\n\n' }}{% endif %}{% endif %}"
+)
 
 
 def _byte_vocabulary():

@@ -6,6 +6,7 @@ import json
 import re
 
 import pytest
+from msgspec import structs
 
 from kvrouter.protocols.routes import ROUTES
 from tests.support.stage import CHAT, chat, until
@@ -207,3 +208,18 @@ async def test_a_stored_response_is_found_on_whichever_worker_has_it(stage):
     assert (await router.post("/v1/responses", json={"previous_response_id": "resp_1"})).status_code == 200
     workers[-1].script = missing
     assert (await router.get("/v1/responses/resp_1")).json() == {"error": {"message": "not here"}}
+
+
+async def test_a_draining_worker_serves_its_stored_responses_and_gets_no_new_ones(stage):
+    async def names_it(exchange):
+        exchange.reply({"id": exchange.json["request_id"] if exchange.body else "stored"})
+
+    old, new = await stage.workers(2, names_it)
+    router = await stage.router(old, new, policy="round_robin")
+    made = (await router.post("/v1/responses", json={"input": "a"})).json()["id"]
+    entry = router.workers[0].entry
+    router.inner.servers.monitors[old.url].set_entry(structs.replace(entry, draining=True))
+    replies = [await router.get(f"/v1/responses/{made}")]
+    for fields in ({"previous_response_id": made}, {}, {}):
+        replies.append(await router.post("/v1/responses", json={"input": "b", **fields}))
+    assert [reply.headers["x-kvrouter-worker"] for reply in replies] == [old.url, old.url, new.url, new.url]

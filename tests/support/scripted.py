@@ -81,7 +81,7 @@ class ScriptedWorker:
         port=0,
     ):
         self.script, self.key, self.blocks = script, key, blocks
-        self.models = [{"id": name, "root": root, "max_model_len": 4096} for name in models]
+        self.models = [{"id": name, "root": root, "max_model_len": 1 << 20} for name in models]
         self.requests, self.probes = [], []
         self.health, self.started, self.running, self.waiting, self.kv_usage = 200, 1000.0, 0, 0, 0.0
         self.publisher = None
@@ -125,7 +125,9 @@ class ScriptedWorker:
 
     async def _handle(self, exchange):
         own = exchange.target in ("/health", "/v1/models", "/metrics", "/kv_event_sources")
-        (self.probes if own else self.requests).append(exchange)
+        # Only the router's questions about tokens come without an id.
+        asks = exchange.target.endswith(("/tokenize", "/render")) and "x-request-id" not in exchange.headers
+        (self.probes if own or asks else self.requests).append(exchange)
         if self.key and exchange.headers.get("authorization") != f"Bearer {self.key}":
             exchange.reply({"error": "Unauthorized"}, 401)
         elif exchange.target in self.pages:
@@ -138,6 +140,8 @@ class ScriptedWorker:
             exchange.reply(self._metrics().encode())
         elif exchange.target == "/kv_event_sources":
             exchange.reply({"0": self.publisher.config} if self.publisher else {}, self.sources_status)
+        elif asks:
+            exchange.reply({"detail": "Not Found"}, 404)
         else:
             await self.script(exchange)
 

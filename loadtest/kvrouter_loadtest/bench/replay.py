@@ -15,7 +15,7 @@ from kvrouter_loadtest.reports.measures import Outcome
 from kvrouter_loadtest.workloads.vocabulary import to_text
 from kvrouter_loadtest.workloads.workload import Session, Turn, Workload
 
-PromptFormat = Literal["ids", "text", "chat"]
+PromptFormat = Literal["ids", "text", "chat", "messages", "responses"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,8 +95,16 @@ async def probe(url: str, model: str, dialect: Dialect, words: int) -> tuple[Out
 async def _send(
     url: str, model: str, dialect: Dialect, prompt: dict[str, object], max_tokens: int, due: float
 ) -> tuple[Outcome, str]:
-    url += "/v1/chat/completions" if "messages" in prompt else "/v1/completions"
     body = {"model": model, **prompt, "max_tokens": max_tokens}
+    if dialect.prompt_format == "responses":
+        url += "/v1/responses"
+        body = {"model": model, "input": prompt["messages"], "max_output_tokens": max_tokens, "store": False}
+    elif dialect.prompt_format == "messages":
+        url += "/v1/messages"
+    elif "messages" in prompt:
+        url += "/v1/chat/completions"
+    else:
+        url += "/v1/completions"
     if dialect.ignore_eos:
         body["ignore_eos"] = True
     return await stream_request(url, body, due, api_key=dialect.api_key, timeout=dialect.timeout)

@@ -32,8 +32,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prompt-format",
         type=str.lower,
-        choices=("ids", "text", "chat"),
-        help="token ids or text to /v1/completions, or chat messages (default: chat for chats, else ids)",
+        choices=("ids", "text", "chat", "messages", "responses"),
+        help="ids or text to /v1/completions, or one of the other APIs (default: chat for chats, else ids)",
     )
     parser.add_argument(
         "--timeout",

@@ -2,6 +2,7 @@
 
 import time
 from array import array
+from uuid import uuid4
 
 import msgspec
 from starlette.applications import Starlette
@@ -9,12 +10,29 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from kvrouter_loadtest.emulator.choices_reply import ChoicesReply
+from kvrouter_loadtest.emulator.messages_reply import MessagesReply
 from kvrouter_loadtest.emulator.metrics import CONTENT_TYPE
-from kvrouter_loadtest.emulator.protocol import CHAT_PATH, COMPLETIONS_PATH, MODEL_NAME, ApiError, parse
+from kvrouter_loadtest.emulator.protocol import (
+    CHAT_PATH,
+    COMPLETIONS_PATH,
+    MESSAGES_PATH,
+    MODEL_NAME,
+    RESPONSES_PATH,
+    ApiError,
+    parse,
+)
 from kvrouter_loadtest.emulator.reply import Reply
+from kvrouter_loadtest.emulator.responses_reply import ResponsesReply
 from kvrouter_loadtest.emulator.worker import Worker
 
 VLLM_VERSION = "0.35.0+emulated"
+_REPLIES: dict[str, type[Reply]] = {
+    CHAT_PATH: ChoicesReply,
+    COMPLETIONS_PATH: ChoicesReply,
+    MESSAGES_PATH: MessagesReply,
+    RESPONSES_PATH: ResponsesReply,
+}
 
 
 def build_app(worker: Worker, tokenizer_folder: str) -> Starlette:
@@ -30,31 +48,33 @@ def build_app(worker: Worker, tokenizer_folder: str) -> Starlette:
     }
 
     async def generate(request: Request) -> Response:
-        generation = worker.start(await request.body(), chat=request.scope["path"] == CHAT_PATH)
-        return Reply(worker, generation, request.headers.get("x-request-id"))
+        path = request.scope["path"]
+        generation = worker.start(await request.body(), path)
+        return _REPLIES[path](worker, generation, request.headers.get("x-request-id") or uuid4().hex)
 
     async def tokenize(request: Request) -> Response:
         data = await request.body()
         params = parse(data)
-        tokens = array("I", worker.renderer.tokenize(params, data, params.messages is not None)[0]).tolist()
+        path = COMPLETIONS_PATH if params.messages is None else CHAT_PATH
+        tokens = array("I", worker.renderer.tokenize(params, data, path)[0]).tolist()
         reply = {"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens}
         return Response(msgspec.json.encode(reply), media_type="application/json")
 
     async def render(request: Request) -> Response:
-        chat = request.scope["path"].startswith(CHAT_PATH)
-        return Response(worker.renderer.render(await request.body(), chat), media_type="application/json")
+        path = request.scope["path"].removesuffix("/render")
+        return Response(worker.renderer.render(await request.body(), path), media_type="application/json")
 
     async def metrics(request: Request) -> Response:
         return Response(worker.metrics.render(), media_type=CONTENT_TYPE)
 
     async def refuse(request: Request, error: Exception) -> Response:
-        return JSONResponse(error.body, error.status) if isinstance(error, ApiError) else Response(None, 400)
+        if not isinstance(error, ApiError):
+            return Response(None, 400)
+        return JSONResponse(_REPLIES.get(request.scope["path"], Reply).error_body(error), error.status)
 
     routes = [
-        Route(CHAT_PATH, generate, methods=["POST"]),
-        Route(COMPLETIONS_PATH, generate, methods=["POST"]),
-        Route(f"{CHAT_PATH}/render", render, methods=["POST"]),
-        Route(f"{COMPLETIONS_PATH}/render", render, methods=["POST"]),
+        *(Route(path, generate, methods=["POST"]) for path in _REPLIES),
+        *(Route(f"{path}/render", render, methods=["POST"]) for path in _REPLIES),
         Route("/tokenize", tokenize, methods=["POST"]),
         Route("/metrics", metrics),
         _fixed("/health", Response()),

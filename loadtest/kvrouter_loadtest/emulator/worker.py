@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from array import array
 from dataclasses import dataclass, field
 from uuid import uuid4
 
@@ -11,11 +12,19 @@ from kvrouter.blocks import TOKEN_BYTES
 from kvrouter_loadtest.emulator.metrics import WorkerMetrics
 from kvrouter_loadtest.emulator.nixl import SideChannel
 from kvrouter_loadtest.emulator.pacer import Pacer
-from kvrouter_loadtest.emulator.protocol import MODEL_NAME, ApiError, Params, TransferParams, parse
+from kvrouter_loadtest.emulator.protocol import (
+    COMPLETIONS_PATH,
+    MODEL_NAME,
+    ApiError,
+    Params,
+    TransferParams,
+    parse,
+)
 from kvrouter_loadtest.emulator.publisher import Publisher
 from kvrouter_loadtest.emulator.renderer import Renderer
 from kvrouter_loadtest.engine import Engine, EngineConfig, Link, Sequence
 from kvrouter_loadtest.engine.config import NO_KV_SIZE
+from kvrouter_loadtest.workloads.vocabulary import WORDS
 from kvrouter_loadtest.workloads.workload import WORD_IDS
 
 # An answer runs to its limit. With none, a completion gets vLLM's default, and a chat comes to a stop.
@@ -34,6 +43,17 @@ def greedy_answer(prompt: bytes, length: int, choice: int = 0) -> bytes:
     return bytes(answer)
 
 
+def _up_to_stop(answer: bytes, stops: list[str]) -> tuple[bytes, str | None]:
+    """As far as the token that completes a stop string, and that string."""
+    text = ""
+    for count, id_ in enumerate(array("I", answer) if stops else (), 1):
+        text += f" {WORDS[id_]}"
+        for stop in stops:
+            if stop in text:
+                return answer[: count * TOKEN_BYTES], stop
+    return answer, None
+
+
 @dataclass(slots=True, eq=False)
 class Generation:
     """One request in flight: `n` sequences for each of its prompts."""
@@ -41,6 +61,7 @@ class Generation:
     params: Params
     chat: bool
     sequences: list[Sequence] = field(default_factory=list)
+    stopped_by: dict[int, str] = field(default_factory=dict)  # the stop string, by the sequence's number
     # Set when there may be something new to send.
     progress: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -74,17 +95,18 @@ class Worker:
         self._engine_id = str(uuid4())
         self._streams: set[Generation] = set()
 
-    def start(self, data: bytes, chat: bool) -> Generation:
+    def start(self, data: bytes, path: str) -> Generation:
         """The caller must `end` what this returns."""
         params = parse(data)
         transfer = params.kv_transfer_params or TransferParams()
         splits = transfer.do_remote_decode or transfer.do_remote_prefill
         if splits and not self.engine.config.model.kv_bytes_per_token:
             raise ApiError(400, NO_KV_SIZE, "kv_transfer_params")
-        generation = Generation(params, chat)
+        generation = Generation(params, chat=path != COMPLETIONS_PATH)
         try:
-            for prompt in self.renderer.tokenize(params, data, chat):
-                generation.sequences += [self._sequence(generation, prompt, i) for i in range(params.n or 1)]
+            for prompt in self.renderer.tokenize(params, data, path):
+                for choice in range(params.n or 1):
+                    generation.sequences.append(self._sequence(generation, prompt, choice))
         except ApiError:
             # A decoder that rejects a well-formed request lets the prefiller free its blocks.
             if transfer.do_remote_prefill:
@@ -140,7 +162,9 @@ class Worker:
             self.metrics.observe(sequence)
             generation.progress.set()
 
-        answer = greedy_answer(prompt, output, choice)
+        answer, stop = _up_to_stop(greedy_answer(prompt, output, choice), params.stops)
+        if stop:
+            generation.stopped_by[len(generation.sequences)] = stop
         return Sequence(prompt + answer, length, params.cache_salt or "", on_finish=on_finish)
 
     def _submit(self, sequence: Sequence, transfer: TransferParams) -> None:

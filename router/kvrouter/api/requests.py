@@ -21,6 +21,7 @@ from kvrouter.protocols.request import ApiRequest
 from kvrouter.protocols.routes import ROUTES
 from kvrouter.scheduling.contract import SLO
 from kvrouter.scheduling.request import QueuedRequest
+from kvrouter.vllm.models import base_card, context_length_of
 
 # Room for the longest hub id; a name is echoed in its 404.
 _MAX_NAME = 200
@@ -57,7 +58,7 @@ class RequestReader:
         queued.journaled = True
         queued.tenant = tenant
         queued.generates = api.generates
-        queued.may_wait = api.has_slo
+        queued.may_wait &= api.has_slo
         if api.has_slo:
             self._targets.assign(queued, head.named, permit)
         if session := head.named.get(b"x-session-id"):
@@ -100,7 +101,12 @@ class RequestReader:
             model.base,
         )
         if request.stored_response is not None:
+            queued.needs_stored = True
             queued.excluded = self._workers_without(request.stored_response)
+        if prompt.exact and _is_too_long(prompt.exact + (request.max_tokens or 0), model):
+            # Its worker will refuse it, or cut it to other tokens. None of it is worth prefilling first.
+            queued.plain = False
+            queued.may_wait = request.may_truncate
         return queued
 
     def _workers_without(self, response_id: str) -> tuple[Worker, ...]:
@@ -121,6 +127,14 @@ class RequestReader:
         if not name:
             raise HttpError(400, "Several models are served here, so the request must name one.", "model")
         raise HttpError(404, f"The model `{name[:_MAX_NAME]}` does not exist.", "model")
+
+
+def _is_too_long(tokens: int, model: Model) -> bool:
+    """For every worker of the model."""
+    for worker in model.listed_by:
+        if tokens <= (context_length_of(base_card(worker.models)) or tokens):
+            return False
+    return bool(model.listed_by)
 
 
 def _unparsable(error: BodyError) -> HttpError:

@@ -9,13 +9,14 @@ from kvrouter.dispatch.failures import Aborted, ErrorReply
 from kvrouter.dispatch.transcript import Transcript
 from kvrouter.http.errors import HttpError
 from kvrouter.http.exchange import ReplyWriter
-from kvrouter.http.headers import JSON_HEADERS, Headers
-from kvrouter.protocols.replies import read_error
+from kvrouter.http.headers import EVENT_STREAM, JSON_HEADERS, Headers
+from kvrouter.protocols.replies import KEEP_ALIVE, read_error
 from kvrouter.protocols.request import ApiRequest
 
 GAP_SECONDS = (0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5)
 # The openai and anthropic clients would otherwise try twice more.
 _NO_RETRY = [(b"x-should-retry", b"false")]
+_STREAM_HEADERS = [(b"content-type", EVENT_STREAM + b"; charset=utf-8")]
 
 
 class Answer(Struct):
@@ -58,6 +59,14 @@ class Answer(Struct):
     def reply(self, status: int, headers: Headers, body: bytes) -> None:
         self.start(status, headers, len(body))
         self.writer.write(body, last=True)
+
+    def keep_alive(self) -> None:
+        """For a request that asked for a stream. From now on its status is 200."""
+        if not self.headers_sent:
+            self.is_stream = True
+            self.start(200, _STREAM_HEADERS)
+        if self.is_stream and not (self.finished or self.writer.blocked):
+            self.writer.write(KEEP_ALIVE)
 
     def add_output(self) -> None:
         """Some tokens are about to be written."""

@@ -14,13 +14,14 @@ from kvrouter.dispatch.answer import Answer
 from kvrouter.dispatch.context import RequestContext
 from kvrouter.dispatch.driver import Driver, GiveUp, Resume, Step
 from kvrouter.dispatch.failures import ErrorReply, WorkerFailed
+from kvrouter.dispatch.keep_alive import KeepAliveTimer
 from kvrouter.dispatch.legs import Legs
 from kvrouter.dispatch.resume import Resumer
 from kvrouter.dispatch.retries import Retries
 from kvrouter.http.errors import HttpError
 from kvrouter.http.exchange import ReplyWriter
-from kvrouter.protocols.continuation import NotResumable
 from kvrouter.protocols.request import ApiRequest
+from kvrouter.protocols.resuming.seam import Diverged, NotResumable
 from kvrouter.scheduling.contract import SLO, Refuse
 from kvrouter.scheduling.plans import Slice, Split, Whole
 from kvrouter.scheduling.queue import TICK_SECONDS, Scheduler
@@ -55,16 +56,20 @@ class Dispatcher:
         context = first
         next_step = _NextStep()
         driver = Driver(context.queued, self._scheduler, self.retries, next_step.put)
+        keep_alive = None
         try:
             driver.start()
             while True:
                 step = await self._take(next_step, context)
                 match step:
                     case Whole() | Split() | Slice():
+                        # Not while it is only held, so that a refusal is still a true 429.
+                        if keep_alive is None and first.request.streamed:
+                            keep_alive = KeepAliveTimer(answer)
                         if await self._send(step, context, driver, answer):
                             return
                     case Resume():
-                        rest = await self._resume(first, driver, answer, step.failure)
+                        rest = await self._resume(first, driver, answer, step)
                         if rest is None:
                             return
                         context = rest
@@ -77,6 +82,8 @@ class Dispatcher:
                     case _:
                         assert_never(step)
         finally:
+            if keep_alive:
+                keep_alive.cancel()
             driver.close()
 
     async def _take(self, next_step: _NextStep, context: RequestContext) -> Step:
@@ -114,23 +121,37 @@ class Dispatcher:
             driver.failed(failure, answer_begun=answer.begun)
             answer.may_harm = driver.attempts.may_harm
             return False
+        except Diverged:
+            driver.diverged()
+            return False
+        except NotResumable as why:
+            raise self._unresumable(why) from None
         driver.finished(served=answer.status == 200)
         return True
 
     async def _resume(
-        self, first: RequestContext, driver: Driver, answer: Answer, failure: WorkerFailed
+        self, first: RequestContext, driver: Driver, answer: Answer, step: Resume
     ) -> RequestContext | None:
         """None if the stream has been ended. Raises HttpError."""
+        fetch = partial(self._fetch, first, driver)
         try:
-            rest = await self._resumer.resume(first, answer, partial(self._fetch, first, driver))
+            rest = await self._resumer.resume(
+                first, answer, fetch, repeats_last_word=step.failure is not None
+            )
         except NotResumable as why:
-            self.broken_streams["unresumable"] += 1
-            log.info("An answer of %s cannot be resumed: %s", failure.worker.name, why)
-            if isinstance(failure.cause, ErrorReply) and answer.pass_on_error(failure.cause):
+            error = self._unresumable(why)
+            cause = step.failure.cause if step.failure else None
+            if isinstance(cause, ErrorReply) and answer.pass_on_error(cause):
                 return None
-            raise HttpError(502, f"The worker failed, and this answer cannot be resumed: {why}.") from None
-        self.broken_streams["resumed"] += 1
+            raise error from None
+        if step.failure:
+            self.broken_streams["resumed"] += 1
         return rest
+
+    def _unresumable(self, why: NotResumable) -> HttpError:
+        self.broken_streams["unresumable"] += 1
+        log.info("A broken answer cannot be resumed: %s", why)
+        return HttpError(502, f"The worker failed, and this answer cannot be resumed: {why}.")
 
     async def _fetch(
         self, first: RequestContext, driver: Driver, target: bytes, request: ApiRequest

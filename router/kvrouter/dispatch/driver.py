@@ -8,6 +8,7 @@ The driver hands out steps, and is told how each went. It does not care who send
                   '-------> Whole --streamed, counted--> finished: the end
 
     any plan --failed--> waiting, or GiveUp, or once the answer has begun, Resume --resume--> waiting
+    a resumed plan --diverged--> Resume
 
 `close` releases whatever it holds, at any time.
 """
@@ -27,7 +28,7 @@ from kvrouter.scheduling.request import QueuedRequest
 class Resume(Struct):
     """The client has part of an answer. Only a request for the rest can follow."""
 
-    failure: WorkerFailed
+    failure: WorkerFailed | None  # None if the last such request was of no use, though its worker is sound
 
 
 class GiveUp(Struct):
@@ -112,6 +113,11 @@ class Driver:
             self._on_step(Resume(failure))
         else:
             self._wait()
+
+    def diverged(self) -> None:
+        """The request for the rest did not begin as it had to."""
+        self._scheduler.release(self.request)
+        self._on_step(Resume(None))
 
     def resume(self, rest: QueuedRequest) -> None:
         self._scheduler.end(self.request)

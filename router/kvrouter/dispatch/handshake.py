@@ -126,11 +126,11 @@ class Handshake:
         if params is None:
             reply = await self._send_without_params(attempt, decoder)
             # With no handle to pinned blocks, the decoder does the prefill itself.
-            return reply, None if connector.pins else prefilled.cached_tokens
+            return reply, None if connector.pins else prefilled.cached_tokens or 0
         try:
             if not decoder.healthy:
                 raise ConnectError("it went down during the prefill")
-            return await self._send_with_params(attempt, decoder, params), prefilled.cached_tokens
+            return await self._send_with_params(attempt, decoder, params), prefilled.cached_tokens or 0
         except BaseException:
             self._release(attempt, decoder, params)
             raise
@@ -147,7 +147,7 @@ class Handshake:
             if not prefill.done():
                 plan.answer.flight.timed = False
                 return reply, None
-            return reply, (await prefill).cached_tokens
+            return reply, (await prefill).cached_tokens or 0
         except BaseException:
             reply.close()
             raise

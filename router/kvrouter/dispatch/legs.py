@@ -39,9 +39,20 @@ class Legs:
         )
         own = structs.replace(context, request=request, target=COMPLETIONS.encode())
         worker = plan.prefill.worker
-        prefilled = await self._handshake.prefill(_attempt(own, driver, worker), worker, request.body.data)
+        try:
+            prefilled = await self._handshake.prefill(
+                _attempt(own, driver, worker), worker, request.body.data
+            )
+        except WorkerFailed as failure:
+            if isinstance(error := failure.cause, ErrorReply) and error.body:
+                error.body = context.request.reshaped_error(error.status, error.body)
+            raise
         if context.cached_tokens is None:
             context.cached_tokens = prefilled.cached_tokens
+        if context.cached_tokens is None:
+            # A worker that states no hit for a completion still states one for a response.
+            flight = plan.prefill.flight
+            context.cached_tokens = round(flight.prompt_tokens - flight.new_tokens)
 
     async def send_answer(
         self, plan: Whole | Split, context: RequestContext, driver: Driver, answer: Answer

@@ -8,11 +8,11 @@ from kvrouter.dispatch.transcript import Transcript
 from kvrouter.http.errors import UpstreamError
 from kvrouter.http.headers import EVENT_STREAM, JSON, JSON_HEADERS, readable_type
 from kvrouter.http.upstream import Connection
-from kvrouter.protocols.continuation import can_be_continued
 from kvrouter.protocols.events import Delta, Event, Failed, Finished, KeepAlive, Opened, Usage
 from kvrouter.protocols.large_reply import LargeReplyReader
 from kvrouter.protocols.replies import StreamReader
 from kvrouter.protocols.request import ApiRequest
+from kvrouter.protocols.resuming.apis import RESUMABLE
 from kvrouter.vllm.ranks import is_rank_refusal
 
 # Up to this size a JSON reply, or all that precedes a stream's first token, is held back. Until it goes
@@ -27,7 +27,7 @@ async def relay(
     kind = readable_type(reply.headers)
     is_stream = reply.status == 200 and kind == EVENT_STREAM
     if is_stream and (reader := request.stream_reader(cached_tokens)):
-        if answer.transcript is None and can_be_continued(request):
+        if answer.transcript is None and type(request) in RESUMABLE:
             answer.transcript = Transcript()
         await _StreamRelay(reply, reader, answer, driver).run()
         return

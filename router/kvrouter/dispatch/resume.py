@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -12,11 +13,17 @@ from kvrouter.blocks import Prompt, pack
 from kvrouter.dispatch.answer import Answer
 from kvrouter.dispatch.context import RequestContext
 from kvrouter.fleet.registry import Registry
+from kvrouter.prompt.encoder import Encoder
 from kvrouter.prompt.reader import PromptReader
-from kvrouter.protocols.completions import COMPLETIONS
-from kvrouter.protocols.continuation import TOKENIZE, BrokenAnswer, NotResumable
+from kvrouter.protocols.prompts import Chat, Completion, Inexact
 from kvrouter.protocols.request import ApiRequest
+from kvrouter.protocols.resuming.apis import RESUMABLE
+from kvrouter.protocols.resuming.broken import BrokenAnswer, Rest
+from kvrouter.protocols.resuming.seam import NotResumable
 from kvrouter.scheduling.request import QueuedRequest
+from kvrouter.vllm import resuming
+from kvrouter.vllm.rendering.questions import Tokenized, read_tokenized
+from kvrouter.vllm.routes import TOKENIZE
 
 # For a worker to state an answer's limit, which takes no generation.
 LIMIT_SECONDS = 3.0
@@ -26,62 +33,149 @@ MAX_WAIT_SECONDS = 24 * 3600.0
 Fetch = Callable[[bytes, ApiRequest], Awaitable[bytes]]
 
 
+class _Generated(NamedTuple):
+    token_ids: list[int]
+    reasoning_tokens: int = 0
+
+
 class Resumer:
     def __init__(self, prompts: PromptReader, registry: Registry) -> None:
         self._prompts = prompts
         self._registry = registry
 
-    async def resume(self, first: RequestContext, answer: Answer, fetch: Fetch) -> RequestContext | None:
-        """None if the answer lacked only its last events, which it now has. Raises NotResumable."""
-        if answer.transcript is None:
-            raise NotResumable("only streams of chat and completions can")
-        transcript = answer.transcript.read()
-        if transcript is None:
-            raise NotResumable("it is too long")
-        broken = await asyncio.to_thread(BrokenAnswer, first.request, transcript)
+    async def resume(
+        self, first: RequestContext, answer: Answer, fetch: Fetch, *, repeats_last_word: bool
+    ) -> RequestContext | None:
+        """None if the answer lacked only its last events, which it now has. Raises NotResumable.
+
+        A word that may have been cut inside a token is best generated again, but may come out as another.
+        """
+        broken = await _read_transcript(first.request, answer)
         prompt = first.queued.prompt
-        model = self._registry.models.get(first.queued.model, self._registry.any_model)
-        encoder = self._prompts.encoder(model.base)
-        if not (encoder and encoder.tokenizer and first.queued.plain and prompt.exact == prompt.length):
+        if not (first.queued.plain and prompt.exact == prompt.length):
             raise NotResumable("its tokens are not known")
-        generated = await asyncio.to_thread(encoder.tokenizer.encode_pieces, broken.pieces)
-        answer.output_tokens = len(generated)
-        if broken.finish_reason:
-            answer.output_tokens += broken.unshown_tokens
+        model = self._registry.models.get(first.queued.model, self._registry.any_model).base
+        encoder = self._prompts.encoder(model) or Encoder()
+        source = await asyncio.to_thread(first.request.prompt)
+        assert isinstance(source, Chat | Completion)
+        if isinstance(source, Chat):
+            self._prompts.messages_rules(model).apply(source)
+        worker = _Worker(first.request, source, fetch)
+
+        repeated = broken.last_word() if repeats_last_word and not broken.has_ended else ""
+        generated = await _generated_tokens(broken, repeated, encoder, worker)
+        answer.output_tokens = len(generated.token_ids)
+        if broken.has_ended:
+            events, answer.output_tokens = broken.last_events(prompt.length, answer.output_tokens)
             answer.finished = True
-            answer.writer.write(broken.last_events(prompt.length, answer.output_tokens), last=True)
+            answer.writer.write(events, last=True)
             return None
+
         token_ids = prompt.token_ids(prompt.length)
-        context_left = await _confirm_tokens(broken, token_ids, fetch)
-        limit = await _ask_limit(broken, first.target, context_left, fetch)
-        if limit is None:
-            limit = broken.usual_limit(context_left, encoder.answer_limit)
-        request = broken.continuation(token_ids, generated, limit)
-        queued = _queued(first.queued, generated, request)
+        context_length = await worker.confirm_prompt(token_ids)
+        stated = await worker.ask_limit(context_length)
+        limit = resuming.answer_limit(
+            first.request, context_length - prompt.length, stated, encoder.answer_limit
+        )
+        if limit <= answer.output_tokens:
+            raise NotResumable("its tokens cannot be counted")
+        if broken.needs_parsers:
+            await worker.check_takes_token_ids(token_ids[-1])
+        rest = Rest(token_ids, *generated, limit - answer.output_tokens, repeated)
+        request = broken.continuation(rest)
+        queued = _queued(first.queued, rest.generated, request)
         return structs.replace(
-            first, request=request, queued=queued, target=COMPLETIONS.encode(), cached_tokens=None
+            first, request=request, queued=queued, target=request.path.encode(), cached_tokens=None
         )
 
 
-async def _confirm_tokens(broken: BrokenAnswer, token_ids: list[int], fetch: Fetch) -> int:
-    """Returns how many more tokens the context has room for, or 0 if that was not asked.
+class _Worker:
+    """The questions about one request that any of its workers can answer. Each may raise NotResumable."""
 
-    A wrong template only costs cache hits elsewhere. Here it would change the answer.
-    """
-    if not broken.request.needs_tokenizer:
-        return 0
-    reply = await fetch(TOKENIZE.encode(), broken.tokenize_request())
-    tokens, context_length = broken.read_tokenized(reply)
-    if tokens != token_ids:
-        raise NotResumable("the worker does not confirm its tokens")
-    return context_length - len(token_ids)
+    def __init__(self, request: ApiRequest, source: Chat | Completion, fetch: Fetch) -> None:
+        self._request = request
+        self._source = source
+        self._fetch = fetch
+
+    async def confirm_prompt(self, token_ids: list[int]) -> int:
+        """Returns the context's length, or 0 if that was not asked.
+
+        A wrong template only costs cache hits elsewhere. Here it would change the answer.
+        """
+        if not self._request.needs_tokenizer:
+            return 0
+        tokenized = await self._tokenize(self._source)
+        if tokenized.ids != token_ids:
+            raise NotResumable("the worker does not confirm its tokens")
+        return tokenized.max_model_len
+
+    async def ask_limit(self, context_length: int) -> int | None:
+        request = resuming.limit_request(self._request, context_length)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LIMIT_SECONDS):
+                return resuming.read_limit(await self._fetch(request.path.encode(), request))
+        return None
+
+    async def check_takes_token_ids(self, token_id: int) -> None:
+        request = resuming.token_ids_request(self._request, token_id)
+        if not resuming.took_token_ids(request, await self._fetch(request.path.encode(), request)):
+            raise NotResumable("the workers take no token ids on its route")
+
+    async def tokenize_answer(self, reasoning: str, content: str, *, in_reasoning: bool) -> _Generated:
+        prompt = resuming.stand_in(self._source)
+
+        async def ending_in(mark: str, *, after_reasoning: bool) -> list[int]:
+            texts = (reasoning + mark, content) if after_reasoning else (reasoning, content + mark)
+            return (await self._tokenize(resuming.answered(prompt, *texts))).ids
+
+        opening = (await self._tokenize(prompt)).ids
+        one, other = [await ending_in(mark, after_reasoning=in_reasoning) for mark in resuming.END_MARKS]
+        shown = _common(one, other)
+        if one == other or not opening or shown[: len(opening)] != opening:
+            raise NotResumable("the model's template writes an answer in another way than it is generated")
+        reasoned = shown if in_reasoning else opening
+        if reasoning and not in_reasoning:
+            reasoned = _common(shown, await ending_in(resuming.END_MARKS[0], after_reasoning=True))
+            if reasoned == shown and content.strip():
+                raise NotResumable("the model's template leaves its reasoning out")
+        return _Generated(shown[len(opening) :], len(reasoned) - len(opening))
+
+    async def _tokenize(self, prompt: Chat | Completion) -> Tokenized:
+        try:
+            request = await asyncio.to_thread(resuming.tokenize_request, self._request.model, prompt)
+        except Inexact as why:
+            raise NotResumable(str(why)) from None
+        return read_tokenized(await self._fetch(TOKENIZE.encode(), request))
 
 
-async def _ask_limit(broken: BrokenAnswer, target: bytes, context_left: int, fetch: Fetch) -> int | None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(LIMIT_SECONDS):
-            return broken.read_limit(await fetch(target, broken.limit_request(context_left)))
-    return None
+async def _read_transcript(request: ApiRequest, answer: Answer) -> BrokenAnswer:
+    if answer.transcript is None:
+        raise NotResumable("only streams of chat, completions, Messages and Responses can")
+    transcript = answer.transcript.read()
+    if transcript is None:
+        raise NotResumable("it is too long")
+    return await asyncio.to_thread(RESUMABLE[type(request)], request, transcript)
+
+
+async def _generated_tokens(
+    broken: BrokenAnswer, repeated: str, encoder: Encoder, worker: _Worker
+) -> _Generated:
+    kept = broken.shown.removesuffix(repeated)
+    if broken.in_reasoning:
+        return await worker.tokenize_answer(kept, "", in_reasoning=True)
+    if any(broken.reasoning) or not encoder.tokenizer:
+        return await worker.tokenize_answer("".join(broken.reasoning), kept, in_reasoning=False)
+    # Events end where tokens do, unless vLLM holds back some characters to look for stop strings.
+    pieces = [kept] if broken.stops else broken.content
+    return _Generated(await asyncio.to_thread(encoder.tokenizer.encode_pieces, pieces))
+
+
+def _common(one: list[int], other: list[int]) -> list[int]:
+    """The ids that both begin with."""
+    size = 0
+    while size < min(len(one), len(other)) and one[size] == other[size]:
+        size += 1
+    return one[:size]
 
 
 def _queued(first: QueuedRequest, generated: list[int], request: ApiRequest) -> QueuedRequest:

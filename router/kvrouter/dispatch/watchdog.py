@@ -1,6 +1,7 @@
 """Finds workers and streams that hang, from the traffic and the workers' counters. It sends nothing."""
 
 import asyncio
+import math
 import time
 from collections.abc import Mapping
 from weakref import WeakKeyDictionary
@@ -25,6 +26,7 @@ class Watchdog:
         self._stall_seconds = stall_seconds
         self._idle_seconds = idle_seconds
         self._last_moved: WeakKeyDictionary[Worker, tuple[object, float]] = WeakKeyDictionary()
+        self._last_generated: WeakKeyDictionary[Worker, tuple[int | None, float]] = WeakKeyDictionary()
 
     async def run(self) -> None:
         while True:
@@ -39,9 +41,25 @@ class Watchdog:
             hung = self._registry.eject(worker, "it has requests but makes no progress")
         if hung:
             pool.fail_unanswered()
+        unexplained = self._track_generation(worker, pool, now)
         for connection in list(pool.connections):
-            if hung or connection.silent_seconds(now) > self._idle_seconds:
+            if hung or min(connection.silent_seconds(now), unexplained) > self._idle_seconds:
                 connection.fail()
+
+    def _track_generation(self, worker: Worker, pool: Pool, now: float) -> float:
+        """Returns the seconds since its counters last showed that it may be generating for all its streams.
+
+        Hidden reasoning and a buffered tool call send no event for minutes.
+        """
+        report = worker.report
+        processed, since = self._last_generated.get(worker, (report.processed, -math.inf))
+        if report.processed != processed:
+            streams = sum(connection.in_mid_reply for connection in pool.connections)
+            has_lost_one = 0 < report.running + report.waiting < streams
+            if not has_lost_one:
+                since = now
+        self._last_generated[worker] = (report.processed, since)
+        return now - since
 
     def _track_progress(self, worker: Worker, pool: Pool, now: float) -> float:
         """Returns for how many seconds it has stood still while an answer was awaited."""

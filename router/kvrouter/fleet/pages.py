@@ -83,10 +83,11 @@ class Pages:
         body: bytes,
         take: Callable[[bytes], None],
         seconds: float | None = None,
+        limit: int = MAX_SMALL_PAGE_BYTES,
     ) -> None:
         """As `read`, but `take` gets an error's body too."""
         request = _Request(b"POST", path, headers + b"content-type: application/json\r\n", body)
-        await self._call(request, MAX_SMALL_PAGE_BYTES, take, seconds or TIMEOUT_SECONDS)
+        await self._call(request, limit, take, seconds or TIMEOUT_SECONDS)
 
     async def _call(
         self, request: _Request, limit: int, take: Callable[[bytes], None], seconds: float

@@ -44,7 +44,7 @@ class Rank:
     def _mend_index(self, finding: Finding, model: str) -> None:
         if finding is Finding.WRONG_TOKENS:
             self._on_wrong_tokens(model)
-            remedy = "Prompts are matched as text for now; check --chat-template and --tokenizer"
+            remedy = "The workers are asked for tokens for now; check --chat-template and --tokenizer"
         else:
             self.worker.cache.restart("resync")
             self.feed.start(self.source)

@@ -276,7 +276,7 @@ def _block_to_audit(flight: Flight) -> int | None:
     # A slice is sent as token ids, so it could not show that they are the wrong ones.
     if not flight.credited or flight.leg is Leg.PREFILL:
         return None
-    if prompt.converted or prompt.exact != prompt.length:
+    if prompt.exact != prompt.length:
         return None
     return flight.credited[-1]
 

@@ -161,9 +161,13 @@ class Connection(asyncio.Protocol):
         """The router waits for the server here, rather than for a slow client."""
         return self._waiter is not None and not self._waiter.done()
 
+    @property
+    def in_mid_reply(self) -> bool:
+        return self._body_begun and self.awaited
+
     def silent_seconds(self, now: float) -> float:
         """In mid-reply. It counts from the first call that finds it waiting, so that reads cost nothing."""
-        if self._silent_since is None or not (self._body_begun and self.awaited):
+        if self._silent_since is None or not self.in_mid_reply:
             self._silent_since = now
         return now - self._silent_since
 

@@ -9,6 +9,7 @@ from kvrouter.prompt.files import ModelFiles, TokenizerSource
 from kvrouter.protocols.media import digest
 from kvrouter.protocols.prompts import Chat, Inexact, Json
 from kvrouter.vllm.rendering import chat as rules
+from kvrouter.vllm.rendering.messages_rules import EFFORTS, MessagesRules, effort_without_thinking, greeting
 from kvrouter.vllm.rendering.templates import pick_templates
 
 # Some templates scan all messages for each message, and a render cannot be interrupted.
@@ -32,7 +33,7 @@ class ChatFormat:
     def __init__(self, files: ModelFiles, source: TokenizerSource) -> None:
         """Raises Inexact if the model's chat prompts do not come from a template that can be had."""
         # Imported late, since a router that gets no text needs no Jinja.
-        from kvrouter.prompt.template import Template
+        from kvrouter.prompt.template import Template, takes_inline_system
 
         without_tools, with_tools = pick_templates(files.templates(), source.chat_template)
         self._without_tools = Template(without_tools)
@@ -40,10 +41,15 @@ class ChatFormat:
         if with_tools != without_tools:
             self._with_tools = Template(with_tools)
         self._defaults = rules.default_variables(files.special_tokens(), source.chat_template_kwargs)
+        self.messages_rules = MessagesRules()  # the greetings below are chats, which it leaves alone
+        greetings = {effort: self._try_render(greeting(effort)) for effort in EFFORTS}
+        merges_system = not (takes_inline_system(without_tools) and takes_inline_system(with_tools))
+        self.messages_rules = MessagesRules(merges_system, effort_without_thinking(greetings))
 
     def render(self, request: Chat) -> str | RenderedWithMedia:
         if len(request.messages) > MAX_MESSAGES:
             raise Inexact(f"it has over {MAX_MESSAGES} messages")
+        self.messages_rules.apply(request)
         variables = rules.template_variables(request, self._defaults)
         if rules.brings_own_template(request, variables):
             # No sandbox bounds a template's time or memory, so a client's is never run.
@@ -65,10 +71,13 @@ class ChatFormat:
     def sample(self) -> str:
         """A short conversation; empty if the template refuses it."""
         request = Chat(messages=[{"role": role, "content": "."} for role in _SAMPLE_ROLES])
+        return self._try_render(request) or ""
+
+    def _try_render(self, request: Chat) -> str | None:
         try:
             text = self.render(request)
         except Exception:
-            return ""
+            return None
         assert isinstance(text, str)
         return text
 

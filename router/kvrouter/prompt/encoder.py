@@ -27,7 +27,7 @@ class Encoder:
         self, tokenizer: Tokenizer | None = None, chat: ChatFormat | None = None, status: str = "exact"
     ) -> None:
         self.tokenizer = tokenizer
-        self._chat_format = chat
+        self.chat_format = chat
         self.status = status
         self.hub_problem = ""  # why its files are the cache's, which the hub has not confirmed
         self.answer_limit: int | None = None  # by the model's generation config
@@ -47,13 +47,12 @@ class Encoder:
         try:
             prompt = self._exact(request, salt)
         except Inexact as why:
-            self._log_once(str(why))
+            self.log_once(str(why))
         except Exception as error:
             # Only the error's type is logged: templates and decoders quote the prompt in their messages.
-            self._log_once(f"encoding raised {type(error).__name__}")
+            self.log_once(f"encoding raised {type(error).__name__}")
         prompt = prompt or _from_text(request.text())
         prompt.salt = salt
-        prompt.converted = request.converted
         return prompt
 
     def _exact(self, request: ApiRequest, salt: str) -> Prompt | None:
@@ -81,9 +80,9 @@ class Encoder:
         return Prompt(first, len(first) // TOKEN_BYTES, batched_tokens=sum(map(len, others)) // TOKEN_BYTES)
 
     def _chat(self, request: Chat, salt: str) -> Prompt | None:
-        if not self._chat_format:
+        if not self.chat_format:
             return None
-        rendered = self._chat_format.render(request)
+        rendered = self.chat_format.render(request)
         if isinstance(rendered, RenderedWithMedia):
             return self._chat_with_media(rendered, request)
         if len(rendered) > MAX_TEXT:
@@ -124,7 +123,7 @@ class Encoder:
             return truncate(tokens, request, self.tokenizer.frame())
         return truncate(tokens, request)
 
-    def _log_once(self, why: str) -> None:
+    def log_once(self, why: str) -> None:
         if why not in self._reasons and len(self._reasons) < MAX_REASONS:
             self._reasons.add(why)
             log.warning("A request is matched as text: %s. Others like it will not be logged.", why)
@@ -151,7 +150,7 @@ def load_encoder(source: TokenizerSource) -> Encoder:
     try:
         encoder = Encoder(tokenizer, ChatFormat(files, source))
     except Inexact as why:
-        log.warning("Chat for %s is matched as text: %s.", source.location, why)
+        log.warning("The router cannot render the chats of %s: %s.", source.location, why)
         encoder = Encoder(tokenizer, status=f"text: chat only, as {why}")
     encoder.hub_problem = files.hub_problem
     encoder.answer_limit = files.answer_limit()

@@ -2,18 +2,24 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from queue import Full
-from threading import Semaphore, Thread
+from threading import Semaphore
 from time import monotonic
+from typing import TypeVar, cast
 
 from kvrouter.blocks import Prompt
-from kvrouter.errors import InputError
 from kvrouter.prompt.encoder import Encoder, load_encoder
 from kvrouter.prompt.files import TokenizerSource
+from kvrouter.prompt.loader import Loader
+from kvrouter.prompt.remote import Post, Question, RemoteTokenizer, Route, packed_answer
+from kvrouter.protocols.completions import CompletionRequest
+from kvrouter.protocols.prompts import Inexact
 from kvrouter.protocols.request import ApiRequest
+from kvrouter.vllm.rendering.messages_rules import MessagesRules
 
 log = logging.getLogger("kvrouter.prompt")
 
@@ -23,105 +29,30 @@ COMPILED_INLINE_BYTES = 64 << 10
 THREADS = 2
 MAX_QUEUED = 64
 DEADLINE_SECONDS = 1.0
-# So long after a first load begins, a request waits for it rather than miss a warm cache.
-FIRST_LOAD_SECONDS = 2.0
-MIN_RETRY_SECONDS = 5.0
-MAX_RETRY_SECONDS = 300.0
 # When a new model appears, those that discovery has not seen for this long are dropped.
 FORGET_SECONDS = 3600.0
 DOUBT_SECONDS = 1800.0
-MAX_CAUSE_CHARS = 400
+# Other workers' audits of the same requests come within this time.
+SAME_DOUBT_SECONDS = 60.0
 
 
-class _Loader:
-    """One source's encoder, and the attempts to load it."""
-
-    def __init__(self, source: TokenizerSource, load: Callable[[TokenizerSource], Encoder]) -> None:
-        self.source = source
-        self.encoder: Encoder | None = None
-        self.failure = ""
-        self.began = monotonic()
-        self._load = load
-        self.doubted_until = 0.0
-        self._next_attempt = 0.0
-        self._back_off = MIN_RETRY_SECONDS
-
-    @property
-    def loading(self) -> bool:
-        return self.encoder is None and not self.failure
-
-    @property
-    def doubted(self) -> bool:
-        return monotonic() < self.doubted_until
-
-    def status(self) -> str:
-        if self.doubted:
-            flags = "--chat-template, --tokenizer and --tokenizer-revision"
-            return f"text: the workers compute other tokens (check {flags})"
-        if self.loading:
-            return "loading"
-        if self.encoder is None:
-            return f"text: no tokenizer ({self.failure})"
-        if self.failure and self.encoder.status != "exact":
-            return f"{self.encoder.status} (the cache may lack a file: {self.failure})"
-        return self.encoder.status
-
-    async def wait_for_first_load(self) -> None:
-        while self.loading and monotonic() < self.began + FIRST_LOAD_SECONDS:
-            await asyncio.sleep(0.01)
-
-    def attempt_if_due(self) -> None:
-        if monotonic() >= self._next_attempt:
-            self._next_attempt = float("inf")
-            Thread(target=self._attempt, name="kvrouter-tokenizer", daemon=True).start()
-
-    def _attempt(self) -> None:
-        try:
-            if self.encoder is not None:
-                # Loading the cache's files again would gain nothing, so first the hub must answer.
-                from kvrouter.prompt.hub import download
-
-                download(self.source.location, self.source.revision)
-            self.encoder = self._load(self.source)
-        except Exception as error:
-            self._retry_later(_cause(error))
-            return
-        if self.encoder.hub_problem:
-            self._retry_later(self.encoder.hub_problem)
-        else:
-            self.failure = ""
-            log.info("Loaded the tokenizer from %s.", self.source.location)
-
-    def _retry_later(self, cause: str) -> None:
-        # What follows a colon is a library's detail, which may differ at each attempt.
-        if cause.partition(":")[0] != self.failure.partition(":")[0]:
-            outcome = "Its prompts are matched as text until one loads"
-            if self.encoder is not None:
-                outcome = "The cached one is used meanwhile"
-            log.warning("No tokenizer from %s (%s). %s.", self.source.location, cause, outcome)
-        self._next_attempt = monotonic() + self._back_off
-        self._back_off = min(2 * self._back_off, MAX_RETRY_SECONDS)
-        self.failure = cause
-
-
-def _cause(error: Exception) -> str:
-    text = " ".join(str(error).split())[:MAX_CAUSE_CHARS]
-    if isinstance(error, InputError):  # it names its own remedy
-        return text
-    return f"{type(error).__name__}: {text}; name a folder or hub id with --tokenizer"
+T = TypeVar("T")
+Hasher = Callable[[Prompt], Prompt]
 
 
 class PromptReader:
     def __init__(self, load: Callable[[TokenizerSource], Encoder] = load_encoder) -> None:
+        self.counts = Counter(router=0, worker=0, text=0)  # of prompts, by the source of their tokens
         self._load = load
-        self._loaders: dict[str, _Loader] = {}
+        self._remotes: dict[str, RemoteTokenizer] = {}
+        self._loaders: dict[str, Loader] = {}
         self._seen: dict[str, float] = {}
         self._without_tokenizer = Encoder()
         self._executor = ThreadPoolExecutor(THREADS, thread_name_prefix="kvrouter-prompt")
         self._queue_places = Semaphore(MAX_QUEUED)  # the executor's own queue has no bound
         self._failures: set[type[Exception]] = set()
 
-    def prepare(self, model: str, source: TokenizerSource) -> None:
+    def prepare(self, model: str, source: TokenizerSource, post: Post | None = None) -> None:
         """Call whenever a base model is seen. It starts the load, or a retry if one is due."""
         self._seen[model] = monotonic()
         loader = self._loaders.get(model)
@@ -130,13 +61,35 @@ class PromptReader:
             loader = self._loader_for(source)
             self._loaders[model] = loader
         loader.attempt_if_due()
+        if post and model not in self._remotes:
+            self._remotes[model] = RemoteTokenizer(model, post)
+        if post and not (loader.loading or loader.renders_chats):
+            self._remotes[model].probe_if_due()
 
     @property
     def loading(self) -> bool:
         return any(loader.loading for loader in self._loaders.values())
 
     def status(self) -> dict[str, str]:
-        return {model: loader.status() for model, loader in self._loaders.items()}
+        return {model: self._status_of(model) for model in self._loaders}
+
+    def _status_of(self, model: str) -> str:
+        loader = self._loaders[model]
+        remote = self._remotes.get(model)
+        own = loader.status()
+        if remote is None or loader.loading or loader.renders_chats:
+            return own
+        if remote.works:
+            return f"exact: {remote.route.value} (the router's own is {own})"
+        if remote.route is Route.HARMONY:
+            return f"text: {remote.route.value}"
+        return own
+
+    def messages_rules(self, model: str) -> MessagesRules:
+        loader = self._loaders.get(model)
+        if loader and loader.encoder and loader.encoder.chat_format and not loader.doubted:
+            return loader.encoder.chat_format.messages_rules
+        return self._remotes[model].rules if model in self._remotes else MessagesRules()
 
     def encoder(self, model: str) -> Encoder | None:
         loader = self._loaders.get(model)
@@ -146,33 +99,68 @@ class PromptReader:
 
     def doubt(self, model: str) -> None:
         """Its workers compute other tokens than these. They still serve to tell prompts apart."""
-        if loader := self._loaders.get(model):
-            loader.doubted_until = monotonic() + DOUBT_SECONDS
+        loader = self._loaders.get(model)
+        if loader is None:
+            return
+        until = monotonic() + DOUBT_SECONDS
+        if loader.renders_chats or model not in self._remotes:
+            loader.doubted_until = until
+        elif until - loader.doubted_until > SAME_DOUBT_SECONDS:
+            loader.doubted_until = until
+            self._remotes[model].doubted_until = until
 
     async def read(self, request: ApiRequest, model: str, adapter: str, block_size: int = 0) -> Prompt:
         """Never raises, whatever the body holds. A long prompt is hashed off the loop too."""
-        encoder = self._without_tokenizer
         loader = self._loaders.get(model)
-        if loader:
-            if loader.encoder is None and request.needs_tokenizer:
-                await loader.wait_for_first_load()
-            encoder = loader.encoder or encoder
+        if loader and loader.encoder is None and request.needs_tokenizer:
+            await loader.wait_for_first_load()
+        hashed = partial(_hashed, model, adapter, block_size)
+        source = "router"
         try:
-            if request.size <= _inline_bytes(encoder):
-                prompt = encoder.encode(request)
+            if loader and _needs_worker(loader, request) and (remote := await self._working_remote(model)):
+                source = "worker"
+                prompt = await self._ask_worker(remote, request, hashed)
             else:
-                job = partial(_encode_and_hash, encoder, request, model, adapter, block_size)
-                prompt = await self._run_in_thread(job)
+                prompt = await self._encode(loader, request, hashed)
         except Exception as error:
             self._report(error)
             prompt = self._without_tokenizer.encode(request)
         prompt.adapter = adapter
+        if request.path:
+            self.counts[source if prompt.exact else "text"] += 1
+        return prompt
+
+    async def _encode(self, loader: Loader | None, request: ApiRequest, hashed: Hasher) -> Prompt:
+        encoder = self._without_tokenizer
+        if loader and loader.encoder:
+            encoder = loader.encoder
+        if request.size <= _inline_bytes(encoder):
+            prompt = encoder.encode(request)
+        else:
+            prompt = await self._run_in_thread(lambda: hashed(encoder.encode(request)))
         if loader and loader.doubted and request.needs_tokenizer:
             prompt.exact = 0
         return prompt
 
+    async def _working_remote(self, model: str) -> RemoteTokenizer | None:
+        remote = self._remotes.get(model)
+        if remote is None:
+            return None
+        await remote.wait_for_first_probe()
+        return remote if remote.works else None
+
+    async def _ask_worker(self, remote: RemoteTokenizer, request: ApiRequest, hashed: Hasher) -> Prompt:
+        asked: Question = await self._run_in_thread(partial(remote.question, request))
+        tokens = remote.recall(asked)
+        if tokens is None:
+            tokens = await self._run_in_thread(partial(packed_answer, await remote.ask(asked)))
+            remote.remember(asked, tokens)
+        return await self._run_in_thread(partial(hashed, asked.prompt(tokens)))
+
     def close(self) -> None:
         self._executor.shutdown(wait=False)
+        for remote in self._remotes.values():
+            remote.close()
 
     def _forget_others_long_gone(self, model: str) -> None:
         now = self._seen[model]
@@ -180,35 +168,39 @@ class PromptReader:
             if now - seen > FORGET_SECONDS:
                 del self._seen[name]
                 del self._loaders[name]
+                self._remotes.pop(name, None)
 
-    def _loader_for(self, source: TokenizerSource) -> _Loader:
+    def _loader_for(self, source: TokenizerSource) -> Loader:
         """Models with equal sources share one."""
         for loader in self._loaders.values():
             if loader.source == source:
                 return loader
-        return _Loader(source, self._load)
+        return Loader(source, self._load)
 
-    async def _run_in_thread(self, job: Callable[[], Prompt]) -> Prompt:
+    async def _run_in_thread(self, job: Callable[[], T]) -> T:
         """Raises Full rather than wait for a place in the queue, and TimeoutError at the deadline."""
         if not self._queue_places.acquire(blocking=False):
             raise Full
         abandoned = False
 
-        def run() -> Prompt:
+        def run() -> T | None:
             self._queue_places.release()
             if abandoned:
-                return Prompt()
+                return None
             return job()
 
         result = asyncio.get_running_loop().run_in_executor(self._executor, run)
         try:
             async with asyncio.timeout(DEADLINE_SECONDS):
                 # Shielded, since a cancelled job would leave the queue without giving its place back.
-                return await asyncio.shield(result)
+                return cast(T, await asyncio.shield(result))
         finally:
             abandoned = True
 
     def _report(self, error: Exception) -> None:
+        if isinstance(error, Inexact):
+            self._without_tokenizer.log_once(str(error))
+            return
         if type(error) in self._failures:
             return
         self._failures.add(type(error))
@@ -228,10 +220,15 @@ def _inline_bytes(encoder: Encoder) -> int:
     return INLINE_BYTES
 
 
-def _encode_and_hash(
-    encoder: Encoder, request: ApiRequest, model: str, adapter: str, block_size: int
-) -> Prompt:
-    prompt = encoder.encode(request)
+def _needs_worker(loader: Loader, request: ApiRequest) -> bool:
+    if loader.renders_chats or not (request.path and request.needs_tokenizer):
+        return False
+    if isinstance(request, CompletionRequest):
+        return loader.encoder is None or loader.doubted
+    return True
+
+
+def _hashed(model: str, adapter: str, block_size: int, prompt: Prompt) -> Prompt:
     prompt.adapter = adapter
     if block_size:
         prompt.keys(model, block_size)

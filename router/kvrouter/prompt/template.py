@@ -14,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from kvrouter.protocols.prompts import Inexact, Json
 from kvrouter.vllm.rendering.content_format import loops_over_content
 from kvrouter.vllm.rendering.messages import knows_developer
+from kvrouter.vllm.rendering.messages_rules import INLINE_SYSTEM
 
 # Indenting multiplies JSON's size by its depth, and a client chooses the depth of its tool schemas.
 MAX_INDENTED_DEPTH = 32
@@ -80,6 +81,16 @@ def _too_deep(value: object) -> bool:
                 level += container.values()
             else:
                 level += container
+    return True
+
+
+def takes_inline_system(text: str) -> bool:
+    """As vLLM tries it: without the functions and tokens that it otherwise gives a template."""
+    sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
+    try:
+        sandbox.from_string(text).render(messages=INLINE_SYSTEM, add_generation_prompt=False)
+    except Exception:
+        return False
     return True
 
 

@@ -12,6 +12,7 @@ _decode = msgspec.json.Decoder(Chat, strict=False).decode
 
 
 class ChatRequest(ChoicesRequest):
+    path = CHAT
     limit_fields = ("max_completion_tokens", "max_tokens")
 
     @property

@@ -9,10 +9,11 @@ from msgspec import Raw, Struct
 from kvrouter.protocols.body import as_flag
 from kvrouter.protocols.events import Delta, Event, Finished, Opened, Other, Usage
 from kvrouter.protocols.generation import GenerationRequest
+from kvrouter.protocols.hits import HitKeys, with_hit
 from kvrouter.protocols.replies import ABORTED, DONE, StreamReader, failure, parse, token_count
 
 _ABSENT = Raw(b"null")
-_CACHED_TOKENS = re.compile(rb'("cached_tokens"\s*:\s*)\d+')
+_HIT_KEYS = HitKeys(("cached_tokens",), "created_cache_tokens")
 _INSIDE_STRING = re.compile(rb'[^"\\\r\n]*(?:\\.[^"\\\r\n]*)*')
 _TEXT = re.compile(rb'"(?:content|text|reasoning|reasoning_content)": ?"(%b)"' % _INSIDE_STRING.pattern)
 _NO_FRAME = b"\0"
@@ -77,7 +78,7 @@ class ChoicesRequest(GenerationRequest):
 
     def with_cached_tokens(self, reply: bytes, cached_tokens: int) -> bytes:
         whole = parse(_REPLY, reply)
-        return _with_cached_tokens(reply, whole, cached_tokens) if whole else reply
+        return with_hit(reply, whole.usage, _HIT_KEYS, cached_tokens) if whole else reply
 
 
 class ChoicesReader(StreamReader):
@@ -169,7 +170,7 @@ class ChoicesReader(StreamReader):
             return [*self._release_last_delta(chunk.system_fingerprint), usage]
         usage.data = frame
         if self._cached_tokens is not None:
-            usage.data = _with_cached_tokens(frame, chunk, self._cached_tokens)
+            usage.data = with_hit(frame, chunk.usage, _HIT_KEYS, self._cached_tokens)
         return [usage]
 
     def _release_last_delta(self, fingerprint: Raw = _ABSENT) -> list[Event]:
@@ -203,13 +204,4 @@ def _read_usage(reply: _Reply) -> Usage | None:
     cached_tokens = token_count(details.get("cached_tokens")) if isinstance(details, dict) else None
     if output_tokens is None and cached_tokens is None:
         return None
-    return Usage(b"", output_tokens or 0, cached_tokens or 0)
-
-
-def _with_cached_tokens(data: bytes, reply: _Reply, cached_tokens: int) -> bytes:
-    """Every other byte stays as it is."""
-    usage = bytes(reply.usage)
-    before, _, after = data.rpartition(usage)
-    if not before:
-        return data
-    return before + _CACHED_TOKENS.sub(rb"\g<1>%d" % cached_tokens, usage) + after
+    return Usage(b"", output_tokens or 0, cached_tokens, token_count(usage.get("prompt_tokens")))

@@ -16,6 +16,8 @@ _decode_generate = msgspec.json.Decoder(Generate, strict=False).decode
 
 
 class CompletionRequest(ChoicesRequest):
+    path = COMPLETIONS
+
     @classmethod
     def for_one_token(cls, model: str, token_ids: Sequence[int], **fields: object) -> "CompletionRequest":
         """A call of the router's own, which prefills these ids."""

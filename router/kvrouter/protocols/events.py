@@ -20,7 +20,8 @@ class Usage(Struct, gc=False):
 
     data: bytes
     output_tokens: int
-    cached_tokens: int = 0
+    cached_tokens: int | None = None  # if it says, like the next
+    prompt_tokens: int | None = None
     # Tokens were generated that no delta showed as they came, as in hidden reasoning or a buffered tool call.
     has_hidden_tokens: bool = False
 

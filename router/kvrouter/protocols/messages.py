@@ -1,7 +1,5 @@
 """Anthropic's Messages."""
 
-import json
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -12,10 +10,16 @@ from kvrouter.http.errors import HttpError
 from kvrouter.protocols.body import REMOVE
 from kvrouter.protocols.events import Delta, Event, Failed, Finished, KeepAlive, Opened, Other, Usage
 from kvrouter.protocols.generation import GenerationRequest
+from kvrouter.protocols.hits import HitKeys, with_hit
+from kvrouter.protocols.messages_prompt import as_chat
 from kvrouter.protocols.pooling import TokenizeRequest
-from kvrouter.protocols.prompts import BILLING_HEADER, Chat, Json, chat_tool, chat_tool_call
-from kvrouter.protocols.replies import ABORTED, StreamReader, error_status, parse, token_count
+from kvrouter.protocols.prompts import Chat
+from kvrouter.protocols.replies import ABORTED, StreamReader, error_status, parse, read_error, token_count
 
+MESSAGES = "/v1/messages"
+
+_ABSENT = Raw(b"null")
+_HIT_KEYS = HitKeys(("cache_read_input_tokens",), "cache_creation_input_tokens", "input_tokens")
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -29,6 +33,13 @@ _ERROR_TYPES = {
 
 class _Usage(Struct):
     output_tokens: Any = None
+    input_tokens: Any = None
+    cache_read_input_tokens: Any = None
+    cache_creation_input_tokens: Any = None
+
+
+class _Opening(Struct):
+    usage: Raw = _ABSENT
 
 
 class _Delta(Struct):
@@ -42,11 +53,13 @@ class _Payload(Struct):
     type: str = ""
     stop_reason: Any = None
     delta: _Delta | None = None
-    usage: _Usage | None = None
-    error: Raw = Raw(b"null")
+    message: _Opening | None = None
+    usage: Raw = _ABSENT
+    error: Raw = _ABSENT
 
 
 _PAYLOAD = msgspec.json.Decoder(_Payload)
+_USAGE = msgspec.json.Decoder(_Usage)
 _ANY = msgspec.json.Decoder()
 
 
@@ -57,27 +70,14 @@ def _error_body(error: HttpError) -> bytes:
 
 
 class MessagesRequest(GenerationRequest):
-    converted = True
+    path = MESSAGES
 
     @property
     def needs_tokenizer(self) -> bool:
         return True
 
     def prompt(self) -> Chat:
-        """The chat request that vLLM makes of it."""
-        body = self.body
-        messages = _system_messages(body.get("system", ""), leading=True)
-        for message in body.get("messages"):
-            messages += _from_message(message["role"], message["content"])
-        effort = body.get("output_config", {}).get("effort")
-        if body.get("thinking", {}).get("type") == "disabled":
-            effort = "none"
-        return Chat(
-            messages=messages,
-            tools=[chat_tool(tool, "input_schema") for tool in body.get("tools", ())] or None,
-            reasoning_effort=effort,
-            chat_template_kwargs=body.get("chat_template_kwargs"),
-        )
+        return as_chat(self.body)
 
     def _prefill_changes(self, request_id: str) -> dict[str, object]:
         changes = super()._prefill_changes(request_id)
@@ -87,7 +87,7 @@ class MessagesRequest(GenerationRequest):
         return changes
 
     def stream_reader(self, cached_tokens: int | None = None) -> StreamReader:
-        return _Reader()
+        return _Reader(cached_tokens)
 
     def read_reply(self, reply: bytes) -> list[Event]:
         message = parse(_PAYLOAD, reply) or _Payload()
@@ -95,8 +95,16 @@ class MessagesRequest(GenerationRequest):
             return [Failed(b"", error_status(parse(_ANY, message.error)), reply)]
         if message.type == "message" and message.stop_reason is None:
             return [ABORTED]
-        output_tokens = _output_tokens(message)
-        return [] if output_tokens is None else [Usage(b"", output_tokens)]
+        usage = _read_usage(message.usage)
+        return [usage] if usage else []
+
+    def with_cached_tokens(self, reply: bytes, cached_tokens: int) -> bytes:
+        message = parse(_PAYLOAD, reply)
+        return with_hit(reply, message.usage, _HIT_KEYS, cached_tokens) if message else reply
+
+    @classmethod
+    def reshaped_error(cls, status: int, body: bytes) -> bytes:
+        return _error_body(read_error(status, body))
 
     @classmethod
     def error_body(cls, error: HttpError) -> bytes:
@@ -114,8 +122,9 @@ class CountTokensRequest(TokenizeRequest):
 
 
 class _Reader(StreamReader):
-    def __init__(self) -> None:
+    def __init__(self, cached_tokens: int | None) -> None:
         super().__init__()
+        self._cached_tokens = cached_tokens
         self._has_tool_call = False
 
     def read(self, frame: bytes, name: str, data: bytes) -> list[Event]:
@@ -126,11 +135,13 @@ class _Reader(StreamReader):
                 self._has_tool_call |= delta.type == "input_json_delta"
                 return [Delta(frame)]
             case "message_start":
-                return [Opened(frame)]
+                return [Opened(self._with_true_hit(frame, (event.message or _Opening()).usage))]
             case "message_delta" if delta.stop_reason is None:
                 return [ABORTED]
-            case "message_delta" if (output_tokens := _output_tokens(event)) is not None:
-                return [Usage(frame, output_tokens, has_hidden_tokens=self._has_tool_call)]
+            case "message_delta" if usage := _read_usage(event.usage):
+                usage.data = self._with_true_hit(frame, event.usage)
+                usage.has_hidden_tokens = self._has_tool_call
+                return [usage]
             case "message_stop":
                 return [Finished(frame)]
             case "error":
@@ -139,65 +150,19 @@ class _Reader(StreamReader):
                 return [KeepAlive(frame)]
         return [Other(frame)]
 
-
-def _output_tokens(payload: _Payload) -> int | None:
-    return token_count(payload.usage.output_tokens) if payload.usage else None
-
-
-def _from_message(role: str, content: str | list[Json]) -> list[Json]:
-    if role == "system":
-        return _system_messages(content, leading=False)
-    if isinstance(content, str):
-        return [{"role": role, "content": content}]
-    return list(_from_blocks(role, content))
+    def _with_true_hit(self, frame: bytes, usage: Raw) -> bytes:
+        if self._cached_tokens is None:
+            return frame
+        return with_hit(frame, usage, _HIT_KEYS, self._cached_tokens)
 
 
-def _system_messages(content: str | list[Json], *, leading: bool) -> list[Json]:
-    if not isinstance(content, str):
-        texts = [block.get("text") or "" for block in content if block["type"] == "text"]
-        content = "".join(text for text in texts if not text.startswith(BILLING_HEADER))
-    elif not leading and content.startswith(BILLING_HEADER):
-        return []
-    return [{"role": "system", "content": content}] if content else []
-
-
-def _from_blocks(role: str, blocks: list[Json]) -> Iterator[Json]:
-    """Tool results become messages of their own, before the rest."""
-    message: Json = {"role": role}
-    parts = []
-    for block in blocks:
-        match block["type"]:
-            case "text" if block["text"]:
-                parts.append({"type": "text", "text": block["text"]})
-            case "image":
-                parts.append(_image(block))
-            case "thinking":
-                message["reasoning"] = message.get("reasoning", "") + block["thinking"]
-            case "tool_use":
-                call = chat_tool_call(block["id"], block["name"], json.dumps(block.get("input") or {}))
-                message.setdefault("tool_calls", []).append(call)
-            case "tool_result":
-                yield from _tool_result(block)
-    if len(parts) == 1 and "text" in parts[0]:
-        message["content"] = parts[0]["text"]
-    elif parts:
-        message["content"] = parts
-    if parts or role != "user":
-        yield message
-
-
-def _tool_result(block: Json) -> Iterator[Json]:
-    items = block.get("content") or ""
-    if isinstance(items, str):
-        items = [{"type": "text", "text": items}]
-    text = "\n".join(item["text"] for item in items if item["type"] == "text")
-    yield {"role": "tool", "tool_call_id": block["tool_use_id"], "content": text}
-    images = [_image(item) for item in items if item["type"] == "image"]
-    if images:
-        yield {"role": "user", "content": images}
-
-
-def _image(block: Json) -> Json:
-    source = block["source"]
-    inline = f"data:{source.get('media_type', 'image/jpeg')};base64,{source.get('data', '')}"
-    return {"type": "image_url", "image_url": {"url": source.get("url", inline)}}
+def _read_usage(usage: Raw) -> Usage | None:
+    counts = parse(_USAGE, usage) or _Usage()
+    output_tokens = token_count(counts.output_tokens)
+    if output_tokens is None:
+        return None
+    cached_tokens = token_count(counts.cache_read_input_tokens)
+    prompt_tokens = token_count(counts.input_tokens)
+    if prompt_tokens is not None:
+        prompt_tokens += (cached_tokens or 0) + (token_count(counts.cache_creation_input_tokens) or 0)
+    return Usage(b"", output_tokens, cached_tokens, prompt_tokens)

@@ -37,6 +37,12 @@ class Chat(Truncatable, kw_only=True):
     add_special_tokens: bool = False
 
 
+class MessagesChat(Chat, kw_only=True):
+    """Made of a Messages request. It is yet to be fitted to its model."""
+
+    disables_thinking: bool = False
+
+
 class Placeholder(Struct):
     offset: int
     length: int
@@ -68,7 +74,7 @@ class Text(Struct):
 def chat_tool(tool: Json, schema_key: str) -> Json:
     """Another API's tool, as chat has it."""
     kept = {key: tool.get(key) for key in ("name", "description", "strict", "defer_loading")}
-    return {"function": kept | {"parameters": tool.get(schema_key)}}
+    return {"type": "function", "function": kept | {"parameters": tool.get(schema_key)}}
 
 
 def chat_tool_call(call_id: str, name: str, arguments: str) -> Json:

@@ -12,6 +12,8 @@ from kvrouter.protocols.events import Event, Failed, Finished, KeepAlive, Other
 # A worker that shuts down or goes to sleep aborts its answers under a 200.
 ABORTED = Failed(b"", 502, b"")
 DONE = b"data: [DONE]\n\n"
+# A comment, which the clients of every API skip.
+KEEP_ALIVE = b": keep-alive\n\n"
 # A count beyond any model's context is a worker's fault, and must not be learned from.
 MAX_TOKENS = 1 << 26
 

@@ -25,7 +25,7 @@ _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_
 class Prefilled(Struct):
     """What a prefill leg's reply says."""
 
-    cached_tokens: int
+    cached_tokens: int | None
     transfer_params: bytes | None  # as JSON
 
 
@@ -39,8 +39,7 @@ class ApiRequest:
     slow_to_read: ClassVar[bool] = False  # so it is read in a thread
     shown_path: ClassVar[str] = ""  # for logs, if its own holds a secret
     takes_salt: ClassVar[bool] = True
-    # vLLM makes a chat request of it, by rules of its own.
-    converted: ClassVar[bool] = False
+    path: ClassVar[str] = ""  # of an API whose prompts are tokenized
     # Whether a data-parallel server obeys the rank header on this route.
     obeys_rank: ClassVar[bool] = True
 
@@ -96,6 +95,11 @@ class ApiRequest:
     @property
     def needs_tokenizer(self) -> bool:
         return False
+
+    @property
+    def may_truncate(self) -> bool:
+        """Whether the worker cuts a prompt that is too long, instead of refusing it."""
+        return self.body.get("truncate_prompt_tokens") is not None
 
     def prompt(self) -> PromptSource | None:
         """What decides its tokens; None if its route is not tokenized.
@@ -163,7 +167,7 @@ class ApiRequest:
     def read_prefill(self, reply: bytes) -> Prefilled | Failed:
         """Raises BodyError."""
         body = Body(reply)
-        prefilled = Prefilled(0, None)
+        prefilled = Prefilled(None, None)
         for event in self.read_reply(reply):
             if isinstance(event, Failed):
                 return event
@@ -178,6 +182,11 @@ class ApiRequest:
     @classmethod
     def error_body(cls, error: HttpError) -> bytes:
         return msgspec.json.encode({"error": openai_error(error)})
+
+    @classmethod
+    def reshaped_error(cls, status: int, body: bytes) -> bytes:
+        """A worker's error in OpenAI's shape, for a call that the router made on another route."""
+        return body
 
     @classmethod
     def error_event(cls, error: HttpError) -> bytes:

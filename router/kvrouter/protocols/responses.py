@@ -12,35 +12,54 @@ from kvrouter.http.headers import RequestHead
 from kvrouter.protocols.body import Body
 from kvrouter.protocols.events import Delta, Event, Finished, Opened, Other, Usage
 from kvrouter.protocols.generation import GenerationRequest
-from kvrouter.protocols.prompts import Chat, Inexact, Json, Text, chat_tool, chat_tool_call
+from kvrouter.protocols.hits import HitKeys, with_hit
+from kvrouter.protocols.prompts import Chat, Inexact, Text
 from kvrouter.protocols.replies import ABORTED, StreamReader, failure, parse, token_count
 from kvrouter.protocols.request import ApiRequest, openai_error
+from kvrouter.protocols.responses_prompt import as_chat
 from kvrouter.protocols.text import as_text
 
+RESPONSES = "/v1/responses"
 ID_PREFIX = "resp_"
 STORED_PATH = re.compile(r"/v1/responses/(?P<id>[A-Za-z0-9_-][A-Za-z0-9_.-]{0,255})(?P<cancel>/cancel)?")
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+# Those that vLLM may run itself. The client runs every other kind.
+_BUILT_IN_TOOLS = ("mcp", "code_interpreter", "web_search_preview", "container")
+_ABSENT = Raw(b"null")
+_HIT_KEYS = HitKeys(("cached_tokens", "cached_tokens_per_turn"), "cache_write_tokens")
 _UNEXPLAINED = {"message": "The worker failed.", "type": "server_error"}
+
+
+class _Tool(Struct):
+    type: Any = None
+
+
+class _InputDetails(Struct):
+    cached_tokens: Any = None
 
 
 class _Usage(Struct):
     output_tokens: Any = None
+    input_tokens: Any = None
+    input_tokens_details: _InputDetails | None = None
 
 
 class _Response(Struct):
     status: Any = None
-    usage: _Usage | None = None
+    usage: Raw = _ABSENT
     error: Any = None
 
 
 class _Event(Struct):
     type: str = ""
-    delta: Raw = Raw(b"null")
+    delta: Raw = _ABSENT
     response: _Response | None = None
     error: Any = None
 
 
 _RESPONSE = msgspec.json.Decoder(_Response)
+_TOOLS = msgspec.json.Decoder(list[_Tool] | None)
+_USAGE = msgspec.json.Decoder(_Usage)
 _EVENT = msgspec.json.Decoder(_Event)
 
 
@@ -52,8 +71,8 @@ def _error_event(error: HttpError) -> bytes:
 
 
 class ResponsesRequest(GenerationRequest):
+    path = RESPONSES
     limit_fields = ("max_output_tokens",)
-    converted = True
     obeys_rank = False  # before vLLM 0.35
 
     def __init__(self, body: Body) -> None:
@@ -69,42 +88,24 @@ class ResponsesRequest(GenerationRequest):
         return super()._is_one_sequence() and not self._has_built_in_tools()
 
     def _has_built_in_tools(self) -> bool:
-        tools = self.body.get("tools", [])
-        if not isinstance(tools, list):
-            return True
-        return not all(isinstance(tool, dict) and tool.get("type") == "function" for tool in tools)
+        tools = parse(_TOOLS, self.body.fields.get("tools", _ABSENT))
+        return any(tool.type in _BUILT_IN_TOOLS for tool in tools or ())
 
     @property
     def needs_tokenizer(self) -> bool:
         return True
 
+    @property
+    def may_truncate(self) -> bool:
+        return bool(self.body.get("truncation", "disabled") != "disabled")
+
     def prompt(self) -> Chat:
-        """The chat request that vLLM makes of it."""
-        body = self.body
         if self.stored_response:
             raise Inexact("its earlier turns are stored on a worker")
-        if self._has_built_in_tools():
-            raise Inexact("it has built-in tools")
-        messages: list[Json] = []
-        if instructions := body.get("instructions"):
-            messages.append({"role": "system", "content": instructions})
-        for item in self._items():
-            _add_item(messages, item)
-        return Chat(
-            messages=messages,
-            tools=[chat_tool(tool, "parameters") for tool in body.get("tools", ())] or None,
-            reasoning_effort=body.get("reasoning", {}).get("effort"),
-            chat_template_kwargs=body.get("chat_template_kwargs"),
-        )
+        return as_chat(self.body)
 
     def text(self) -> Text:
         return as_text(self.body, input_is_a_turn=True)
-
-    def _items(self) -> Any:
-        given = self.body.get("input")
-        if isinstance(given, str):
-            return [{"role": "user", "content": given}]
-        return given
 
     def _answer_changes(self, request_id: str) -> dict[str, object]:
         return {"request_id": ID_PREFIX + request_id}  # this route does not read the header
@@ -113,10 +114,14 @@ class ResponsesRequest(GenerationRequest):
         return {**self._answer_changes(request_id), **super()._prefill_changes(request_id), "store": False}
 
     def stream_reader(self, cached_tokens: int | None = None) -> StreamReader:
-        return _Reader(hides_tokens=self.hides_reasoning)
+        return _Reader(cached_tokens, hides_tokens=self.hides_reasoning)
 
     def read_reply(self, reply: bytes) -> list[Event]:
         return _read_ending(parse(_RESPONSE, reply) or _Response())
+
+    def with_cached_tokens(self, reply: bytes, cached_tokens: int) -> bytes:
+        response = parse(_RESPONSE, reply)
+        return with_hit(reply, response.usage, _HIT_KEYS, cached_tokens) if response else reply
 
     @classmethod
     def error_event(cls, error: HttpError) -> bytes:
@@ -152,8 +157,9 @@ class StoredResponseRequest(ApiRequest):
 
 
 class _Reader(StreamReader):
-    def __init__(self, *, hides_tokens: bool) -> None:
+    def __init__(self, cached_tokens: int | None, *, hides_tokens: bool) -> None:
         super().__init__()
+        self._cached_tokens = cached_tokens
         self._hides_tokens = hides_tokens
 
     def read(self, frame: bytes, name: str, data: bytes) -> list[Event]:
@@ -168,6 +174,8 @@ class _Reader(StreamReader):
         if kind in ("error", "response.failed") or event.error:
             return [failure(frame, event.error or response.error or _UNEXPLAINED)]
         if kind in _LAST_EVENTS:
+            if self._cached_tokens is not None:
+                frame = with_hit(frame, response.usage, _HIT_KEYS, self._cached_tokens)
             return [*_read_ending(response, self._hides_tokens), Finished(frame)]
         # Among them are response.created and response.in_progress, which come before the prefill.
         return [Other(frame)]
@@ -186,37 +194,12 @@ def _read_ending(response: _Response, hides_tokens: bool = False) -> list[Event]
         return []  # it runs in the background
     if response.status == "failed" or response.error:
         return [failure(b"", response.error or _UNEXPLAINED)]
-    output_tokens = token_count(response.usage.output_tokens) if response.usage else None
+    usage = parse(_USAGE, response.usage) or _Usage()
+    output_tokens = token_count(usage.output_tokens)
     # vLLM mostly calls an aborted answer completed. One that ends by itself has at least its stop token.
     if output_tokens == 0 or response.status == "cancelled":
         return [ABORTED]
     if output_tokens is None:
         return []
-    return [Usage(b"", output_tokens, has_hidden_tokens=hides_tokens)]
-
-
-def _add_item(messages: list[Json], item: Json) -> None:
-    """An assistant's reasoning, text and calls are items of their own, and make one message."""
-    kind = item.get("type")
-    if kind == "function_call":
-        call = chat_tool_call(item["call_id"], item["name"], item["arguments"])
-        _assistant(messages).setdefault("tool_calls", []).append(call)
-    elif kind == "function_call_output":
-        messages.append({"role": "tool", "content": item["output"], "tool_call_id": item["call_id"]})
-    elif kind == "reasoning":
-        texts = item.get("content") or item["summary"]
-        _assistant(messages, "reasoning")["reasoning"] = texts[0]["text"] if texts else ""
-    elif item["role"] == "assistant":
-        content = item["content"]
-        if not isinstance(content, str):
-            content = content[0]["text"]
-        _assistant(messages, "content")["content"] = content
-    else:
-        messages.append(item)
-
-
-def _assistant(messages: list[Json], free_key: str = "") -> Json:
-    """The last message, if it is the assistant's and lacks that key; or else a new one."""
-    if not messages or messages[-1]["role"] != "assistant" or free_key in messages[-1]:
-        messages.append({"role": "assistant"})
-    return messages[-1]
+    cached_tokens = token_count((usage.input_tokens_details or _InputDetails()).cached_tokens)
+    return [Usage(b"", output_tokens, cached_tokens, token_count(usage.input_tokens), hides_tokens)]

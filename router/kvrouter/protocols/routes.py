@@ -7,17 +7,17 @@ from kvrouter.protocols.audio import REALTIME, AudioRequest, RealtimeRequest
 from kvrouter.protocols.chat import CHAT, ChatRequest, UnsplitChatRequest
 from kvrouter.protocols.cohere import CohereChatRequest, CohereEmbedRequest
 from kvrouter.protocols.completions import COMPLETIONS, CompletionRequest, GenerateRequest
-from kvrouter.protocols.messages import CountTokensRequest, MessagesRequest
+from kvrouter.protocols.messages import MESSAGES, CountTokensRequest, MessagesRequest
 from kvrouter.protocols.pooling import PoolingRequest, TokenizeRequest
 from kvrouter.protocols.request import ApiRequest
-from kvrouter.protocols.responses import STORED_PATH, ResponsesRequest, StoredResponseRequest
+from kvrouter.protocols.responses import RESPONSES, STORED_PATH, ResponsesRequest, StoredResponseRequest
 
 # A list of what may be posted, because a worker's admin routes sit among these, some even under /v1.
 ROUTES: dict[str, type[ApiRequest]] = {
     CHAT: ChatRequest,
     COMPLETIONS: CompletionRequest,
-    "/v1/messages": MessagesRequest,
-    "/v1/responses": ResponsesRequest,
+    MESSAGES: MessagesRequest,
+    RESPONSES: ResponsesRequest,
     "/cohere/v2/chat": CohereChatRequest,
     "/inference/v1/generate": GenerateRequest,
     "/v1/chat/completions/batch": UnsplitChatRequest,

@@ -19,7 +19,12 @@ def find_candidates(
     request: QueuedRequest, registry: Registry, allows: Callable[[Worker], bool], *, always_split: bool
 ) -> Candidates:
     model = registry.models.get(request.model) if request.model else registry.any_model
-    healthy = list(filter(allows, model.workers)) if model else []
+    if model is None:
+        return Candidates(())
+    serving = model.workers
+    if request.needs_stored:
+        serving = [worker for worker in model.listed_by if worker.healthy]
+    healthy = list(filter(allows, serving))
     avoided = registry.deprioritized
     if adapter := request.prompt.adapter:
         avoided = avoided | {worker for worker in healthy if not worker.adapters.has_room(adapter)}

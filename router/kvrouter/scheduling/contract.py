@@ -62,7 +62,7 @@ class Request(Protocol):
 
     @property
     def may_wait(self) -> bool:
-        """False if holding it gains nothing: it runs no model, is a live session, or is the router's own."""
+        """False if holding gains nothing: it runs no model, is too long or live, or is the router's own."""
 
     @property
     def prompt_tokens(self) -> int: ...

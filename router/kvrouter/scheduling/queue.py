@@ -138,7 +138,8 @@ class Scheduler:
         """Set the request's workers, prefillers and decoders. False if there are none."""
         if self._fleet_version != self._registry.version:
             self._candidates = {}
-        if request.excluded or request.unsplit or request.prompt.adapter or self._policy_filters:
+        is_unusual = request.excluded or request.unsplit or request.needs_stored or request.prompt.adapter
+        if is_unusual or self._policy_filters:
             return _assign(request, self._find_candidates(request))
         kind = (request.model, request.plain)
         if kind not in self._candidates:
@@ -200,7 +201,14 @@ class Scheduler:
         # Waiting requests that are alike share one search of the fleet.
         searched: dict[object, Candidates] = {}
         for request in list(self.waiting):
-            kind = (request.model, request.prompt.adapter, request.plain, request.unsplit, request.excluded)
+            kind = (
+                request.model,
+                request.prompt.adapter,
+                request.plain,
+                request.unsplit,
+                request.excluded,
+                request.needs_stored,
+            )
             if kind not in searched or self._policy_filters:
                 searched[kind] = self._find_candidates(request)
             if not _assign(request, searched[kind]):

@@ -32,6 +32,7 @@ class QueuedRequest(Struct, eq=False, weakref=True):
     may_wait: bool = True
     excluded: tuple[Worker, ...] = ()
     journaled: bool = False  # it is a client's, not a call of the router's own
+    needs_stored: bool = False  # a response, which a worker that is draining may have
     unsplit: bool = False  # a transfer has failed it
     plan: Plan | None = None
     open: bool = False  # the policy has been told of its arrival, and not of its end
@@ -48,7 +49,7 @@ class QueuedRequest(Struct, eq=False, weakref=True):
 
     @property
     def warmable_tokens(self) -> int:
-        if self.plain and not self.prompt.converted:
+        if self.plain:
             return self.prompt.exact
         return 0
 

@@ -1,6 +1,6 @@
 """Prometheus metrics. Labels are bounded: the fleet's workers, their models, statuses and reasons."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 
 from prometheus_client import ProcessCollector
@@ -27,6 +27,7 @@ class Metrics:
         dispatcher: Dispatcher,
         gossip: Gossip | None,
         redis: RedisLink | None,
+        prompt_counts: Mapping[str, int],
         open_bytes: Callable[[], int],
     ) -> None:
         self._observer = observer
@@ -35,6 +36,7 @@ class Metrics:
         self._dispatcher = dispatcher
         self._gossip = gossip
         self._redis = redis
+        self._prompt_counts = prompt_counts
         self._open_bytes = open_bytes
         self._process = ProcessCollector(registry=None)
 
@@ -52,18 +54,11 @@ class Metrics:
         yield _counter("retries_denied", "Retries that the retry budget denied.", retries.budget.denied)
         yield _counter("unrecorded_requests", "Requests missing from --record.", unrecorded)
         yield _counter("policy_failures", "Decisions that bypassed the policy.", scheduler.policy_failures)
-        broken = CounterMetricFamily(
-            "kvrouter_broken_streams", "Streams that lost their worker.", labels=["outcome"]
-        )
-        for outcome, count in self._dispatcher.broken_streams.items():
-            broken.add_metric([outcome], count)
-        yield broken
-        reasons = CounterMetricFamily(
-            "kvrouter_decision_reasons", "Requests for which the policy gave a reason.", labels=["reason"]
-        )
-        for reason, count in scheduler.reasons.requests.items():
-            reasons.add_metric([reason], count)
-        yield reasons
+        broken = self._dispatcher.broken_streams
+        yield _labelled("broken_streams", "Streams that lost their worker.", "outcome", broken)
+        reasons = scheduler.reasons.requests
+        yield _labelled("decision_reasons", "Requests for which the policy gave a reason.", "reason", reasons)
+        yield _labelled("prompts", "Prompts, by the source of their tokens.", "tokens", self._prompt_counts)
         if self._redis:
             yield _gauge("redis_up", "1 if Redis answers.", self._redis.status == "connected")
         if self._gossip:
@@ -72,6 +67,13 @@ class Metrics:
 
 def _gauge(name: str, text: str, value: float) -> Metric:
     return GaugeMetricFamily(f"kvrouter_{name}", text, value)
+
+
+def _labelled(name: str, text: str, label: str, counts: Mapping[str, int]) -> Metric:
+    family = CounterMetricFamily(f"kvrouter_{name}", text, labels=[label])
+    for value, count in counts.items():
+        family.add_metric([value], count)
+    return family
 
 
 def _counter(name: str, text: str, value: float) -> Metric:

@@ -1,0 +1,86 @@
+"""How a worker is asked for a prompt's tokens, and how its answer is read."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from kvrouter.protocols.media import digest, media_kind
+from kvrouter.protocols.prompts import Chat, Completion, Inexact, Json
+from kvrouter.protocols.replies import parse
+
+# After a route's own path, on a worker that was started with --enable-scale-out.
+RENDER = "/render"
+# A token of Harmony, the format of gpt-oss, whose chats /tokenize renders otherwise than they are served.
+_HARMONY_TOKEN = "<|message|>"
+
+
+class Tokenized(Struct):
+    """The answer of /tokenize, or of a /render route."""
+
+    tokens: list[int] = []
+    token_ids: list[int] = []
+    token_strs: list[str] | None = None
+    max_model_len: int = 0
+
+    @property
+    def ids(self) -> list[int]:
+        return self.tokens or self.token_ids
+
+    @property
+    def is_harmony(self) -> bool:
+        return _HARMONY_TOKEN in (self.token_strs or ())
+
+
+_TOKENIZED = msgspec.json.Decoder(Tokenized)
+
+
+def read_tokenized(reply: bytes) -> Tokenized:
+    """It has no ids if the reply is anything else."""
+    return parse(_TOKENIZED, reply) or Tokenized()
+
+
+def question(model: str, prompt: Chat | Completion, **more: object) -> bytes:
+    """A body for /tokenize. Raises Inexact."""
+    if prompt.truncate_prompt_tokens is not None:
+        raise Inexact("a worker cannot be asked for a truncated prompt's tokens")
+    fields = _chat_fields(prompt) if isinstance(prompt, Chat) else {"prompt": _only_text(prompt)}
+    fields |= {"model": model or None, "add_special_tokens": prompt.add_special_tokens}
+    return msgspec.json.encode(fields | more)
+
+
+def replace_media(chat: Chat) -> list[Json]:
+    """By their digests as text, so that the worker fetches nothing. Returns those parts."""
+    media = []
+    for message in chat.messages:
+        parts = message.get("content")
+        for place, part in enumerate(parts if isinstance(parts, list) else ()):
+            if isinstance(part, dict) and media_kind(part):
+                media.append(part)
+                message["content"][place] = {"type": "text", "text": digest(part)}
+    return media
+
+
+def _chat_fields(chat: Chat) -> dict[str, Any]:
+    """The route lacks two of chat's fields, which reach a template as variables."""
+    variables = dict(chat.chat_template_kwargs or {})
+    if chat.documents is not None:
+        variables["documents"] = chat.documents
+    if chat.reasoning_effort is not None:
+        variables["reasoning_effort"] = chat.reasoning_effort
+        variables.setdefault("enable_thinking", chat.reasoning_effort != "none")
+    return {
+        "messages": chat.messages,
+        "tools": chat.tools,
+        "chat_template": chat.chat_template,
+        "chat_template_kwargs": variables,
+        "add_generation_prompt": chat.add_generation_prompt,
+        "continue_final_message": chat.continue_final_message,
+    }
+
+
+def _only_text(completion: Completion) -> str:
+    match completion.prompt:
+        case str(text) | [str(text)] if completion.prompt_embeds is None:
+            return text
+    raise Inexact("a worker cannot be asked for a batch's tokens")

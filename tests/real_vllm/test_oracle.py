@@ -1,0 +1,136 @@
+"""The router's tokens for generated requests, beside those of vLLM's own conversions and renderers."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from kvrouter.dispatch.resume import _Worker
+from kvrouter.prompt.encoder import load_encoder
+from kvrouter.prompt.files import TokenizerSource
+from kvrouter.prompt.reader import PromptReader
+from kvrouter.protocols.routes import ROUTES
+from tests.prompt.corpus import PARTS_PROBE, STRING_PROBE
+from tests.prompt.generated import requests
+from tests.prompt.models import THINKING_TEMPLATE, body
+from tests.real_vllm.test_tokens import our_ids, sdist_templates
+from tests.real_vllm.workers import MODEL, vllm_python
+from tests.support.stage import until
+
+PATHS = ("/v1/chat/completions", "/v1/messages", "/v1/responses")
+SYSTEM_FIRST = "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('late') }}{% endfor %}"
+TEMPLATES = {
+    "strings": STRING_PROBE,
+    "parts": PARTS_PROBE,
+    "system first": SYSTEM_FIRST + STRING_PROBE,
+    "thinking": THINKING_TEMPLATE,
+    # It takes `none` for its default effort, so vLLM turns thinking down to `low`.
+    "always thinking": "{{ 'low' if reasoning_effort == 'low' else 'high' }}{{ messages | tojson }}",
+}
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    reading, writing = os.pipe()
+    command = [vllm_python(), Path(__file__).with_name("oracle.py"), str(writing)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[writing], text=True) as process:
+        os.close(writing)
+        with open(reading) as replies:
+
+            def ask(cases, template=None, mode="auto", tokenizer=MODEL):
+                print(json.dumps([MODEL, tokenizer, mode, template, cases]), file=process.stdin, flush=True)
+                return json.loads(replies.readline())
+
+            yield ask
+            process.kill()
+
+
+def compare(bodies, ours, theirs):
+    """Returns how many vLLM refuses. The router's tokens for those do not matter."""
+    refusals = [each for each in theirs if isinstance(each, str)]
+    for request, own, real in zip(bodies, ours, theirs, strict=True):
+        assert own == real or isinstance(real, str), json.dumps(request)
+    return refusals
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("path", PATHS)
+def test_generated_requests(oracle, path, name):
+    bodies, encoder = requests(path, 150), load_encoder(TokenizerSource(MODEL, TEMPLATES[name]))
+    theirs = oracle([(path, each) for each in bodies], TEMPLATES[name])
+    refusals = compare(bodies, [our_ids(encoder, path, each) for each in bodies], theirs)
+    assert len(refusals) <= 15, refusals[:3]
+
+
+@pytest.mark.parametrize("path", PATHS[1:])
+def test_generated_requests_with_the_templates_of_the_sdist(oracle, path):
+    bodies, compared = requests(path, 20), 0
+    for template in sdist_templates().values():
+        template = template.replace("strftime_now(", "(")  # the clock moves between the two renders
+        encoder = load_encoder(TokenizerSource(MODEL, template))
+        theirs = oracle([(path, each) for each in bodies], template)
+        compared += len(bodies) - len(
+            compare(bodies, [our_ids(encoder, path, each) for each in bodies], theirs)
+        )
+    assert compared > 500
+
+
+@pytest.fixture(scope="module")
+def tekken(tmp_path_factory):
+    """Mistral's own tokenizer, from the library that vLLM renders with."""
+    folder = tmp_path_factory.mktemp("tekken")
+    (packaged, *_) = sorted(
+        Path(vllm_python()).parents[1].glob("lib/*/site-packages/mistral_common/data/tekken*.json")
+    )
+    shutil.copy(packaged, folder / "tekken.json")
+    return str(folder)
+
+
+@pytest.mark.parametrize("mode", ["deepseek_v32", "deepseek_v4", "mistral"])
+@pytest.mark.parametrize("path", PATHS)
+async def test_a_renderer_in_python_gives_the_same_tokens_through_tokenize(oracle, tekken, path, mode):
+    setup = {"mode": mode, "tokenizer": tekken if mode == "mistral" else MODEL}
+
+    async def post(route, data):
+        (ids,) = oracle([(route, json.loads(data))], **setup) if route == "/tokenize" else ["no such route"]
+        return msgspec.json.encode({"error": ids} if isinstance(ids, str) else {"tokens": ids})
+
+    oracle([(path, requests(path, 1)[0])], **setup)  # loading takes longer than a question may
+    reader = PromptReader()
+    reader.prepare("m", TokenizerSource("/no/tokenizer"), post)
+    await until(lambda: not reader.loading)
+    bodies = requests(path, 80)
+    prompts = [await reader.read(ROUTES[path](body(each)), "m", "") for each in bodies]
+    reader.close()
+    theirs = oracle([(path, each) for each in bodies], **setup)
+    refusals = compare(bodies, [prompt.token_ids(prompt.exact) for prompt in prompts], theirs)
+    assert len(refusals) <= 60, refusals[:3]
+
+
+@pytest.mark.parametrize(
+    ("setup", "fields", "reasoning", "content", "written"),
+    [
+        ({"template": THINKING_TEMPLATE}, {}, "Let me", "", "Let me"),
+        ({"template": THINKING_TEMPLATE}, {}, "Hm.\n", "\n\nIt is", "Hm.\n</think>\n\nIt is"),
+        ({"mode": "deepseek_v32"}, {"reasoning_effort": "high"}, "Hm.", "It is", "Hm.</think>It is"),
+        ({"mode": "deepseek_v4"}, {"reasoning_effort": "high"}, "Hm.", "It is", "Hm.</think>It is"),
+        ({"mode": "deepseek_v4"}, {"reasoning_effort": "none"}, "", "It is", "It is"),
+    ],
+)
+async def test_a_broken_answer_gets_the_marks_around_its_reasoning_back(
+    oracle, setup, fields, reasoning, content, written
+):
+    async def fetch(target, request):
+        (ids,) = oracle([(target.decode(), json.loads(request.body.data))], **setup)
+        return msgspec.json.encode({"tokens": ids})
+
+    request = ROUTES[PATHS[0]](body({"messages": [{"role": "user", "content": "Why?"}], **fields}))
+    generated = await _Worker(request, request.prompt(), fetch).tokenize_answer(
+        reasoning, content, in_reasoning=not content
+    )
+    vocabulary = load_encoder(TokenizerSource(MODEL)).tokenizer
+    assert generated.token_ids == vocabulary.encode(written, False)
