@@ -16,8 +16,9 @@ async def doctor(*flags):
 
 async def test_a_sound_fleet_passes_and_redis_is_left_empty(split, redis):
     status, report = await doctor(*split, "--redis-url", redis.url, "--slo-itl-ms", 60_000)
-    assert (status, report.splitlines()[-1]) == (0, "9 passed, 0 failed, 0 with a warning"), report
+    assert (status, report.splitlines()[-1]) == (0, "13 passed, 0 failed, 0 with a warning"), report
     assert redis.client.keys() == []
+    assert report.count("exact hit: yes, slice: yes, split: yes, resume: yes") == 4
 
 
 async def test_what_cannot_be_reached_a_wrong_template_and_a_long_step(fleet):
@@ -25,8 +26,28 @@ async def test_what_cannot_be_reached_a_wrong_template_and_a_long_step(fleet):
     flags = "--redis-url", f"redis://{nobody}", "--chat-template", WRONG_TEMPLATE, "--slo-itl-ms", 50
     status, report = await doctor("--worker-urls", fleet.urls[0], f"http://{nobody}", *flags)
     assert (status, report.count("FAIL")) == (1, 3)
-    for remedy in ("--redis-url", "vLLM's --host", "own --chat-template", "--max-num-batched-tokens"):
+    for remedy in (
+        "--redis-url",
+        "vLLM's --host",
+        "own --chat-template",
+        "--max-num-batched-tokens",
+        "exact hit: no",
+    ):
         assert remedy in report
+
+
+async def test_without_the_tokenizer_it_finds_the_workers_tokens(fleet):
+    status, report = await doctor("--worker-urls", fleet.urls[0], "--tokenizer", "/no/tokenizer")
+    assert (status, report.count("exact hit: yes, slice: yes, split: no, resume: yes")) == (0, 4), report
+
+
+async def test_a_worker_that_serves_no_tools_says_why(stage):
+    async def refuses(exchange):
+        exchange.reply({"error": {"message": "It needs --enable-auto-tool-choice."}}, 400)
+
+    assert (
+        "--enable-auto-tool-choice" in (await doctor("--worker-urls", (await stage.worker(refuses)).url))[1]
+    )
 
 
 async def test_missing_events_and_an_endpoint_that_connects(stage):

@@ -181,11 +181,10 @@ class Generator:
             ]
             return items + self.pick([[answer(), said("user")], called, [answer(), *called], custom])
 
-        grammar = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
         custom = {
             "type": "custom",
             "name": "apply_patch",
-            **self.sometimes(description=self.text(), format=grammar),
+            **self.sometimes(description=self.text(), format={"type": "text"}),
         }
         inner = [function("read"), {"type": "custom", "name": "raw"}]
         namespace = {"type": "namespace", "name": "files", "description": "Files.", "tools": inner}

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from kvrouter.blocks import Prompt
+from kvrouter.prompt import loader
 from kvrouter.prompt import reader as reader_module
 from kvrouter.prompt.encoder import Encoder, load_encoder
 from kvrouter.prompt.files import TokenizerSource
@@ -97,7 +98,7 @@ async def test_a_backlog_is_bounded_and_abandoned_work_is_skipped(gate, monkeypa
 
 
 async def test_only_text_waits_for_the_first_load(gate, tmp_path, monkeypatch):
-    monkeypatch.setattr(reader_module, "FIRST_LOAD_SECONDS", 60)
+    monkeypatch.setattr(loader, "FIRST_LOAD_SECONDS", 60)
     reader = PromptReader(lambda source: gate.wait() and load_encoder(source))
     reader.prepare("m", TokenizerSource(write_model(tmp_path)))
     waiting = asyncio.create_task(reader.read(ROUTES[COMPLETIONS](SHORT), "m", ""))
@@ -109,7 +110,7 @@ async def test_only_text_waits_for_the_first_load(gate, tmp_path, monkeypatch):
 
 
 async def test_a_load_that_drags_on_is_not_waited_for(gate, monkeypatch):
-    monkeypatch.setattr(reader_module, "FIRST_LOAD_SECONDS", 0.02)
+    monkeypatch.setattr(loader, "FIRST_LOAD_SECONDS", 0.02)
     reader = PromptReader(lambda source: gate.wait() and Encoder())
     reader.prepare("m", SOURCE)
     assert (await reader.read(ROUTES[COMPLETIONS](SHORT), "m", "")).tokens == b"Hello th"
@@ -118,7 +119,7 @@ async def test_a_load_that_drags_on_is_not_waited_for(gate, monkeypatch):
 
 async def test_a_failed_load_is_logged_once_and_retried_with_back_off(monkeypatch, caplog):
     now, attempts = 0, []
-    monkeypatch.setattr(reader_module, "monotonic", lambda: now)
+    monkeypatch.setattr(loader, "monotonic", lambda: now)
 
     def load(source):
         attempts.append(now)
@@ -170,7 +171,7 @@ def hang(*args):
     threading.Event().wait()
 
 files.ModelFiles.__init__ = hang
-reader._encode_and_hash = hang
+reader._hashed = hang
 reader.DEADLINE_SECONDS = 0.01
 sys.exit(cli.main())
 """

@@ -1,6 +1,7 @@
 """Each of the four APIs gets hits, slices, splits and resumed streams, on emulated workers."""
 
 import asyncio
+import json
 
 import anthropic
 import openai
@@ -15,13 +16,20 @@ from tests.support.clients import APIS, Asked, ask
 from tests.support.stage import until
 
 BLOCK = 16
+PATHS = {api: f"/v1/{api}" for api in APIS} | {"chat": "/v1/chat/completions"}
+OPENINGS = {
+    "chat": lambda text: {"messages": [{"role": "user", "content": text}]},
+    "completions": lambda text: {"prompt": text},
+    "messages": lambda text: {"messages": [{"role": "user", "content": text}]},
+    "responses": lambda text: {"input": text},
+}
 # The router has the model's tokenizer, or must ask a worker, as it must for a model with no template.
 TOKENS = pytest.mark.parametrize("flags", [{}, {"tokenizer": "/no/tokenizer"}], ids=["own", "asked"])
 EACH_API = pytest.mark.parametrize("api", APIS)
 
 
 def words(count, seed=1):
-    return to_text(filler(seed, count))
+    return to_text(filler(seed, count)) + " "
 
 
 async def fleet_of(stage, count, speed=20, **engine):
@@ -30,16 +38,17 @@ async def fleet_of(stage, count, speed=20, **engine):
 
 
 class SlicesOnce(Policy):
-    def __init__(self):
+    def __init__(self, tokens=800):
+        self._tokens = tokens
         self._sliced = set()
 
     def schedule(self, waiting, now):
         for request in waiting:
-            if request in self._sliced or request.warmable_tokens < 900:
+            if request in self._sliced or request.warmable_tokens <= self._tokens:
                 yield Send(request, request.workers[0])
             else:
                 self._sliced.add(request)
-                yield Warm(request, request.workers[0], 800)
+                yield Warm(request, request.workers[0], self._tokens)
 
 
 @TOKENS
@@ -47,19 +56,21 @@ class SlicesOnce(Policy):
 async def test_the_next_turn_finds_its_cache_by_the_workers_events(stage, api, flags):
     workers = await fleet_of(stage, 3)
     router = await stage.router(*workers, **flags)
-    await until(lambda: all(worker.cache.state.exact for worker in router.workers))
 
     async def reported(seeds=iter(range(1, 1000))):  # noqa: B008
         # Repeated, because a new subscriber may miss its first events.
         text = words(1000, next(seeds))
-        await ask(api, workers[1].url, MODEL_NAME, text, 2, tools=api != "completions")
-        await asyncio.sleep(0.1)
+        await ask(api, workers[1].url, MODEL_NAME, text, 2)
         sent.append(text)
         return router.workers[1].cache.counts["stored"]
 
     sent = []
     await until(reported)
-    again = await ask(api, router.url, MODEL_NAME, sent[-1] + words(20), 2, tools=api != "completions")
+    await reported()
+    opening = json.dumps({"model": MODEL_NAME, **OPENINGS[api](sent[-1])}).encode()
+    queued = await router.inner.requests.dry_run(PATHS[api], opening)
+    await until(lambda: router.workers[1].cached_tokens(queued) >= queued.prompt_tokens - BLOCK)
+    again = await ask(api, router.url, MODEL_NAME, sent[-1] + words(20), 2)
     assert again.tokens[1] == router.workers[1].audit.predicted_tokens >= 1000 - BLOCK
 
 

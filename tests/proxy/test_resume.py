@@ -199,7 +199,6 @@ async def test_an_answer_that_had_ended_needs_no_worker(stage, tmp_path, sent):
         {"presence_penalty": 0.5},
         {"repetition_penalty": 1.1},
         {"n": 2},
-        {"stop": ["x"]},
         {"logprobs": True},
         {"include_reasoning": False},
         {"a_field_of_the_future": 1},

@@ -10,6 +10,8 @@ import msgspec
 import pytest
 
 from kvrouter.dispatch.resume import _Worker
+from kvrouter.prompt import reader as reader_module
+from kvrouter.prompt import remote
 from kvrouter.prompt.encoder import load_encoder
 from kvrouter.prompt.files import TokenizerSource
 from kvrouter.prompt.reader import PromptReader
@@ -90,16 +92,25 @@ def tekken(tmp_path_factory):
     return str(folder)
 
 
-@pytest.mark.parametrize("mode", ["deepseek_v32", "deepseek_v4", "mistral"])
+@pytest.mark.parametrize("mode", ["deepseek_v32", "deepseek_v4", "mistral", "auto"])
 @pytest.mark.parametrize("path", PATHS)
-async def test_a_renderer_in_python_gives_the_same_tokens_through_tokenize(oracle, tekken, path, mode):
+async def test_a_worker_gives_the_same_tokens_through_tokenize(oracle, tekken, monkeypatch, path, mode):
+    """Three of vLLM's renderers in Python, and a template whose tokenizer the router lacks."""
     setup = {"mode": mode, "tokenizer": tekken if mode == "mistral" else MODEL}
+    if mode == "auto":
+        setup["template"] = THINKING_TEMPLATE
 
     async def post(route, data):
-        (ids,) = oracle([(route, json.loads(data))], **setup) if route == "/tokenize" else ["no such route"]
+        if route.endswith("/render"):
+            return b"{}"
+        if route.endswith("/count_tokens"):
+            (ids,) = oracle([("/v1/messages", {**json.loads(data), "max_tokens": 1})], **setup)
+            return msgspec.json.encode({"input_tokens": len(ids)})
+        (ids,) = oracle([(route, json.loads(data))], **setup)
         return msgspec.json.encode({"error": ids} if isinstance(ids, str) else {"tokens": ids})
 
-    oracle([(path, requests(path, 1)[0])], **setup)  # loading takes longer than a question may
+    monkeypatch.setattr(remote, "DEADLINE_SECONDS", 60)
+    monkeypatch.setattr(reader_module, "DEADLINE_SECONDS", 60)
     reader = PromptReader()
     reader.prepare("m", TokenizerSource("/no/tokenizer"), post)
     await until(lambda: not reader.loading)
@@ -108,7 +119,8 @@ async def test_a_renderer_in_python_gives_the_same_tokens_through_tokenize(oracl
     reader.close()
     theirs = oracle([(path, each) for each in bodies], **setup)
     refusals = compare(bodies, [prompt.token_ids(prompt.exact) for prompt in prompts], theirs)
-    assert len(refusals) <= 60, refusals[:3]
+    print(len(refusals), refusals[:2])
+    assert len(refusals) <= (60 if mode == "mistral" else 20), refusals[:3]
 
 
 @pytest.mark.parametrize(

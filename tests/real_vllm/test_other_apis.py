@@ -1,5 +1,9 @@
 """Anthropic's and OpenAI's own clients, through the router, on /v1/messages and /v1/responses."""
 
+import asyncio
+from contextlib import closing, suppress
+from types import SimpleNamespace
+
 import anthropic
 import httpx
 import openai
@@ -9,8 +13,10 @@ from kvrouter.prompt.encoder import load_encoder
 from kvrouter.prompt.files import TokenizerSource
 from kvrouter.protocols.routes import ROUTES
 from tests.prompt.models import body
+from tests.proxy.test_agents_apis import SlicesOnce
 from tests.real_vllm.test_routing import BLOCK, conversation, since, sources
 from tests.real_vllm.workers import MODEL
+from tests.support import clients
 from tests.support.command import kvrouter
 
 
@@ -102,9 +108,54 @@ def test_its_tokens_are_vllms(vllm_pair, path):
     assert prompt.token_ids(prompt.exact) == rendered.raise_for_status().json()["token_ids"]
 
 
+@pytest.mark.parametrize(("api", "seed"), [("chat", 43), ("messages", 44), ("responses", 45)])
+async def test_with_the_workers_own_tokens_it_is_sliced_and_reports_its_true_hit(vllm_pair, stage, api, seed):
+    text = conversation(seed, 450)[-1]["content"]
+    router = await stage.router(vllm_pair[1], policy=SlicesOnce(2 * BLOCK), tokenizer="/no/tokenizer")
+    before = await sources(vllm_pair[1])
+    prompt_tokens, hit, _ = (await clients.ask(api, router.url, MODEL, text, 2, tools=True)).tokens
+    assert (router.workers[0].counters.legs["prefill"], hit) == (1, 0)
+    assert await since(before, vllm_pair[1]) == [prompt_tokens, 2 * BLOCK, 0]
+
+
+@pytest.mark.parametrize("api", clients.APIS)
+async def test_a_stream_that_is_cut_goes_on_with_the_same_text(vllm_pair, stage, api):
+    options = {"tools": api != "completions", "stop": "no such words", "effort": "low"}
+    question = "Tell a long story about a lighthouse."
+    whole = await clients.ask(api, vllm_pair[1].url, MODEL, question, 24, **options)
+    cuts = [10]
+    relays = [await cutting_relay(stage, vllm_pair[1].url, cuts) for _ in range(2)]
+    router = await stage.router(*relays)
+    resumed = await clients.ask(api, router.url, MODEL, question, 24, **options)
+    assert await router.metric("kvrouter_broken_streams_total", outcome="resumed") == 1
+    assert resumed.answer == whole.answer
+
+
+async def cutting_relay(stage, url, cuts):
+    """The worker under another address. While `cuts` has a number, a stream breaks after so many events."""
+
+    async def copy(reader, writer):
+        events = 0
+        with suppress(ConnectionError), closing(writer):
+            while data := await reader.read(1 << 16):
+                writer.write(data)
+                events += data.count(b"data: {")
+                if cuts and events >= cuts[0]:
+                    cuts.pop()
+                    break
+
+    async def serve(reader, writer):
+        upstream = await asyncio.open_connection(*url.removeprefix("http://").split(":"))
+        await asyncio.gather(copy(reader, upstream[1]), copy(upstream[0], writer))
+
+    server = await asyncio.start_server(serve, "127.0.0.1", 0)
+    stage.stack.callback(server.close)
+    return SimpleNamespace(url=f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+
+
 async def test_the_doctor_finds_nothing_wrong(vllm_pair):
     async with kvrouter("doctor", "--prefill", vllm_pair[0].url, "--decode", vllm_pair[1].url) as process:
         report = (await process.communicate())[0].decode()
-    assert (process.returncode, report.splitlines()[-1]) == (0, "7 passed, 0 failed, 1 with a warning"), (
+    assert (process.returncode, report.splitlines()[-1]) == (0, "11 passed, 0 failed, 1 with a warning"), (
         report
     )

@@ -126,7 +126,10 @@ class ScriptedWorker:
     async def _handle(self, exchange):
         own = exchange.target in ("/health", "/v1/models", "/metrics", "/kv_event_sources")
         # Only the router's questions about tokens come without an id.
-        asks = exchange.target.endswith(("/tokenize", "/render")) and "x-request-id" not in exchange.headers
+        asks = (
+            exchange.target.endswith(("/tokenize", "/render", "/count_tokens"))
+            and "x-request-id" not in exchange.headers
+        )
         (self.probes if own or asks else self.requests).append(exchange)
         if self.key and exchange.headers.get("authorization") != f"Bearer {self.key}":
             exchange.reply({"error": "Unauthorized"}, 401)

@@ -7,9 +7,13 @@ from contextlib import suppress
 from msgspec import structs
 
 from kvrouter.config.settings import Settings
+from kvrouter.doctor.features import FeatureChecks
 from kvrouter.doctor.finding import Finding
 from kvrouter.doctor.transfer import Watched, check_transfers
 from kvrouter.doctor.worker import WorkerChecks
+from kvrouter.fleet.entry import Role
+from kvrouter.fleet.models import base_model_of
+from kvrouter.fleet.monitor import Monitor
 from kvrouter.index.redis_link import FAILURES, RedisLink
 from kvrouter.index.redis_url import read_redis_url
 from kvrouter.plugins import load_connector, load_policy
@@ -49,9 +53,21 @@ async def examine(settings: Settings) -> AsyncIterator[Finding]:
         for findings in await asyncio.gather(*(each.run() for each in checks)):
             for finding in findings:
                 yield finding
+        for model, monitor in _one_server_of_each_model(router).items():
+            for finding in await FeatureChecks(model, monitor, router, prompts).run():
+                yield finding
         versions = {each.url: each.version for each in checks}
         async for finding in check_transfers(router, connector, versions):
             yield finding
+
+
+def _one_server_of_each_model(router: Router) -> dict[str, Monitor]:
+    """One that answers clients, if there is any."""
+    servers: dict[str, Monitor] = {}
+    for monitor, rank in sorted(router.servers.ranks(), key=lambda pair: pair[1].worker.role is Role.PREFILL):
+        if rank.worker.takes_requests:
+            servers.setdefault(base_model_of(rank.worker), monitor)
+    return servers
 
 
 async def _check_redis(settings: Settings) -> Finding:

@@ -14,10 +14,11 @@ from kvrouter.fleet.rank import Rank
 from kvrouter.prompt.reader import PromptReader
 from kvrouter.protocols.chat import CHAT
 from kvrouter.protocols.completions import COMPLETIONS, CompletionRequest
-from kvrouter.protocols.probes import read_token_ids, sample_chat
+from kvrouter.protocols.probes import sample_chat
 from kvrouter.router import Router
 from kvrouter.vllm import advice
 from kvrouter.vllm.models import base_card, context_length_of
+from kvrouter.vllm.rendering.questions import read_tokenized
 from kvrouter.vllm.routes import TOKENIZE, VERSION, read_version
 
 REQUEST_SECONDS = 120
@@ -64,12 +65,15 @@ class WorkerChecks:
     async def _check_tokens(self, model: str) -> Finding:
         chat = sample_chat(model)
         ours = (await self._router.requests.dry_run(CHAT, chat)).prompt
+        why = self._prompts.status().get(model, "text")
+        if self._prompts.asks_workers(model):
+            remedy = "That costs a call for each request. For a model with a template, --tokenizer saves it."
+            return Finding("ok", self.url, f"its tokens are {why}", remedy)
         if not ours.exact:
-            why = self._prompts.status().get(model, "text")
             remedy = "Give --tokenizer and --chat-template."
             return Finding("warn", self.url, f"chats are matched as {why}", remedy)
-        theirs = read_token_ids(await self._post(TOKENIZE, chat))
-        if theirs is None:
+        theirs = read_tokenized(await self._post(TOKENIZE, chat)).ids
+        if not theirs:
             return Finding("warn", self.url, f"{TOKENIZE} does not answer, so tokens cannot be compared")
         if theirs != ours.token_ids(ours.length):
             remedy = (

@@ -13,9 +13,10 @@ MAX_ANSWER_BYTES = 16 << 20
 
 async def ask_any_worker(servers: Servers, registry: Registry, model: str, path: str, body: bytes) -> bytes:
     """The reply's body, also if the worker finds fault with the question. Raises UpstreamError."""
-    workers = registry.models[model].workers if model in registry.models else []
-    if not workers:
-        raise UpstreamError("no worker is up")
+    if model not in registry.models:
+        raise UpstreamError("no worker serves the model")
+    # A worker lists its models a moment before it takes requests.
+    workers = registry.models[model].workers or registry.models[model].listed_by
     pages = servers.monitors[random.choice(workers).entry.url].pages
     pieces: list[bytes] = []
     try:

@@ -85,6 +85,11 @@ class PromptReader:
             return f"text: {remote.route.value}"
         return own
 
+    def asks_workers(self, model: str) -> bool:
+        """For the tokens of its chats."""
+        remote = self._remotes.get(model)
+        return remote is not None and remote.works and not self._loaders[model].renders_chats
+
     def messages_rules(self, model: str) -> MessagesRules:
         loader = self._loaders.get(model)
         if loader and loader.encoder and loader.encoder.chat_format and not loader.doubted:

@@ -17,11 +17,18 @@ from kvrouter.blocks import TOKEN_BYTES, Prompt, pack
 from kvrouter.http.errors import UpstreamError
 from kvrouter.protocols.chat import CHAT
 from kvrouter.protocols.media import MEDIA_TOKENS
+from kvrouter.protocols.messages import COUNT_TOKENS
 from kvrouter.protocols.probes import sample_chat
 from kvrouter.protocols.prompts import Chat, Completion, Inexact
 from kvrouter.protocols.request import ApiRequest
 from kvrouter.protocols.text import MAX_DECODED_BYTES
-from kvrouter.vllm.rendering.messages_rules import EFFORTS, MessagesRules, effort_without_thinking, greeting
+from kvrouter.vllm.rendering.messages_rules import (
+    EFFORTS,
+    INLINE_SYSTEM,
+    MessagesRules,
+    effort_without_thinking,
+    greeting,
+)
 from kvrouter.vllm.rendering.questions import RENDER, Tokenized, question, read_tokenized, replace_media
 from kvrouter.vllm.routes import TOKENIZE
 
@@ -144,10 +151,7 @@ class RemoteTokenizer:
         with suppress(UpstreamError):
             route = await self._try_routes()
             if route is Route.TOKENIZE or route is Route.RENDER:
-                greetings = {
-                    effort: (await self._tokenize(greeting(effort))).ids or None for effort in EFFORTS
-                }
-                self.rules = MessagesRules(effort_without_thinking=effort_without_thinking(greetings))
+                self.rules = await self._try_rules()
             if route is not self.route:
                 log.info("The tokens of %r: %s.", self._model, route.value)
             self.route = route
@@ -162,6 +166,13 @@ class RemoteTokenizer:
         if tokenized.is_harmony:
             return Route.HARMONY
         return Route.TOKENIZE if tokenized.ids else Route.NONE
+
+    async def _try_rules(self) -> MessagesRules:
+        greetings = {effort: (await self._tokenize(greeting(effort))).ids or None for effort in EFFORTS}
+        inline = Chat(messages=INLINE_SYSTEM)
+        counted = read_tokenized(await self._post(COUNT_TOKENS, question(self._model, inline))).input_tokens
+        keeps_system_inline = 0 < counted == len((await self._tokenize(inline)).ids)
+        return MessagesRules(not keeps_system_inline, effort_without_thinking(greetings))
 
     async def _tokenize(self, chat: Chat, **more: object) -> Tokenized:
         return read_tokenized(await self._post(TOKENIZE, question(self._model, chat, **more)))

@@ -17,6 +17,7 @@ from kvrouter.protocols.prompts import Chat
 from kvrouter.protocols.replies import ABORTED, StreamReader, error_status, parse, read_error, token_count
 
 MESSAGES = "/v1/messages"
+COUNT_TOKENS = "/v1/messages/count_tokens"
 
 _ABSENT = Raw(b"null")
 _HIT_KEYS = HitKeys(("cache_read_input_tokens",), "cache_creation_input_tokens", "input_tokens")

@@ -10,6 +10,10 @@ Json = dict[str, Any]
 BILLING_HEADER = "x-anthropic-billing-header"
 
 
+class Unvalidated(Json):
+    """An object that vLLM makes itself. Its keys keep their order, which validation would change."""
+
+
 class Inexact(Exception):
     """This request's tokens cannot be known. The message is a fixed phrase, safe to log."""
 

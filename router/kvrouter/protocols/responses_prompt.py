@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 
 from kvrouter.protocols.body import Body
-from kvrouter.protocols.prompts import Chat, Json, chat_tool, chat_tool_call
+from kvrouter.protocols.prompts import Chat, Json, Unvalidated, chat_tool, chat_tool_call
 
 # A custom tool takes free text. The model sees it as a function with this one argument.
 _CUSTOM_PARAMETERS = {
@@ -86,6 +86,7 @@ def _add_item(messages: list[Json], item: Json) -> None:
 
 
 def _add_call(messages: list[Json], call: Json) -> None:
+    call["function"] = Unvalidated(call["function"])
     _assistant(messages).setdefault("tool_calls", []).append(call)
 
 

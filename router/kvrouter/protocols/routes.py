@@ -7,7 +7,7 @@ from kvrouter.protocols.audio import REALTIME, AudioRequest, RealtimeRequest
 from kvrouter.protocols.chat import CHAT, ChatRequest, UnsplitChatRequest
 from kvrouter.protocols.cohere import CohereChatRequest, CohereEmbedRequest
 from kvrouter.protocols.completions import COMPLETIONS, CompletionRequest, GenerateRequest
-from kvrouter.protocols.messages import MESSAGES, CountTokensRequest, MessagesRequest
+from kvrouter.protocols.messages import COUNT_TOKENS, MESSAGES, CountTokensRequest, MessagesRequest
 from kvrouter.protocols.pooling import PoolingRequest, TokenizeRequest
 from kvrouter.protocols.request import ApiRequest
 from kvrouter.protocols.responses import RESPONSES, STORED_PATH, ResponsesRequest, StoredResponseRequest
@@ -36,7 +36,7 @@ ROUTES: dict[str, type[ApiRequest]] = {
     "/generative_scoring": PoolingRequest,
     "/v1/decisions": PoolingRequest,
     "/v1/systemone": PoolingRequest,
-    "/v1/messages/count_tokens": CountTokensRequest,
+    COUNT_TOKENS: CountTokensRequest,
     "/tokenize": TokenizeRequest,
     "/detokenize": TokenizeRequest,
 }

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kvrouter.protocols.media import media_kind
-from kvrouter.protocols.prompts import BILLING_HEADER, Json
+from kvrouter.protocols.prompts import BILLING_HEADER, Json, Unvalidated
 
 # Gives the part that takes a media part's place.
 OnMedia = Callable[[Json], Json]
@@ -150,7 +150,9 @@ def _tool_call(call: Json) -> Json:
         arguments = None
     if not isinstance(arguments, dict):
         arguments = {}
-    function = _ordered(call["function"], "arguments", "name")
+    function = dict(call["function"])
+    if not isinstance(call["function"], Unvalidated):
+        function = _ordered(function, "arguments", "name")
     function["arguments"] = arguments
     return _ordered(call, "id", "function", "type") | {"function": function}
 

@@ -16,12 +16,13 @@ _HARMONY_TOKEN = "<|message|>"
 
 
 class Tokenized(Struct):
-    """The answer of /tokenize, or of a /render route."""
+    """The answer of /tokenize, of a /render route, or of Messages' route that counts tokens."""
 
     tokens: list[int] = []
     token_ids: list[int] = []
     token_strs: list[str] | None = None
     max_model_len: int = 0
+    input_tokens: int = 0
 
     @property
     def ids(self) -> list[int]:
@@ -70,13 +71,25 @@ def _chat_fields(chat: Chat) -> dict[str, Any]:
         variables["reasoning_effort"] = chat.reasoning_effort
         variables.setdefault("enable_thinking", chat.reasoning_effort != "none")
     return {
-        "messages": chat.messages,
+        "messages": list(map(_as_chat_spells_it, chat.messages)),
         "tools": chat.tools,
         "chat_template": chat.chat_template,
         "chat_template_kwargs": variables,
         "add_generation_prompt": chat.add_generation_prompt,
         "continue_final_message": chat.continue_final_message,
     }
+
+
+def _as_chat_spells_it(message: Json) -> Json:
+    """The route refuses Responses' name for a part of text."""
+    parts = message.get("content")
+    if not isinstance(parts, list):
+        return message
+    respelled = []
+    for part in parts:
+        is_input_text = isinstance(part, dict) and part.get("type") == "input_text"
+        respelled.append(part | {"type": "text"} if is_input_text else part)
+    return message | {"content": respelled}
 
 
 def _only_text(completion: Completion) -> str:
