@@ -153,7 +153,7 @@ async def test_a_worker_that_was_busy_at_first_may_continue_the_stream(stage, tm
     workers = [await stage.worker(script, root=write_model(tmp_path)) for script in (busy_at_first, scene)]
     router = await stage.router(*workers, policy="round_robin")
     assert (await router.post(CHAT, json=chat(stream=True))).content.endswith(DONE)
-    assert [seen.target for seen in workers[0].requests] == [CHAT, "/tokenize", CHAT, COMPLETIONS]
+    assert [seen.target for seen in workers[0].requests] == [CHAT, "/tokenize", CHAT, CHAT, COMPLETIONS]
 
 
 async def test_an_aborted_anthropic_message_does_not_pass_for_a_whole_one(stage):

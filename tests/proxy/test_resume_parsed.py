@@ -8,12 +8,17 @@ import openai
 import pytest
 
 from kvrouter.protocols.body import Body
+from kvrouter.protocols.prompts import Chat
+from kvrouter.protocols.resuming.broken import Rest
+from kvrouter.protocols.resuming.messages import BrokenMessage
+from kvrouter.protocols.resuming.seam import NotResumable
 from kvrouter.protocols.routes import ROUTES
-from tests.prompt.models import THINKING_TEMPLATE, encoder_for
+from kvrouter.vllm import resuming
+from tests.prompt.models import THINKING_TEMPLATE, body, encoder_for, write_model
 from tests.support.clients import Asked, ask
 from tests.support.replies import frame, named
 from tests.support.scripted import DONE
-from tests.support.stage import CHAT
+from tests.support.stage import CHAT, COMPLETIONS
 
 EACH_API = pytest.mark.parametrize("api", ["chat", "messages", "responses"])
 THINK, SAY, CALL = "reasoning", "content", "call"
@@ -113,7 +118,12 @@ class Scene:
     async def __call__(self, exchange):
         path, request = exchange.target, exchange.json
         if path == "/tokenize":
-            return exchange.reply({"tokens": self.tokens(CHAT, exchange.body), "max_model_len": 1000})
+            return exchange.reply(
+                {
+                    "tokens": self.tokens(COMPLETIONS if "prompt" in request else CHAT, exchange.body),
+                    "max_model_len": 1000,
+                }
+            )
         if "min_tokens" in request and not request["stream"]:
             return exchange.reply(
                 {"error": {"message": "min_tokens must be less than or equal to max_tokens=99"}}, 400
@@ -154,11 +164,10 @@ class Scene:
     ("begun", "rest", "written"),
     [
         ([(THINK, "Let"), (THINK, " me")], [(THINK, " see."), (SAY, "Yes.")], "Let me"),
-        ([(THINK, "Let me see.")], [(SAY, "Yes"), (SAY, ".")], "Let me see."),
         ([(THINK, "Let me see."), (SAY, "Yes")], [(SAY, ".")], "Let me see.\n</think>\n\nYes"),
         ([(THINK, "Let me see."), (SAY, "Yes.")], [], "Let me see.\n</think>\n\nYes."),
     ],
-    ids=["within reasoning", "at its end", "after it", "at the answer's end"],
+    ids=["within reasoning", "after it", "at the answer's end"],
 )
 async def test_reasoning_goes_on_in_its_own_part(stage, tmp_path, api, begun, rest, written):
     scene = Scene(begun, rest)
@@ -168,19 +177,20 @@ async def test_reasoning_goes_on_in_its_own_part(stage, tmp_path, api, begun, re
 
 
 @EACH_API
-async def test_a_tool_call_may_follow_the_seam(stage, tmp_path, api):
-    scene = Scene([(SAY, "I look.")], [(CALL, "{}")])
+@pytest.mark.parametrize("kind", [THINK, SAY])
+async def test_a_tool_call_may_follow_the_seam(stage, tmp_path, api, kind):
+    scene = Scene([(kind, "I look.")], [(CALL, "{}")])
     scene.encoder = encoder_for(tmp_path, chat_template=THINKING_TEMPLATE)
     router = await stage.router(*await stage.workers(2, scene, root=str(tmp_path)))
     path = {"chat": CHAT}.get(api, f"/v1/{api}")
     tools = [{"type": "function", "function": {"name": "f"}, "name": "f", "input_schema": {}}]
-    body = {
+    request = {
         "model": "m",
         "stream": True,
         "tools": tools,
         "input" if api == "responses" else "messages": [{"role": "user", "content": "hi"}],
     }
-    text = (await router.post(path, json=body)).text
+    text = (await router.post(path, json=request)).text
     second = {
         "chat": '"tool_calls"',
         "messages": '"index":1,"content_block"',
@@ -213,19 +223,27 @@ async def test_with_stop_strings_the_last_word_is_generated_again(
     [
         (lambda: Scene([(SAY, "I look."), (CALL, "{")]), "begun a tool call"),
         (lambda: Scene([(SAY, "So")], takes_ids=False), "take no token ids"),
-        (lambda: Scene([(SAY, "So")], [(THINK, " it is")]), "for reasoning"),
+        (lambda: Scene([(SAY, "So")], [(THINK, " it is")]), "lost track"),
+        (lambda: Scene([(THINK, "So")], [(SAY, " it is")]), "lost track"),
         (
             lambda: Scene(
                 [(THINK, "Hm"), (SAY, "So")], template="{% for m in messages %}{{ m.content }}{% endfor %}"
             ),
-            "leaves its reasoning out",
+            "does not write",
         ),
         (
             lambda: Scene([(THINK, "Hm")], template="{% for m in messages %}{{ m.content }}{% endfor %}"),
-            "in another way",
+            "does not write",
         ),
     ],
-    ids=["in a tool call", "an older worker", "a parser that is lost", "no reasoning", "only reasoning"],
+    ids=[
+        "in a tool call",
+        "an older worker",
+        "text taken for reasoning",
+        "reasoning taken for text",
+        "no reasoning",
+        "only reasoning",
+    ],
 )
 async def test_where_it_cannot_be_exact_the_client_gets_its_apis_retryable_error(
     stage, tmp_path, api, scene, why
@@ -238,3 +256,29 @@ async def test_a_stop_string_across_the_seam_does_not_pass_unseen(stage, tmp_pat
     scene = Scene([(SAY, "The EN")], [(SAY, " other")], [(SAY, "D and on")])
     await scene.fails(stage, tmp_path, api, "stop string began", stop="END", effort="none")
     assert scene.asked.text == "The EN"
+
+
+async def test_newlines_that_the_model_began_its_reasoning_with_are_kept(stage, tmp_path):
+    scene = Scene([(THINK, "\n"), (THINK, "So")], [(THINK, " it is")])
+    await scene.play(stage, tmp_path, "chat")
+    assert scene.continued_from == ["\nSo"]
+
+
+async def test_a_doubted_tokenizer_is_not_used_for_the_shown_text(stage, tmp_path):
+    router = await stage.router(await stage.worker(root=write_model(tmp_path)))
+    prompts = router.inner._prompts
+    assert prompts.encoder("m")
+    prompts.doubt("m")
+    assert prompts.encoder("m") is None
+
+
+def test_an_answer_that_continues_a_message_of_its_prompt_has_no_stand_in():
+    with pytest.raises(NotResumable):
+        resuming.stand_in(Chat(messages=[], add_generation_prompt=False, continue_final_message=True))
+
+
+@pytest.mark.parametrize(("left", "kept"), [(2001, True), (2000, False)])
+def test_a_thinking_budget_stays_under_the_continuations_limit(left, kept):
+    request = ROUTES["/v1/messages"](body({"thinking": {"type": "enabled", "budget_tokens": 2000}}))
+    broken = BrokenMessage(request, b"".join(messages_events("first", [(THINK, "Hm")], 5)[0]))
+    assert ("thinking" in broken.continuation(Rest([1], [2], 1, left, "")).body.fields) == kept

@@ -45,6 +45,8 @@ class Server:
             return (await self.online.render_responses(ResponsesRequest(**body))).engine_input[
                 "prompt_token_ids"
             ]
+        if path == "/tokenize" and "prompt" in body:
+            return self.online.renderer.tokenizer.encode(body["prompt"], add_special_tokens=False)
         if path == "/tokenize":
             request = TokenizeChatRequest(**body)
             tools = None if request.tools is None else [tool.model_dump() for tool in request.tools]

@@ -119,7 +119,6 @@ async def test_a_worker_gives_the_same_tokens_through_tokenize(oracle, tekken, m
     reader.close()
     theirs = oracle([(path, each) for each in bodies], **setup)
     refusals = compare(bodies, [prompt.token_ids(prompt.exact) for prompt in prompts], theirs)
-    print(len(refusals), refusals[:2])
     assert len(refusals) <= (60 if mode == "mistral" else 20), refusals[:3]
 
 

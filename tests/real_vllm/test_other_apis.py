@@ -121,7 +121,7 @@ async def test_with_the_workers_own_tokens_it_is_sliced_and_reports_its_true_hit
 @pytest.mark.parametrize("api", clients.APIS)
 async def test_a_stream_that_is_cut_goes_on_with_the_same_text(vllm_pair, stage, api):
     options = {"tools": api != "completions", "stop": "no such words", "effort": "low"}
-    question = "Tell a long story about a lighthouse."
+    question = "Go on with this story: The keeper of the lighthouse"
     whole = await clients.ask(api, vllm_pair[1].url, MODEL, question, 24, **options)
     cuts = [10]
     relays = [await cutting_relay(stage, vllm_pair[1].url, cuts) for _ in range(2)]

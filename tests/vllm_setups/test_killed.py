@@ -1,6 +1,7 @@
 """Streams of all four APIs outlive a kill -9 of real vLLM, with its reasoning and tool parsers on."""
 
 import asyncio
+import json
 import os
 import signal
 
@@ -8,12 +9,12 @@ import pytest
 
 from kvrouter import Policy
 from kvrouter.prompt.files import ModelFiles, TokenizerSource
-from tests.prompt.models import THINKING_TEMPLATE
+from tests.prompt.models import THINKING_TEMPLATE, added_token
 from tests.real_vllm.workers import MODEL, Worker, running
 from tests.support.clients import Asked, ask
 from tests.support.stage import until
 
-QUESTION = "Tell a long story about a lighthouse."
+QUESTION = "Go on with this story: The keeper of the lighthouse"
 TOKENS = 48
 CASES = [
     ("completions", {"stop": "no such words"}),
@@ -36,15 +37,24 @@ class First(Policy):
 
 @pytest.fixture
 def thinking_tokenizer(tmp_path):
-    """The model's own, with two of its unused tokens as the marks around reasoning."""
+    """The model's own, with two words that it knows respelled as the marks around reasoning."""
     source, folder = ModelFiles(TokenizerSource(MODEL)).folder, tmp_path / "tokenizer"
     folder.mkdir()
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        text = (source / name).read_text()
-        (folder / name).write_text(
-            text.replace("<issue_start>", "<think>").replace("<issue_closed>", "</think>")
-        )
-    (folder / "chat_template.jinja").write_text(THINKING_TEMPLATE)
+    spec, config = (
+        json.loads((source / name).read_text()) for name in ("tokenizer.json", "tokenizer_config.json")
+    )
+    model = spec["model"]
+    for word, mark in (("Plan", "<think>"), ("Final", "</think>")):
+        model["vocab"][mark] = model["vocab"].pop(word)
+        model["merges"] = [
+            each for each in model["merges"] if word not in (*each.split(" "), each.replace(" ", ""))
+        ]
+        token = added_token(mark) | {"special": False}
+        spec["added_tokens"].append({"id": model["vocab"][mark], **token})
+        config["added_tokens_decoder"][model["vocab"][mark]] = token
+    config["chat_template"] = THINKING_TEMPLATE
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return str(folder)
 
 

@@ -106,7 +106,8 @@ class RequestReader:
         if prompt.exact and _is_too_long(prompt.exact + (request.max_tokens or 0), model):
             # Its worker will refuse it, or cut it to other tokens. None of it is worth prefilling first.
             queued.plain = False
-            queued.may_wait = request.may_truncate
+            # Some renderers lower the limit instead, so only the prompt's own length is sure to be refused.
+            queued.may_wait = request.may_truncate or not _is_too_long(prompt.exact, model)
         return queued
 
     def _workers_without(self, response_id: str) -> tuple[Worker, ...]:

@@ -79,9 +79,10 @@ class Resumer:
         )
         if limit <= answer.output_tokens:
             raise NotResumable("its tokens cannot be counted")
-        if broken.needs_parsers:
-            await worker.check_takes_token_ids(token_ids[-1])
-        rest = Rest(token_ids, *generated, limit - answer.output_tokens, repeated)
+        on_own_route = await worker.takes_token_ids(token_ids[-1])
+        if broken.needs_parsers and not on_own_route:
+            raise NotResumable("the workers take no token ids on its route")
+        rest = Rest(token_ids, *generated, limit - answer.output_tokens, repeated, on_own_route)
         request = broken.continuation(rest)
         queued = _queued(first.queued, rest.generated, request)
         return structs.replace(
@@ -116,36 +117,51 @@ class _Worker:
                 return resuming.read_limit(await self._fetch(request.path.encode(), request))
         return None
 
-    async def check_takes_token_ids(self, token_id: int) -> None:
+    async def takes_token_ids(self, token_id: int) -> bool:
+        """On the request's own route, if that renders a chat."""
+        if isinstance(self._source, Completion):
+            return False
         request = resuming.token_ids_request(self._request, token_id)
-        if not resuming.took_token_ids(request, await self._fetch(request.path.encode(), request)):
-            raise NotResumable("the workers take no token ids on its route")
+        return resuming.took_token_ids(request, await self._fetch(request.path.encode(), request))
 
     async def tokenize_answer(self, reasoning: str, content: str, *, in_reasoning: bool) -> _Generated:
         prompt = resuming.stand_in(self._source)
-
-        async def ending_in(mark: str, *, after_reasoning: bool) -> list[int]:
-            texts = (reasoning + mark, content) if after_reasoning else (reasoning, content + mark)
-            return (await self._tokenize(resuming.answered(prompt, *texts))).ids
-
         opening = (await self._tokenize(prompt)).ids
-        one, other = [await ending_in(mark, after_reasoning=in_reasoning) for mark in resuming.END_MARKS]
-        shown = _common(one, other)
-        if one == other or not opening or shown[: len(opening)] != opening:
-            raise NotResumable("the model's template writes an answer in another way than it is generated")
-        reasoned = shown if in_reasoning else opening
-        if reasoning and not in_reasoning:
-            reasoned = _common(shown, await ending_in(resuming.END_MARKS[0], after_reasoning=True))
-            if reasoned == shown and content.strip():
-                raise NotResumable("the model's template leaves its reasoning out")
-        return _Generated(shown[len(opening) :], len(reasoned) - len(opening))
+
+        async def up_to_mark(reasoning: str, content: str, *, in_reasoning: bool) -> list[int]:
+            """The tokens after the prompt's, up to the end of that part."""
+            renderings = []
+            for mark in resuming.END_MARKS:
+                texts = (reasoning + mark, content) if in_reasoning else (reasoning, content + mark)
+                renderings.append((await self._tokenize(resuming.answered(prompt, *texts))).ids)
+            shown = _common(*renderings)
+            if shown in renderings or shown[: len(opening)] != opening:
+                raise NotResumable("the model's template does not write its answer as it was generated")
+            return shown[len(opening) :]
+
+        # A template may trim newlines for its own. Where the prompt has opened the reasoning, it adds none.
+        newlines: list[int] = []
+        trimmed = reasoning.lstrip("\n")
+        if trimmed != reasoning and not await up_to_mark("", "", in_reasoning=True):
+            text = reasoning.removesuffix(trimmed)
+            newlines = (await self._tokenize(Completion(prompt=text, add_special_tokens=False))).ids
+            reasoning = trimmed
+        reasoned: list[int] = []
+        if reasoning or in_reasoning:
+            reasoned = newlines + await up_to_mark(reasoning, "", in_reasoning=True)
+        if in_reasoning:
+            return _Generated(reasoned, len(reasoned))
+        return _Generated(newlines + await up_to_mark(reasoning, content, in_reasoning=False), len(reasoned))
 
     async def _tokenize(self, prompt: Chat | Completion) -> Tokenized:
         try:
             request = await asyncio.to_thread(resuming.tokenize_request, self._request.model, prompt)
         except Inexact as why:
             raise NotResumable(str(why)) from None
-        return read_tokenized(await self._fetch(TOKENIZE.encode(), request))
+        tokenized = read_tokenized(await self._fetch(TOKENIZE.encode(), request))
+        if not tokenized.ids:
+            raise NotResumable("the worker does not tokenize it")
+        return tokenized
 
 
 async def _read_transcript(request: ApiRequest, answer: Answer) -> BrokenAnswer:

@@ -98,7 +98,7 @@ class PromptReader:
 
     def encoder(self, model: str) -> Encoder | None:
         loader = self._loaders.get(model)
-        if loader is None:
+        if loader is None or loader.doubted:
             return None
         return loader.encoder
 

@@ -33,9 +33,11 @@ def tokenize_request(model: str, prompt: Chat | Completion) -> ApiRequest:
 
 
 def stand_in(prompt: Chat | Completion) -> Chat | Completion:
-    """A short prompt, after which an answer is written as after this one."""
+    """A short prompt, after which an answer is written as after this one. Raises NotResumable."""
     if isinstance(prompt, Completion):
         return Completion(prompt="Hi\n")
+    if not prompt.add_generation_prompt:
+        raise NotResumable("it continues a message of its prompt")
     return structs.replace(prompt, messages=[_GREETING], tools=None, documents=None)
 
 

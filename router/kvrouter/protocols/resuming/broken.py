@@ -49,6 +49,7 @@ class Rest(Struct):
     reasoning_tokens: int  # of the generated
     tokens_left: int
     repeated: str  # the end of the shown text, which is not among the generated tokens
+    on_own_route: bool = True  # else the workers take token ids only in a completion
 
     @property
     def token_ids(self) -> list[int]:

@@ -87,10 +87,9 @@ class BrokenChoices(BrokenAnswer):
             "min_tokens": max(body.get("min_tokens", 0) - len(rest.generated), 0),
         }
         splice = _Splice(self, rest)
-        if self.needs_parsers:
+        if rest.on_own_route:
             data = body.edited({**limits, "max_completion_tokens": rest.tokens_left})
             return _Chat(data, splice, rest.token_ids)
-        # Every release of vLLM takes token ids in a completion.
         kept = {
             name: body.fields[name] for name in (*CARRIED, *_PENALTIES, "ignore_eos") if name in body.fields
         }

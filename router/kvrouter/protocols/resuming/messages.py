@@ -57,8 +57,8 @@ class BrokenMessage(BrokenAnswer):
     def continuation(self, rest: Rest) -> ApiRequest:
         body = self.request.body
         changes: dict[str, object] = {"max_tokens": rest.tokens_left}
-        if "budget_tokens" in body.get("thinking", {}) and not self.in_reasoning:
-            changes["thinking"] = REMOVE  # it is spent, and a budget must be under the limit
+        if body.get("thinking", {}).get("budget_tokens", 0) >= rest.tokens_left:
+            changes["thinking"] = REMOVE  # a budget must be under the limit
         return _Messages(body.edited(changes), _Splice(self, rest), rest.token_ids)
 
 
@@ -97,8 +97,8 @@ class _Splice(Splice):
 
     def _close_open_block(self, following: Json) -> list[Json]:
         self._seam.end_text()
-        if following.get("content_block", {}).get("type") == "thinking":
-            raise NotResumable("the worker takes the rest of its text for reasoning")
+        if following.get("content_block", {}).get("type") in _TEXT_BLOCKS:
+            raise NotResumable("the worker may have lost track of its reasoning")
         index = self._answer.index
         stop = {"type": "content_block_stop", "index": index}
         if self._open_type == "text":

@@ -11,6 +11,7 @@ _REASONING_DELTA = "response.reasoning_text.delta"
 _ITEM_ADDED = "response.output_item.added"
 _ITEM_DONE = "response.output_item.done"
 _OPENINGS = ("response.created", "response.in_progress")
+_TEXT_ITEMS = ("message", "reasoning")
 _HEAD_FIELDS = ("id", "created_at", "max_output_tokens", "store")
 
 
@@ -42,7 +43,7 @@ class BrokenResponse(BrokenAnswer):
             }
         elif kind == _ITEM_ADDED:
             self.item = payload["item"]
-            if self.item["type"] not in ("message", "reasoning"):
+            if self.item["type"] not in _TEXT_ITEMS:
                 raise NotResumable("it has begun a tool call")
         elif kind == _ITEM_DONE:
             self.done_items.append(payload["item"])
@@ -88,8 +89,8 @@ class _Splice(Splice):
             item_type = payload.get("item", {}).get("type")
             self._first_index = self._index
             if item_type != self._answer.item["type"]:
-                if item_type == "reasoning":
-                    raise NotResumable("the worker takes the rest of its text for reasoning")
+                if item_type in _TEXT_ITEMS:
+                    raise NotResumable("the worker may have lost track of its reasoning")
                 self._first_index += 1
                 before = self._close_open_item()
         if "output_index" in payload:

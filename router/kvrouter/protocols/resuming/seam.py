@@ -20,13 +20,16 @@ class Seam:
         self._reach = max(map(len, stops), default=0)
         self._before = shown[max(len(shown) - self._reach, 0) :]
         self._after = ""
+        self._has_text = False
 
     def new_text(self, text: str, *, is_reasoning: bool) -> str:
         """What the client lacks of a continuation's text. Raises Diverged or NotResumable."""
         if not text:
             return text
-        if is_reasoning and not (self._in_reasoning or self._after):
-            raise NotResumable("the worker takes the rest of its text for reasoning")
+        # Not every parser finds in the prompt whether reasoning is under way.
+        if is_reasoning != self._in_reasoning and not self._has_text:
+            raise NotResumable("the worker may have lost track of its reasoning")
+        self._has_text = True
         if self._owed:
             size = min(len(text), len(self._owed))
             if is_reasoning != self._in_reasoning or text[:size] != self._owed[:size]:
