@@ -78,3 +78,12 @@ async def test_a_transfer_that_fails(stage, offered, remedy):
         await stage.worker(script("0.35.0")),
     )
     assert remedy in (await doctor("--prefill", prefiller.url, "--decode", decoder.url))[1]
+
+
+async def test_a_mooncake_worker_with_no_bootstrap_server_is_told_of_kv_both(stage):
+    prefiller = await stage.worker()
+    decoder = await stage.worker()
+    legs = "--prefill", prefiller.url, free_port(), "--decode", decoder.url
+    _, report = await doctor(*legs, "--kv-connector", "mooncake")
+    assert "kv_both" in report
+    assert "NIXL" not in report

@@ -41,6 +41,8 @@ class Handshake:
     def __init__(self, sender: Sender, connector: Connector, tls: Callable[[str], ssl.SSLContext]) -> None:
         self._sender = sender
         self._connector = connector
+        # Whether a prefill that has ended leaves blocks which only a decoder's read frees early.
+        self._pins = connector.pins or connector.needs_length_cap
         self._tls = tls
         self._releases: set[asyncio.Task[None]] = set()
 
@@ -56,8 +58,10 @@ class Handshake:
         request = attempt.context.request
         prefiller = plan.prefill.worker
         transfer = self._transfer(attempt.id, prefiller)
+        needs_length_cap = self._connector.needs_length_cap
         try:
-            data = request.prefill_body(attempt.id, self._connector.prefill_params(transfer))
+            prefill_params = self._connector.prefill_params(transfer)
+            data = request.prefill_body(attempt.id, prefill_params, never_stop=needs_length_cap)
             concurrent_params = await self._connector.concurrent_params(transfer)
         except Exception as error:
             raise _connector_failed(plan, error) from None
@@ -67,6 +71,9 @@ class Handshake:
             # Any rank might prefill, so the decoder could wait for the wrong one.
             attempt.driver.prefilled(skipped=True)
             return await self._send_without_params(attempt, plan.answer.worker), None
+        if needs_length_cap and not request.can_ignore_eos:
+            # A decoder that waits for KV in vain keeps its blocks for minutes, even once its leg is closed.
+            return await self._one_after_the_other(attempt, plan, transfer, data)
         return await self._side_by_side(attempt, plan, data, concurrent_params)
 
     async def prefill(
@@ -113,12 +120,14 @@ class Handshake:
             if reply.done and reply.status == 200:
                 with suppress(BodyError):
                     late = attempt.context.request.read_prefill(reply.take())
-                    if isinstance(late, Prefilled):
+                    if isinstance(late, Prefilled) and not self._kept_no_kv(late):
                         self._release(
                             attempt, decoder, connector.decode_params(transfer, late.transfer_params)
                         )
 
         prefilled = await self.prefill(attempt, plan.prefill.worker, data, abandoned)
+        if self._kept_no_kv(prefilled):
+            return await self._decode_alone(attempt, plan), None
         try:
             params = connector.decode_params(transfer, prefilled.transfer_params)
         except Exception as error:
@@ -147,7 +156,7 @@ class Handshake:
             if not prefill.done():
                 plan.answer.flight.timed = False
                 return reply, None
-            return reply, (await prefill).cached_tokens or 0
+            prefilled = await prefill
         except BaseException:
             reply.close()
             raise
@@ -155,6 +164,19 @@ class Handshake:
             decode_fails.cancel()
             if not (prefill.cancel() or prefill.cancelled()):
                 prefill.exception()  # or asyncio would log it
+        if self._kept_no_kv(prefilled):
+            # It stopped all the same, as on a stop token that the server adds to every request.
+            reply.close()
+            return await self._decode_alone(attempt, plan), None
+        return reply, prefilled.cached_tokens or 0
+
+    def _kept_no_kv(self, prefilled: Prefilled) -> bool:
+        return self._connector.needs_length_cap and prefilled.stopped
+
+    async def _decode_alone(self, attempt: Attempt, plan: Split) -> Connection:
+        """The decoder does the prefill again. Neither worker has failed."""
+        plan.answer.flight.timed = False  # its wait says nothing of the link's speed
+        return await self._send_without_params(attempt, plan.answer.worker)
 
     async def _send_without_params(self, attempt: Attempt, decoder: Worker) -> Connection:
         context = attempt.context
@@ -175,7 +197,7 @@ class Handshake:
 
     def _release(self, attempt: Attempt, decoder: Worker, params: object) -> None:
         """Free pinned blocks of which no decoder was told. vLLM has no route for that, so one reads them."""
-        if not self._connector.pins or params is None or len(self._releases) >= MAX_RELEASES:
+        if not self._pins or params is None or len(self._releases) >= MAX_RELEASES:
             return
         others = [worker for worker in attempt.context.queued.decoders if worker is not decoder]
         data = attempt.context.request.prefill_body(attempt.id, params)

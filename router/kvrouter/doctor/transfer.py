@@ -20,7 +20,7 @@ from kvrouter.http.headers import JSON_HEADERS
 from kvrouter.protocols.completions import COMPLETIONS, CompletionRequest
 from kvrouter.router import Router
 from kvrouter.vllm import advice
-from kvrouter.vllm.connectors import Connector, Transfer, side_channel_host
+from kvrouter.vllm.connectors import Connector, Mooncake, Transfer, side_channel_host
 
 
 class Watched(Connector):
@@ -28,6 +28,10 @@ class Watched(Connector):
 
     def __init__(self, inner: Connector) -> None:
         self.pins = inner.pins
+        self.needs_length_cap = inner.needs_length_cap
+        self.remedy = advice.MATCH_TRANSFER_SETTINGS
+        if isinstance(inner, Mooncake):
+            self.remedy = advice.MATCH_MOONCAKE_SETTINGS
         self._inner = inner
         self.returned: bytes | None = None
 
@@ -87,7 +91,7 @@ async def _check(
     if len(both) > 1:
         text = f"the transfer failed between vLLM {' and '.join(sorted(both))}"
         return Finding("FAIL", subject, text, "Run one version on both.")
-    return Finding("FAIL", subject, "the transfer failed", advice.MATCH_TRANSFER_SETTINGS)
+    return Finding("FAIL", subject, "the transfer failed", connector.remedy)
 
 
 async def _send_split_request(router: Router, prefiller: Worker, decoder: Worker) -> Answer:

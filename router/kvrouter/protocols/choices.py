@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from kvrouter.protocols.body import as_flag
+from kvrouter.protocols.body import Body, as_flag
 from kvrouter.protocols.events import Delta, Event, Finished, Opened, Other, Usage
 from kvrouter.protocols.generation import GenerationRequest
 from kvrouter.protocols.hits import HitKeys, with_hit
@@ -75,6 +75,10 @@ class ChoicesRequest(GenerationRequest):
             return [ABORTED]
         usage = _read_usage(whole)
         return [usage] if usage else []
+
+    def _has_stopped(self, reply: Body) -> bool:
+        whole = parse(_REPLY, reply.json) or _Reply()
+        return any(choice.finish_reason not in (None, "length") for choice in whole.choices)
 
     def with_cached_tokens(self, reply: bytes, cached_tokens: int) -> bytes:
         whole = parse(_REPLY, reply)

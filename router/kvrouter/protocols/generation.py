@@ -57,3 +57,7 @@ class GenerationRequest(ApiRequest):
             "stream_options": REMOVE,
             "min_tokens": REMOVE,
         }
+
+    def _never_stop_changes(self) -> dict[str, object]:
+        # A stop string does not reach the engine, but it would hide the length cap in the reply.
+        return {"ignore_eos": True, "stop_token_ids": REMOVE, "stop": REMOVE}

@@ -7,7 +7,7 @@ from msgspec import Raw, Struct
 
 from kvrouter.http import sse
 from kvrouter.http.errors import HttpError
-from kvrouter.protocols.body import REMOVE
+from kvrouter.protocols.body import REMOVE, Body
 from kvrouter.protocols.events import Delta, Event, Failed, Finished, KeepAlive, Opened, Other, Usage
 from kvrouter.protocols.generation import GenerationRequest
 from kvrouter.protocols.hits import HitKeys, with_hit
@@ -72,6 +72,7 @@ def _error_body(error: HttpError) -> bytes:
 
 class MessagesRequest(GenerationRequest):
     path = MESSAGES
+    can_ignore_eos = False
 
     @property
     def needs_tokenizer(self) -> bool:
@@ -86,6 +87,12 @@ class MessagesRequest(GenerationRequest):
         if isinstance(thinking, dict) and "budget_tokens" in thinking:
             changes["thinking"] = REMOVE  # a budget must be under the limit, and does not change the prompt
         return changes
+
+    def _never_stop_changes(self) -> dict[str, object]:
+        return {"stop_sequences": REMOVE}
+
+    def _has_stopped(self, reply: Body) -> bool:
+        return reply.get("stop_reason") not in (None, "max_tokens")
 
     def stream_reader(self, cached_tokens: int | None = None) -> StreamReader:
         return _Reader(cached_tokens)

@@ -27,6 +27,7 @@ class Prefilled(Struct):
 
     cached_tokens: int | None
     transfer_params: bytes | None  # as JSON
+    stopped: bool = False  # its one token ended the answer, so it did not end by its length cap
 
 
 class ApiRequest:
@@ -42,6 +43,8 @@ class ApiRequest:
     path: ClassVar[str] = ""  # of an API whose prompts are tokenized
     # Whether a data-parallel server obeys the rank header on this route.
     obeys_rank: ClassVar[bool] = True
+    # Whether this route takes `ignore_eos`, without which a prefill leg may stop before its length cap.
+    can_ignore_eos: ClassVar[bool] = True
 
     max_tokens: int | None = None
     streamed = False
@@ -130,15 +133,22 @@ class ApiRequest:
         """For the leg whose reply the client gets."""
         return self._edited(self._answer_changes(request_id), transfer_params)
 
-    def prefill_body(self, request_id: str, transfer_params: object) -> bytes:
+    def prefill_body(self, request_id: str, transfer_params: object, *, never_stop: bool = False) -> bytes:
         """For one token, not streamed. Only for a plain request."""
-        return self._edited(self._prefill_changes(request_id), transfer_params)
+        changes = self._prefill_changes(request_id)
+        if never_stop:
+            changes |= self._never_stop_changes()
+        return self._edited(changes, transfer_params)
 
     def _answer_changes(self, request_id: str) -> dict[str, object]:
         return {}
 
     def _prefill_changes(self, request_id: str) -> dict[str, object]:
         raise NotImplementedError("this API cannot be split")
+
+    def _never_stop_changes(self) -> dict[str, object]:
+        """As far as the route allows, they leave the length cap as the only way to end."""
+        return {}
 
     def _edited(self, changes: dict[str, object], transfer_params: object) -> bytes:
         if isinstance(transfer_params, bytes):
@@ -167,7 +177,7 @@ class ApiRequest:
     def read_prefill(self, reply: bytes) -> Prefilled | Failed:
         """Raises BodyError."""
         body = Body(reply)
-        prefilled = Prefilled(None, None)
+        prefilled = Prefilled(None, None, stopped=self._has_stopped(body))
         for event in self.read_reply(reply):
             if isinstance(event, Failed):
                 return event
@@ -176,6 +186,10 @@ class ApiRequest:
         if body.get("kv_transfer_params"):
             prefilled.transfer_params = bytes(body.fields["kv_transfer_params"])
         return prefilled
+
+    def _has_stopped(self, reply: Body) -> bool:
+        """Whether the reply says that it ended otherwise than by its length cap."""
+        return False
 
     # For the router's own errors.
 

@@ -113,6 +113,9 @@ class ResponsesRequest(GenerationRequest):
     def _prefill_changes(self, request_id: str) -> dict[str, object]:
         return {**self._answer_changes(request_id), **super()._prefill_changes(request_id), "store": False}
 
+    def _has_stopped(self, reply: Body) -> bool:
+        return bool(reply.get("status") == "completed")  # at its length cap it is "incomplete"
+
     def stream_reader(self, cached_tokens: int | None = None) -> StreamReader:
         return _Reader(cached_tokens, hides_tokens=self.hides_reasoning)
 

@@ -20,6 +20,10 @@ ENABLE_TRANSFERS = "Start it with --kv-transfer-config, and name that connector 
 MATCH_TRANSFER_SETTINGS = (
     "Give both one --dtype and one connector, and open VLLM_NIXL_SIDE_CHANNEL_PORT to the decoder."
 )
+MATCH_MOONCAKE_SETTINGS = (
+    "Give both one --dtype and MooncakeConnector, with kv_role kv_both for the role any. "
+    "Set bootstrap_port to the prefiller's VLLM_MOONCAKE_BOOTSTRAP_PORT, and open it to the router and decoder."
+)
 
 
 def set_side_channel_host(host: str) -> str:

@@ -33,6 +33,9 @@ class Connector:
 
     # The prefiller holds its blocks for the decoder, and only a decoder's request frees them early.
     pins = False
+    # The prefiller keeps its blocks for the decoder only if its leg ends by the length cap, and not by a stop
+    # token. Where a route cannot ensure that, the decode leg starts afterwards, with `decode_params`.
+    needs_length_cap = False
 
     def prefill_params(self, transfer: Transfer) -> object:
         return None
@@ -83,12 +86,17 @@ class NixlPush(NixlPull):
 
 
 class Mooncake(Connector):
+    needs_length_cap = True
+
     def prefill_params(self, transfer: Transfer) -> object:
         return {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": transfer.id}
 
     async def concurrent_params(self, transfer: Transfer) -> object:
         if not transfer.known:
             await self._find_prefiller(transfer)
+        return self.decode_params(transfer, None)
+
+    def decode_params(self, transfer: Transfer, returned: bytes | None) -> object:
         return {
             "do_remote_prefill": True,
             "do_remote_decode": False,
