@@ -1,4 +1,4 @@
-# Two kinds of traffic on workers that take either duty (all started as kv_consumer).
+# Two kinds of traffic on workers that take either duty (started as kv_consumer with NIXL, or kv_both with Mooncake).
 workers:
   - {url: "http://127.0.0.1:8001", role: any}
   - {url: "http://127.0.0.1:8002", role: any}

@@ -22,7 +22,7 @@ MATCH_TRANSFER_SETTINGS = (
 )
 MATCH_MOONCAKE_SETTINGS = (
     "Give both one --dtype and MooncakeConnector, with kv_role kv_both for the role any. "
-    "Set bootstrap_port to the prefiller's VLLM_MOONCAKE_BOOTSTRAP_PORT, and open it to the router and decoder."
+    "Set bootstrap_port to the prefiller's VLLM_MOONCAKE_BOOTSTRAP_PORT, and open that port."
 )
 
 
