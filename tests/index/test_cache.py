@@ -99,10 +99,10 @@ def test_a_full_report_of_reused_blocks_needs_no_removal_of_its_own():
 
 
 def test_only_one_full_attention_group_counts():
-    window = {"group_idx": 0, "kv_cache_spec_kind": "sliding_window"}
+    chunked = {"group_idx": 0, "kv_cache_spec_kind": "chunked_local_attention"}
     cache = feed(
         new_cache(),
-        stored(X, block_hashes=labels(X)[2:], **window),
+        stored(X, block_hashes=labels(X)[2:], **chunked),
         stored(X, group_idx=1, kv_cache_spec_kind="full_attention"),
         stored(X, group_idx=2, kv_cache_spec_kind="full_attention"),
         stored(X[:16], block_hashes=[1, 2], block_size=8, group_idx=1),

@@ -74,7 +74,7 @@ def test_routes_that_run_no_model_have_no_prompt(encoder, path):
     [
         lambda data: {"type": "image", "source": {"type": "base64", "data": data}},
         lambda data: {"type": "document", "source": {"type": "base64", "data": data}},
-        lambda data: {"type": "input_audio", "input_audio": {"data": data}},
+        lambda data: {"type": "audio_embeds", "audio_embeds": data},
         lambda data: {"image_url": data},
         lambda data: f"data:image/png;base64,{data}",
     ],

@@ -26,6 +26,7 @@ class Rank:
         self.source: EventSource | None = None
         self.findings: Counter[Finding] = Counter()
         self._on_wrong_tokens = on_wrong_tokens
+        self._warned_of_capacity = False
 
     def take_report(self, report: Report, ended_before: int) -> None:
         worker = self.worker
@@ -33,6 +34,9 @@ class Rank:
         if report.started != worker.report.started:
             worker.transfers.coordinates = {}
         worker.cache.describe(model, report.block_size, report.capacity_tokens, report.started)
+        if report.block_size:  # else the scrape failed, or the page says nothing of the cache
+            worker.cache.describe_layout(report.cache_kind, report.pool_blocks)
+        self._warn_of_assumed_capacity()
         worker.take_report(report, ended_before)
         if finding := worker.audit.take_counters(report.cache_lookups, report.cache_hits, time.monotonic()):
             self._mend_index(finding, model)
@@ -40,6 +44,16 @@ class Rank:
     async def close(self) -> None:
         await self.feed.close()
         self.pool.close()
+
+    def _warn_of_assumed_capacity(self) -> None:
+        cache = self.worker.cache
+        if cache.capacity_is_assumed and not self._warned_of_capacity:
+            self._warned_of_capacity = True
+            log.warning(
+                "%s gives no cache size in vllm:cache_config_info, so %d tokens are assumed.",
+                self.worker.name,
+                cache.capacity_tokens,
+            )
 
     def _mend_index(self, finding: Finding, model: str) -> None:
         if finding is Finding.WRONG_TOKENS:

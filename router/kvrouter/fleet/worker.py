@@ -240,10 +240,13 @@ class Worker:
     def prefix_within(self, request: HasPrompt, seconds: float) -> int:
         cached = self.cached_tokens(request)
         block_size = self.cache.state.block_size
+        if self.cache.needs_checkpoints:
+            block_size = self.cache.alignment
         new = math.inf
         if seconds < math.inf:
             new = self.ledger.latency.tokens_within(max(seconds, 0), cached)
-        blocks = int(min(cached + max(new, block_size), request.prompt.length)) // block_size
+        least = self.cache.least_slice(request.prompt, cached)
+        blocks = int(min(cached + max(new, least), request.prompt.length)) // block_size
         if self.report.caches_prefixes and blocks * block_size > cached:
             return blocks * block_size
         return 0

@@ -3,13 +3,17 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Sequence
+from math import lcm
 
 import msgspec
 
 from kvrouter.blocks import TOKEN_BYTES, Prompt, chain, root_key
+from kvrouter.index.checkpoints import MAX_GROUPS, Checkpoints, Group, GroupShape
 from kvrouter.index.orphans import UnconfirmedPrompts
 from kvrouter.index.tiers import Guesses, Tier
+from kvrouter.vllm.cache_kinds import CacheKind
 from kvrouter.vllm.kv_events import Cleared, Event, Medium, Removed, Stored
+from kvrouter.vllm.metrics import MAX_BLOCK_SIZE, MAX_CAPACITY_TOKENS
 
 # How long a dispatch is believed without an event to confirm it.
 GUESS_SECONDS = 30.0
@@ -38,17 +42,22 @@ class CacheState(msgspec.Struct):
     seq: int = -1  # of the last event batch
     first_timestamp: float | None = None  # of the first and the last batch, by the worker's clock
     last_timestamp: float = 0.0
-    group: int | None = None  # the attention group that is indexed
+    group: int | None = None  # the full-attention group that is indexed
     exact: bool = False  # events have named blocks
     allocated: int = 0  # blocks filled so far: the clock by which modelled blocks age
+    other_groups: dict[int, GroupShape] = {}  # of a hybrid model
+    follows_groups: bool = False  # earlier releases store blocks without their checkpoints
 
 
 class WorkerCache:
     def __init__(self) -> None:
         self.state = CacheState()
         self.capacity_tokens = DEFAULT_CAPACITY_TOKENS
+        self.capacity_is_assumed = True
+        self._pool_blocks = 0
+        self._described_kind = CacheKind.FULL
         self.counts: Counter[str] = Counter()
-        self.epoch = 0  # it grows whenever all blocks are forgotten
+        self.epoch = 0  # it grows whenever all blocks are forgotten, or a cache group is found
         self._blocks_since_expiry = 0
         self.largest_store = 0  # in tokens; a step's new blocks come as one event
         self.clear()
@@ -56,6 +65,11 @@ class WorkerCache:
     @property
     def capacity(self) -> int:
         return self.capacity_tokens // self.state.block_size
+
+    @property
+    def alignment(self) -> int:
+        """A hit is a multiple of this many tokens."""
+        return lcm(self.state.block_size, *[shape.block_size for shape in self.state.other_groups.values()])
 
     def sizes(self) -> dict[str, int]:
         reported = {medium.name.lower(): len(self.tiers[medium].held) for medium in Medium}
@@ -66,12 +80,14 @@ class WorkerCache:
         self._pending = Guesses()
         self._unconfirmed = UnconfirmedPrompts()
         self._served: list[Sequence[int]] = []  # since the last `expire`
-        self.adopt((Tier(), Tier(), Tier()), Guesses())
+        self.adopt((Tier(), Tier(), Tier()), Guesses(), Checkpoints(self.state.other_groups))
 
-    def adopt(self, tiers: tuple[Tier, Tier, Tier], modelled: Guesses) -> None:
+    def adopt(self, tiers: tuple[Tier, Tier, Tier], modelled: Guesses, checkpoints: Checkpoints) -> None:
         """`modelled` is an LRU of the worker's size, for blocks that no event will ever confirm."""
         self.tiers = tiers
         self.modelled = modelled
+        self.checkpoints = checkpoints
+        self._update_kind()
         self.offloads = bool(tiers[Medium.CPU].held or tiers[Medium.STORAGE].held)
         # All that counts as being on the GPU, close at hand for a scan of a large fleet.
         self.credited = tiers[Medium.GPU].held, self._pending.held, modelled.held
@@ -94,9 +110,29 @@ class WorkerCache:
             self.restart()
         self.state.model = model
         self.state.started = started or state.started
-        self.capacity_tokens = tokens or self.capacity_tokens
+        if tokens:
+            self.capacity_tokens = tokens
+            self.capacity_is_assumed = False
         if block_size and not self.state.exact:
             self._resize(block_size)
+
+    def describe_layout(self, kind: CacheKind, pool_blocks: int) -> None:
+        """Take in what the worker's /metrics says of its cache groups."""
+        self._described_kind = kind
+        self._pool_blocks = pool_blocks
+        self._update_kind()
+
+    def _update_kind(self) -> None:
+        """Events know it best."""
+        kinds = {shape.kind for shape in self.state.other_groups.values()}
+        if not self.state.exact:
+            kinds.add(self._described_kind)
+        self.kind = CacheKind.FULL
+        if CacheKind.RECURRENT in kinds:
+            self.kind = CacheKind.RECURRENT
+        elif CacheKind.SLIDING_WINDOW in kinds:
+            self.kind = CacheKind.SLIDING_WINDOW
+        self.needs_checkpoints = self.kind is not CacheKind.FULL
 
     def depth(self, keys: Sequence[int], limit: int) -> int:
         """How many of the first `limit` it has. A chain is evicted from its tail, so it has no holes."""
@@ -116,7 +152,22 @@ class WorkerCache:
     def cached_tokens(self, prompt: Prompt) -> int:
         """On the GPU. The engine always computes the last token."""
         size = self.state.block_size
-        return size * self.depth(prompt.keys(self.state.model, size), (prompt.length - 1) // size)
+        keys = prompt.keys(self.state.model, size)
+        blocks = self.depth(keys, (prompt.length - 1) // size)
+        if self.needs_checkpoints:
+            blocks = self.checkpoints.depth(keys, blocks, size)
+        return size * blocks
+
+    def least_slice(self, prompt: Prompt, cached: int) -> int:
+        """The fewest new tokens with which a slice is sure to add to the prompt's hit."""
+        if not self.needs_checkpoints:
+            return self.state.block_size
+        size = self.state.block_size
+        keys = prompt.keys(self.state.model, size)
+        if self.depth(keys, len(keys)) * size > cached:
+            # With a draft model, the engine keeps the state one block before the end of a slice.
+            return 2 * self.alignment
+        return self.alignment
 
     def match(self, prompt: Prompt) -> Hit:
         size = self.state.block_size
@@ -124,6 +175,8 @@ class WorkerCache:
         keys = prompt.keys(self.state.model, size)
         limit = (prompt.length - 1) // size
         blocks = self.depth(keys, limit)
+        if self.needs_checkpoints:
+            blocks = self.checkpoints.depth(keys, blocks, size)
         in_cpu = 0
         in_storage = 0
         for key in keys[blocks:limit]:
@@ -142,6 +195,12 @@ class WorkerCache:
             state.allocated += len(keys) - len(self.modelled.held.keys() & keys)
         self.modelled.add(keys, state.allocated + self.capacity)
 
+    def credit_from_replica(self, keys: Sequence[int]) -> None:
+        """The modelled blocks of a prompt that another replica dispatched."""
+        self.credit_modelled(keys)
+        if self.needs_checkpoints and keys:
+            self.checkpoints.expect(keys[-1])
+
     def modelled_keys(self, prompt: Prompt) -> list[int]:
         """Those of its blocks that no event will confirm."""
         state = self.state
@@ -158,6 +217,8 @@ class WorkerCache:
             return keys
         depth = self.depth(keys, len(keys))
         reported = self._reported_depth(keys, depth)
+        if self.needs_checkpoints:
+            self._expect_checkpoints(prompt, depth, reported)
         exact_keys = prompt.exact_keys(state.model, state.block_size)
         if reported < len(exact_keys):
             self._unconfirmed.add(prompt.tokens[: prompt.exact * TOKEN_BYTES], exact_keys, now)
@@ -171,6 +232,25 @@ class WorkerCache:
         if self._blocks_since_expiry * state.block_size > self.capacity_tokens // 256:
             self.expire(now)
         return keys[depth:]
+
+    def _expect_checkpoints(self, prompt: Prompt, depth: int, reported: int) -> None:
+        """The engine keeps one before a prompt's last token, and one where it parts from a cached prompt."""
+        size = self.state.block_size
+        keys = prompt.keys(self.state.model, size)
+        stride = self.alignment // size
+        last = (prompt.length - 1) // size
+        hit = self.cached_tokens(prompt) // size
+        # Only a full-attention group shows the engine where two prompts part.
+        lacks_full_attention = bool(self.state.other_groups) and not self.state.exact
+        places = [last]
+        if self.checkpoints.fits_every_window(last * size):
+            places += range(hit, last)
+        elif reported < depth < last and not lacks_full_attention:  # of a reported block, events will tell
+            places.append(depth)
+        for place in places:
+            aligned = place - place % stride
+            if aligned > hit:
+                self.checkpoints.expect(keys[aligned - 1])
 
     def _reported_depth(self, keys: Sequence[int], limit: int) -> int:
         """How many of the first `limit` events have named."""
@@ -196,6 +276,8 @@ class WorkerCache:
         """Take back the credit of a prompt that was not computed after all."""
         self._pending.discard(keys)
         self.modelled.discard(keys)
+        if self.needs_checkpoints:
+            self.checkpoints.expected.discard(keys)
 
     def expire(self, now: float) -> None:
         self._blocks_since_expiry = 0
@@ -208,6 +290,8 @@ class WorkerCache:
         self._served = []
         self._pending.expire(now, self.capacity)
         self.modelled.expire(self.state.allocated, self.capacity)
+        if self.needs_checkpoints:
+            self.checkpoints.expected.expire(0, self.capacity)
         self._unconfirmed.expire(now, self.tiers[Medium.GPU].held)
 
     def apply(self, event: Event) -> None:
@@ -225,7 +309,10 @@ class WorkerCache:
     def _resize(self, block_size: int) -> None:
         if block_size != self.state.block_size:
             self.state.block_size = block_size
+            groups = self.checkpoints.groups
             self.clear()
+            if not self.state.exact:
+                self.checkpoints.groups = groups  # their blocks have no keys yet
 
     def _is_indexed(self, group: int | None) -> bool:
         return group is None or self.state.group in (None, group)
@@ -237,14 +324,19 @@ class WorkerCache:
         return None
 
     def _remove(self, event: Removed) -> str:
+        if event.group in self.checkpoints.groups and event.medium is Medium.GPU:
+            self.checkpoints.groups[event.group].remove(event.hashes)
+            return "removed"
         if not self._is_indexed(event.group):
             return "ignored"
         self.tiers[event.medium].remove(event.hashes)
         return "removed"
 
     def _store(self, event: Stored) -> str:
-        # One full-attention group stands for a hybrid model: an upper bound on its hits.
-        if not (event.hashes and event.full_attention and self._is_indexed(event.group)):
+        if event.kind is not CacheKind.FULL:
+            return self._store_checkpoints(event)
+        # The first full-attention group stands for any others.
+        if not (event.hashes and self._is_indexed(event.group)):
             return "ignored"
         if event.medium is Medium.GPU:
             return self._store_on_gpu(event)
@@ -252,6 +344,42 @@ class WorkerCache:
         if event.has_tokens and event.block_size == self.state.block_size:
             return self._store_offloaded(event)
         return self._store_placeholder(event)
+
+    def _store_checkpoints(self, event: Stored) -> str:
+        if event.kind is None or event.group is None or event.medium is not Medium.GPU:
+            return "ignored"
+        if not (0 < event.block_size <= MAX_BLOCK_SIZE and 0 <= event.window <= MAX_CAPACITY_TOKENS):
+            return "ignored"
+        known = self.state.other_groups.get(event.group)
+        if known is None and len(self.state.other_groups) >= MAX_GROUPS:
+            return "ignored"
+        # A partial block reports a smaller size.
+        if known is None or event.block_size > known.block_size:
+            self._add_group(event.group, GroupShape(event.kind, event.block_size, event.window))
+        group = self.checkpoints.groups[event.group]
+        keys = group.store(event.hashes, self.tiers[Medium.GPU].labels)
+        group.blocks.trim(self._most_blocks())
+        self.checkpoints.expected.discard(keys)
+        return "stored"
+
+    def _add_group(self, number: int, shape: GroupShape) -> None:
+        state = self.state
+        if state.exact and not state.follows_groups:
+            self.clear()  # nothing would ever say at which of these blocks a hit can end
+        state.follows_groups = True
+        state.other_groups[number] = shape
+        group = Group(shape)
+        for label, prefix in self.tiers[Medium.GPU].anchored().items():
+            group.anchor(label, prefix, state.block_size)
+        self.checkpoints.groups[number] = group
+        self.epoch += 1
+        self._update_kind()
+
+    def _most_blocks(self) -> int:
+        """Of one group. The size in tokens leaves room for the others, which idle prompts hardly use."""
+        if self.needs_checkpoints:
+            return max(self.capacity, self._pool_blocks)
+        return self.capacity
 
     def _store_on_gpu(self, event: Stored) -> str:
         if not event.has_tokens:
@@ -272,12 +400,21 @@ class WorkerCache:
         chain_end = event.chain_end
         if chain_end is None and event.parent is None:
             chain_end = event.hashes[-1]
-        new = chain_end not in tier.labels
+        # But a hybrid model does compute known blocks again, where it has no checkpoint.
+        new = chain_end not in tier.labels or self.needs_checkpoints
         tier.store(event.hashes, keys, copies=new)
-        tier.trim(self.capacity)
+        if self.needs_checkpoints:
+            for group in self.checkpoints.groups.values():
+                group.place(event.hashes, tier.labels)
+                group.blocks.trim(self._most_blocks())
+        tier.trim(self._most_blocks())
         if tier.held is not self.credited[0]:
-            self.adopt(self.tiers, self.modelled)  # trimming has replaced it with a smaller copy
-        state.exact = True
+            # Trimming has replaced it with a smaller copy.
+            self.adopt(self.tiers, self.modelled, self.checkpoints)
+        if not state.exact:
+            state.exact = True
+            state.follows_groups = True
+            self._update_kind()
         if new:
             state.allocated += len(keys)
             self.largest_store = max(self.largest_store, (event.whole_blocks or len(keys)) * size)
@@ -315,6 +452,8 @@ class WorkerCache:
         if prefix is None:
             return None
         gpu.anchor(event.parent, prefix)
+        for group in self.checkpoints.groups.values():
+            group.anchor(event.parent, prefix, event.block_size)
         self.withdraw(prefix)
         self.counts["anchored"] += 1
         return prefix[-1]

@@ -40,6 +40,8 @@ class Feed:
         notes = []
         if self._cache.state.exact:
             notes.append("events")
+        elif self._cache.state.other_groups:
+            notes.append("modelled: its events name no blocks of full attention")
         else:
             notes.append(f"modelled: {self._no_events}")
         if self._subscriber and self._subscriber.problem:

@@ -9,6 +9,7 @@ import logging
 import re
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
@@ -17,6 +18,7 @@ import msgspec
 from redis.exceptions import ResponseError
 
 from kvrouter.index.cache import CacheState, WorkerCache
+from kvrouter.index.checkpoints import Checkpoints
 from kvrouter.index.redis_link import FAILURES, RETRY_SECONDS, RedisLink
 from kvrouter.index.tiers import Changes, Guesses, Tier
 
@@ -36,6 +38,7 @@ CHANGE_WEIGHT = 2
 MAX_READS = 3
 
 _SETS = ("gpu", "cpu", "storage", "modelled")
+_EXPECTED = "expected"
 _NOT_THE_WRITER = -1
 _LOST = -2
 # Adds an entry to a list whose length the caller knows; 0 starts it afresh. Returns its length.
@@ -61,6 +64,14 @@ class Entry(msgspec.Struct, omit_defaults=True):
     scope: str = ""  # in the first entry: where the worker's URL has its meaning, if not everywhere
     changes: dict[str, list[Changes]] = {}
     state: CacheState | None = None  # as of the end of this entry
+    # A hybrid model's, by cache group. Earlier releases would refuse them among `changes`.
+    checkpoints: dict[str, list[Changes]] = {}
+
+    def add(self, name: str, journal: list[Changes]) -> None:
+        if name in _SETS:
+            self.changes[name] = journal
+        else:
+            self.checkpoints[name] = journal
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -92,7 +103,12 @@ class StoredCache:
         return self._epoch is not None
 
     def _sets(self) -> Mapping[str, Tier | Guesses]:
-        return _by_name(self._cache.tiers, self._cache.modelled)
+        cache = self._cache
+        sets = _by_name(cache.tiers, cache.modelled)
+        sets[_EXPECTED] = cache.checkpoints.expected
+        for number, group in cache.checkpoints.groups.items():
+            sets[str(number)] = group.blocks
+        return sets
 
     def _use_keys(self, prefix: str) -> None:
         self._lease = f"{prefix}:writer"
@@ -139,11 +155,16 @@ class StoredCache:
             return True
         tiers = (Tier(), Tier(), Tier())
         modelled = Guesses()
+        expected = Guesses()
+        groups: defaultdict[int, Tier] = defaultdict(Tier)
         sets = _by_name(tiers, modelled)
+        sets[_EXPECTED] = expected
         state = None
         async for entry in self._read_entries():
             state = entry.state or state
-            for name, journal in entry.changes.items():
+            for name in entry.checkpoints.keys() - sets.keys():
+                sets[name] = groups[int(name)]
+            for name, journal in (entry.changes | entry.checkpoints).items():
                 for changes in journal:
                     sets[name].load(changes)
         if first != await self._link.call("LINDEX", self._log, 0):
@@ -151,8 +172,12 @@ class StoredCache:
         for blocks in sets.values():
             blocks.finish_loading()
         if state and self._may_adopt(state):
+            checkpoints = Checkpoints(state.other_groups)
+            checkpoints.expected = expected
+            for number, group in checkpoints.groups.items():
+                group.blocks = groups[number]
             self._cache.state = state
-            self._cache.adopt(tiers, modelled)
+            self._cache.adopt(tiers, modelled, checkpoints)
         return True
 
     async def _read_entries(self) -> AsyncIterator[Entry]:
@@ -231,7 +256,9 @@ class StoredCache:
         for name, blocks in sets.items():
             for part in blocks.snapshot():
                 self._room += 2 * len(part.labels)
-                await self._append(self._draft, _encode(Entry(changes={name: [part]})))
+                entry = Entry()
+                entry.add(name, [part])
+                await self._append(self._draft, _encode(entry))
         if epoch != self._cache.epoch:
             raise _Interrupted
         await self._write_changes(self._draft, commit=True)
@@ -242,12 +269,12 @@ class StoredCache:
         entry = Entry(state=self._cache.state)
         for name, blocks in self._sets().items():
             if blocks.journal:
-                entry.changes[name] = blocks.journal
+                entry.add(name, blocks.journal)
                 self._room -= sum(_weight(changes) for changes in blocks.journal)
                 blocks.journal = []
         state = _encode(self._cache.state)
         now = time.monotonic()
-        if entry.changes or state != self._written_state:
+        if entry.changes or entry.checkpoints or state != self._written_state:
             self._room -= ENTRY_WEIGHT
             data = _encode(entry)
         elif now - self._written_at >= IDLE_SECONDS:

@@ -65,6 +65,10 @@ class Tier:
         for key in keys[:-1]:
             self.held[key] = self.held.get(key, 0) + 1
 
+    def anchored(self) -> dict[int, list[int]]:
+        """The keys of each anchored prefix, by its last block's label."""
+        return {label: [*keys, self.labels[label]] for label, keys in self._ancestors.items()}
+
     def remove(self, hashes: Sequence[int]) -> None:
         if self._copies:
             hashes = self._remove_copies(hashes)

@@ -6,7 +6,7 @@ from functools import partial
 from msgspec import Struct
 
 from kvrouter.prompt.files import ModelFiles, TokenizerSource
-from kvrouter.protocols.media import digest
+from kvrouter.protocols.media import digest, media_tokens
 from kvrouter.protocols.prompts import Chat, Inexact, Json
 from kvrouter.vllm.rendering import chat as rules
 from kvrouter.vllm.rendering.messages_rules import EFFORTS, MessagesRules, effort_without_thinking, greeting
@@ -27,6 +27,7 @@ class RenderedWithMedia(Struct):
     pieces: list[str]
     # The text as the template itself writes media, which may be in other places than the marks.
     with_placeholders: str | None
+    media_tokens: dict[str, int]  # by digest
 
 
 class ChatFormat:
@@ -57,16 +58,16 @@ class ChatFormat:
         template = self._without_tools
         if rules.has_tools(variables):
             template = self._with_tools
-        digests: list[str] = []
-        text = rules.render_chat(template, request, variables, partial(_mark_media, digests))
-        if not digests:
+        media: list[tuple[str, int]] = []
+        text = rules.render_chat(template, request, variables, partial(_mark_media, media))
+        if not media:
             return text
-        if len(digests) > MAX_MEDIA:
+        if len(media) > MAX_MEDIA:
             raise Inexact(f"it has over {MAX_MEDIA} media parts")
         with_placeholders = None
         if template.wants_parts:
             with_placeholders = rules.render_chat(template, request, variables, rules.media_placeholder)
-        return RenderedWithMedia(_MARKED_DIGEST.split(text), with_placeholders)
+        return RenderedWithMedia(_MARKED_DIGEST.split(text), with_placeholders, dict(media))
 
     def sample(self) -> str:
         """A short conversation; empty if the template refuses it."""
@@ -82,6 +83,8 @@ class ChatFormat:
         return text
 
 
-def _mark_media(digests: list[str], part: Json) -> Json:
-    digests.append(digest(part))
-    return {"type": "text", "text": _MEDIA_MARK + digests[-1]}
+def _mark_media(media: list[tuple[str, int]], part: Json) -> Json:
+    """Adds the part's digest and its tokens to `media`."""
+    name = digest(part)
+    media.append((name, media_tokens(part)))
+    return {"type": "text", "text": _MEDIA_MARK + name}

@@ -104,8 +104,12 @@ class Encoder:
         runs = [opening]
         digests = rendered.pieces[1::2]
         texts = rendered.pieces[2::2]
-        for digest, text in zip(digests, texts, strict=True):
-            runs.append(stand_in(digest))
+        # A client's text can look like a mark, and then names no part.
+        sizes = [rendered.media_tokens.get(digest, 0) for digest in digests]
+        if sum(sizes) * TOKEN_BYTES > MAX_TEXT:
+            raise Inexact("its media are too large")
+        for digest, size, text in zip(digests, sizes, texts, strict=True):
+            runs.append(stand_in(digest, size))
             runs.append(self.tokenizer.pack(text, False))
         exact = len(opening) // TOKEN_BYTES
         if rendered.with_placeholders is not None:

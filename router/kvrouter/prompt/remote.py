@@ -16,7 +16,7 @@ from xxhash import xxh3_128_digest
 from kvrouter.blocks import TOKEN_BYTES, Prompt, pack
 from kvrouter.http.errors import UpstreamError
 from kvrouter.protocols.chat import CHAT
-from kvrouter.protocols.media import MEDIA_TOKENS
+from kvrouter.protocols.media import media_tokens
 from kvrouter.protocols.messages import COUNT_TOKENS
 from kvrouter.protocols.probes import sample_chat
 from kvrouter.protocols.prompts import Chat, Completion, Inexact
@@ -118,7 +118,9 @@ class RemoteTokenizer:
             if self.route is Route.RENDER and not media:
                 return Question(request.path + RENDER, request.body.data, request.salt)
             self.rules.apply(source)
-        return Question(TOKENIZE, question(request.model, source), request.salt, len(media) * MEDIA_TOKENS)
+        return Question(
+            TOKENIZE, question(request.model, source), request.salt, sum(map(media_tokens, media))
+        )
 
     def recall(self, asked: Question) -> bytes | None:
         if asked.key in self._cache:

@@ -12,7 +12,7 @@ import msgspec
 
 from kvrouter.blocks import pack
 from kvrouter.protocols.body import Body
-from kvrouter.protocols.media import digest, media_kind, stand_in
+from kvrouter.protocols.media import digest, media_kind, media_tokens, stand_in
 from kvrouter.protocols.prompts import BILLING_HEADER, Text
 
 # About a million tokens. More text than this is neither tokenized nor matched.
@@ -88,7 +88,7 @@ def _open(value: Any) -> tuple[bytes, Sequence[Any]]:
         return _string(value), ()
     if isinstance(value, dict):
         if media_kind(value):
-            return stand_in(digest(value)), ()
+            return stand_in(digest(value), media_tokens(value)), ()
         return b"", [value.get("role"), *(item for key, item in value.items() if key not in _SKIPPED_KEYS)]
     if isinstance(value, list):
         try:
@@ -104,7 +104,7 @@ def _open(value: Any) -> tuple[bytes, Sequence[Any]]:
 
 def _string(text: str) -> bytes:
     if text.startswith("data:") and ";base64," in text[:100]:
-        return stand_in(digest(text))
+        return stand_in(digest(text), media_tokens(text))
     if text.startswith(BILLING_HEADER):
         text = text.partition("\n")[2]
     return text[:MAX_TEXT].encode()

@@ -162,7 +162,7 @@ class Peers:
         claims = [Claim(self._queued(each.request), each.seconds, each.late) for each in load.claims]
         self._set_claims(worker, peer, claims)
         for keys in load.modelled:
-            worker.cache.credit_modelled(keys)
+            worker.cache.credit_from_replica(keys)
         worker.audit.count(load.prompt_tokens, load.cached_tokens, own=False)
 
     def forget_silent(self) -> None:

@@ -50,7 +50,10 @@ def _slice(request: QueuedRequest, warm: Warm) -> Slice:
     worker = _among(warm.worker, (*request.workers, *request.prefillers, *request.decoders))
     if not 0 < warm.tokens <= request.warmable_tokens:
         raise ValueError(f"cannot warm {warm.tokens} of {request.warmable_tokens} known tokens")
-    return Slice(_place(request, worker, Leg.PREFILL, request.prompt.prefix(warm.tokens)))
+    tokens = warm.tokens
+    if worker.cache.needs_checkpoints and tokens < request.warmable_tokens:
+        tokens += 1  # the engine keeps its checkpoint before a prompt's last token
+    return Slice(_place(request, worker, Leg.PREFILL, request.prompt.prefix(tokens)))
 
 
 def _may_deadlock(request: QueuedRequest, prefiller: Worker, decoder: Worker) -> bool:

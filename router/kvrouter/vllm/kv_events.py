@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from kvrouter.blocks import TOKEN_BYTES, pack
+from kvrouter.vllm.cache_kinds import CacheKind, kind_of_spec
 
 
 class Medium(IntEnum):
@@ -26,7 +27,8 @@ class Stored(msgspec.Struct, gc=False):
     # The first block that depends on more than its tokens (media, embeddings), if any does.
     opaque_from: int | None = None
     group: int | None = None
-    full_attention: bool = True
+    kind: CacheKind | None = CacheKind.FULL  # of its group
+    window: int = 0  # in tokens, if its group has a sliding window
     # If this is a piece of a larger event: that one's length, and its last hash if it began at the root.
     whole_blocks: int = 0
     chain_end: int | None = None
@@ -73,6 +75,7 @@ ARRAY_FIELDS = {
         "extra_keys",
         "group_idx",
         "kv_cache_spec_kind",
+        "kv_cache_spec_sliding_window",
     ),
     "BlockRemoved": ("type", "block_hashes", "medium", "group_idx"),
 }
@@ -146,8 +149,10 @@ def _stored(event: dict[str, Any]) -> Stored:
     )
     if (parent := event.get("parent_block_hash")) is not None:
         stored.parent = label(parent)
-    if (kind := event.get("kv_cache_spec_kind")) is not None:
-        stored.full_attention = kind.endswith(("full_attention", "mla_attention"))
+    kind = event.get("kv_cache_spec_kind")
+    if kind is not None and kind != "full_attention":
+        stored.kind = kind_of_spec(kind)
+        stored.window = int(event.get("kv_cache_spec_sliding_window") or 0)
     lora_name = event.get("lora_name")
     if lora_name:
         stored.adapter = str(lora_name)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kvrouter.vllm.cache_kinds import CacheKind
+
 MAX_RANKS = 256
 # Of the series that are read. A rank has about a dozen.
 MAX_SERIES = 8192
@@ -56,6 +58,9 @@ class Report:
     cache_hits: int = 0
     adapters: Sequence[str] = ()  # in use, or waited for
     max_adapters: int | None = None
+    pool_blocks: int = 0  # which all of a hybrid model's cache groups share
+    # A model with both full and sliding-window layers shows as such only in its events.
+    cache_kind: CacheKind = CacheKind.FULL
 
 
 class _Series(NamedTuple):
@@ -167,11 +172,16 @@ def _report(found: list[_Series], rank_count: int) -> Report:
 def _add_cache_config(report: Report, labels: bytes, rank_count: int) -> None:
     report.block_size = _number(labels, b"block_size")
     report.caches_prefixes = b'enable_prefix_caching="false"' not in labels.lower()
+    if b'mamba_cache_mode="align"' in labels:
+        report.cache_kind = CacheKind.RECURRENT
+    elif _number(labels, b"sliding_window"):
+        report.cache_kind = CacheKind.SLIDING_WINDOW
     # The size in tokens is this rank's, and right for hybrid models. The blocks are all ranks'.
+    report.pool_blocks = (_number(labels, b"num_gpu_blocks") or 0) // rank_count
     if tokens := _number(labels, b"kv_cache_size_tokens"):
         report.capacity_tokens = (report.capacity_tokens or 0) + tokens
-    elif blocks := _number(labels, b"num_gpu_blocks"):
-        report.capacity_tokens = blocks // rank_count * (report.block_size or 0)
+    elif report.pool_blocks:
+        report.capacity_tokens = report.pool_blocks * (report.block_size or 0)
 
 
 def _adapter_names(labels: bytes) -> list[str]:
@@ -191,6 +201,7 @@ def _check_limits(report: Report) -> None:
     for what, value, limit in (
         ("block size", report.block_size, MAX_BLOCK_SIZE),
         ("cache size in tokens", report.capacity_tokens, MAX_CAPACITY_TOKENS),
+        ("cache size in blocks", report.pool_blocks, MAX_CAPACITY_TOKENS),
         ("number of requests", report.running + report.waiting, MAX_REQUESTS),
         ("number of adapters", max(len(report.adapters), report.max_adapters or 0), MAX_ADAPTERS),
     ):
