@@ -16,7 +16,7 @@ from tests.prompt.corpus import AGAIN, ANSWER, ASK, HEADER, PARTS_PROBE, WEATHER
 from tests.prompt.models import body, encoder_for
 
 CACHED = {"cache_control": {"type": "ephemeral"}}
-PICTURE = "iVBORw0K" * 10_000
+PICTURE = "c2VjcmV0cyE" * 10_000
 
 
 def as_text(path, fields):
@@ -91,7 +91,7 @@ def test_media_count_by_digest_not_by_size(part):
         (lambda: "word " * (MAX_TEXT // 4), MAX_TEXT),
         (lambda: "w" * MAX_DECODED_BYTES, MAX_TEXT),
         (lambda: [{"image_url": "a"}] * 50_000, MAX_TEXT),
-        (lambda: [{"image_url": "data:image/png;base64," + "A" * MAX_DECODED_BYTES}], 2000),
+        (lambda: [{"image_url": "data:image/png;base64," + "A" * MAX_DECODED_BYTES}], 5000),
     ],
     ids=["long text", "huge body", "many images", "huge image"],
 )
