@@ -9,7 +9,7 @@ from base64 import b64encode
 import pytest
 
 from kvrouter.prompt.encoder import Encoder
-from kvrouter.protocols.media import MAX_MEDIA_TOKENS, MEDIA_TOKENS, VIDEO_TOKENS, media_tokens
+from kvrouter.protocols.media import MAX_MEDIA_TOKENS, MEDIA_TOKENS, VIDEO_TOKENS, media_kind, media_tokens
 from kvrouter.protocols.routes import ROUTES
 from kvrouter.protocols.text import MAX_TEXT
 from tests.prompt.models import body, encoder_for
@@ -134,3 +134,7 @@ def test_a_prompt_grows_by_its_images_with_or_without_a_tokenizer(tmp_path):
 def test_a_small_body_cannot_claim_a_boundless_prompt(tmp_path):
     request = chat_with(*[image_part(png(10_000, 10_000))] * 1000)
     assert encoder_for(tmp_path, TEMPLATE).encode(request).length == MAX_TEXT // 4
+
+
+def test_a_part_with_a_uuid_is_media_by_its_keys_whatever_its_type():
+    assert media_kind({"type": "text", "text": "x", "uuid": "1", "image_url": "a"}) == "image"

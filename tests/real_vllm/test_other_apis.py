@@ -13,7 +13,7 @@ from kvrouter.prompt.encoder import load_encoder
 from kvrouter.prompt.files import TokenizerSource
 from kvrouter.protocols.routes import ROUTES
 from tests.prompt.models import body
-from tests.proxy.test_agents_apis import SlicesOnce
+from tests.proxy.test_agents_apis import TOKENS, SlicesOnce
 from tests.real_vllm.test_routing import BLOCK, conversation, since, sources
 from tests.real_vllm.workers import MODEL
 from tests.support import clients
@@ -118,14 +118,15 @@ async def test_with_the_workers_own_tokens_it_is_sliced_and_reports_its_true_hit
     assert await since(before, vllm_pair[1]) == [prompt_tokens, 2 * BLOCK, 0]
 
 
+@TOKENS
 @pytest.mark.parametrize("api", clients.APIS)
-async def test_a_stream_that_is_cut_goes_on_with_the_same_text(vllm_pair, stage, api):
+async def test_a_stream_that_is_cut_goes_on_with_the_same_text(vllm_pair, stage, api, flags):
     options = {"tools": api != "completions", "stop": "no such words", "effort": "low"}
     question = "Go on with this story: The keeper of the lighthouse"
     whole = await clients.ask(api, vllm_pair[1].url, MODEL, question, 24, **options)
     cuts = [10]
     relays = [await cutting_relay(stage, vllm_pair[1].url, cuts) for _ in range(2)]
-    router = await stage.router(*relays)
+    router = await stage.router(*relays, **flags)
     resumed = await clients.ask(api, router.url, MODEL, question, 24, **options)
     assert await router.metric("kvrouter_broken_streams_total", outcome="resumed") == 1
     assert resumed.answer == whole.answer

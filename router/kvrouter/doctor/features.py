@@ -33,7 +33,7 @@ class FeatureChecks:
         return [await self._check(path) for path in API_NAMES]
 
     async def _check(self, path: str) -> Finding:
-        subject = f"{self._model}, {API_NAMES[path]}"
+        subject = f"{self._model} ({self._monitor.ranks[0].worker.cache.kind} cache), {API_NAMES[path]}"
         request = ROUTES[path].read(RequestHead("", path=path), sample_with_tools(self._model, path))
         reply = await self._post(path, request.body.data)
         counted = [event.prompt_tokens for event in request.read_reply(reply) if isinstance(event, Usage)]

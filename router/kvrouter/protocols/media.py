@@ -22,7 +22,7 @@ _KINDS = {
     "file": ("file", "input_file", "prompt_embeds", "base64"),
 }
 _KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names}
-# vLLM lets a part with one of these keys leave out its type.
+# vLLM lets a part with one of these keys leave out its type, and with a uuid ignores the type.
 _UNTYPED = ("image_url", "image_embeds", "audio_url", "input_audio", "audio_embeds", "video_url")
 # The keys that lead from a part to its bytes, in any of the APIs.
 _CONTENT_KEYS = ("image_url", "audio_url", "input_audio", "source", "url", "data")
@@ -30,7 +30,9 @@ _MAX_URL_HEAD = 100
 
 
 def media_kind(part: dict[str, object]) -> str | None:
-    name = part.get("type") or next((key for key in _UNTYPED if key in part), None)
+    name = part.get("type")
+    if not name or part.get("uuid") is not None:
+        name = next((key for key in _UNTYPED if key in part), name)
     if not isinstance(name, str):
         return None
     return _KIND_OF.get(name)
