@@ -3,9 +3,21 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from typing import TypeVar
 
 TICKS = 20
 LIGHT_PIECES = 8
+# A larger body is read and edited in a thread.
+LOOP_BODY_BYTES = 128 << 10
+
+T = TypeVar("T")
+
+
+async def off_loop_if_large(size: int, job: Callable[[], T]) -> T:
+    """For work on a body of this size. The limit on open requests' bytes bounds the threads' queue."""
+    if size <= LOOP_BODY_BYTES:
+        return job()
+    return await asyncio.to_thread(job)
 
 
 class Turns:

@@ -9,9 +9,10 @@ from kvrouter.prompt.encoder import Encoder
 from kvrouter.protocols.body import Body
 from kvrouter.protocols.chat import CHAT
 from kvrouter.protocols.completions import COMPLETIONS
+from kvrouter.protocols.large_json import MAX_DECODED_BYTES
 from kvrouter.protocols.media import MEDIA_TOKENS
 from kvrouter.protocols.routes import ROUTES
-from kvrouter.protocols.text import MAX_DECODED_BYTES, MAX_TEXT
+from kvrouter.protocols.text import MAX_TEXT
 from tests.prompt.corpus import AGAIN, ANSWER, ASK, HEADER, PARTS_PROBE, WEATHER, chat, said, text
 from tests.prompt.models import body, encoder_for
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks.cpu import beside, decisions, growth, index, relay, streams
+from benchmarks.cpu import beside, bodies, decisions, growth, index, relay, streams
 from benchmarks.cpu.rig import rig
 from kvrouter.errors import InputError
 from kvrouter.serve import allow_many_connections
@@ -15,7 +15,7 @@ from kvrouter_loadtest.commands.options.common import count
 from kvrouter_loadtest.reports.output import emit
 from kvrouter_loadtest.reports.parts import Table
 
-PARTS = ("cpu", "ttft", "gaps", "decisions", "memory", "warm", "growth", "soak")
+PARTS = ("cpu", "ttft", "gaps", "decisions", "memory", "warm", "growth", "bodies", "soak")
 ROUNDS = 5
 
 
@@ -29,6 +29,8 @@ async def _measure(part: str, args: argparse.Namespace) -> Table:
             return index.memory()
         case "growth":
             return await growth.growth(args.beside)
+        case "bodies":
+            return await bodies.bodies(args.tokenizer, args.beside)
         case "warm":
             async with rig(args.tokenizer, index.WARM_CAPACITY) as built:
                 return await index.warm_start(built)
@@ -55,7 +57,10 @@ def main() -> None:
     parser.add_argument("--minutes", type=count, default=20, metavar="N", help="of the soak (default: 20)")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="folder or hub id")
     parser.add_argument(
-        "--beside", type=_checkout, metavar="CHECKOUT", help="in `cpu` and `growth`, compare with its router"
+        "--beside",
+        type=_checkout,
+        metavar="CHECKOUT",
+        help="`cpu`, `growth` and `bodies` compare with it",
     )
     args = parser.parse_args(namespace=argparse.Namespace(json=False))
     allow_many_connections()

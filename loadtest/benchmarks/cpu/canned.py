@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -59,6 +60,8 @@ class Prefill(NamedTuple):
 
 class CannedServer:
     """It has no cache and no events, and answers at once."""
+
+    kept_chunks = sys.maxsize  # of a request's body
 
     def __init__(self, models: list[dict[str, str]], blocks: int) -> None:
         self.chunk_seconds = STEP_SECONDS
@@ -150,7 +153,8 @@ class _Connection(asyncio.Protocol):
         self._chunks: list[bytes] = []
 
     def on_body(self, body: bytes) -> None:
-        self._chunks.append(body)
+        if len(self._chunks) < self._worker.kept_chunks:
+            self._chunks.append(body)
 
     def on_message_complete(self) -> None:
         body = b"".join(self._chunks)

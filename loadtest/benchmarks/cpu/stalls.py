@@ -114,10 +114,12 @@ class StreamingRouter:
 
 
 @asynccontextmanager
-async def streaming_router(blocks: int = 1000) -> AsyncIterator[StreamingRouter]:
+async def streaming_router(
+    blocks: int = 1000, tokenizer: str = "/no/tokenizer"
+) -> AsyncIterator[StreamingRouter]:
     """It is yet to be configured and started."""
     async with AsyncExitStack() as stack:
-        worker = CannedServer([{"id": "m", "root": "/no/tokenizer"}], blocks)
+        worker = CannedServer([{"id": "m", "root": tokenizer}], blocks)
         await worker.start()
         stack.push_async_callback(worker.stop)
         yield StreamingRouter(stack, worker)

@@ -8,6 +8,7 @@ from kvrouter.config.settings import Settings
 from kvrouter.dispatch.request_ids import belongs_to
 from kvrouter.http.errors import HttpError
 from kvrouter.protocols.request import ApiRequest
+from kvrouter.turns import LOOP_BODY_BYTES
 
 
 class Isolation:
@@ -28,7 +29,7 @@ class Isolation:
             )
         scope = partial(_scoped, tenant)
         salted = self._salted and request.takes_salt
-        if request.may_name_media:
+        if request.size > LOOP_BODY_BYTES or request.may_name_media:
             await asyncio.to_thread(request.confine, scope, salted=salted)
         else:
             request.confine(scope, salted=salted)

@@ -1,6 +1,7 @@
 """Turns a client's HTTP request into one that can be scheduled."""
 
 import asyncio
+from functools import partial
 
 from xxhash import xxh3_64_intdigest
 
@@ -21,6 +22,7 @@ from kvrouter.protocols.request import ApiRequest
 from kvrouter.protocols.routes import ROUTES
 from kvrouter.scheduling.contract import SLO
 from kvrouter.scheduling.request import QueuedRequest
+from kvrouter.turns import LOOP_BODY_BYTES, off_loop_if_large
 from kvrouter.vllm.models import base_card, context_length_of
 
 # Room for the longest hub id; a name is echoed in its 404.
@@ -45,10 +47,7 @@ class RequestReader:
         """Raises HttpError."""
         tenant = permit.key.tenant if permit.key else ""
         try:
-            if api.slow_to_read:
-                request = await asyncio.to_thread(api.read, head, data)
-            else:
-                request = api.read(head, data)
+            request = await _parsed(api, head, data)
             if tenant:
                 await self._isolation.confine(request, tenant)
         except BodyError as error:
@@ -75,7 +74,7 @@ class RequestReader:
         if path not in ROUTES:
             raise HttpError(404, "The router forwards no such path.", "path")
         try:
-            return await self._queued(ROUTES[path].read(RequestHead("", path=path), data))
+            return await self._queued(await _parsed(ROUTES[path], RequestHead("", path=path), data))
         except BodyError as error:
             raise _unparsable(error) from None
 
@@ -86,7 +85,7 @@ class RequestReader:
         else:
             model = self._find_model(name)
         if name in self.aliases:
-            request.rename_model(model.name)
+            await off_loop_if_large(request.size, partial(request.rename_model, model.name))
         block_size = model.listed_by[0].cache.state.block_size if model.listed_by else 0
         prompt = await self._prompts.read(request, model.base, model.adapter, block_size)
         queued = QueuedRequest(
@@ -128,6 +127,13 @@ class RequestReader:
         if not name:
             raise HttpError(400, "Several models are served here, so the request must name one.", "model")
         raise HttpError(404, f"The model `{name[:_MAX_NAME]}` does not exist.", "model")
+
+
+async def _parsed(api: type[ApiRequest], head: RequestHead, data: bytes) -> ApiRequest:
+    """Raises BodyError."""
+    if api.slow_to_read or len(data) > LOOP_BODY_BYTES:
+        return await asyncio.to_thread(api.read, head, data)
+    return api.read(head, data)
 
 
 def _is_too_long(tokens: int, model: Model) -> bool:

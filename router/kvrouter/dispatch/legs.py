@@ -21,6 +21,7 @@ from kvrouter.http.upstream import Connection
 from kvrouter.protocols.audio import RealtimeRequest
 from kvrouter.protocols.completions import COMPLETIONS, CompletionRequest
 from kvrouter.scheduling.plans import Slice, Split, Whole
+from kvrouter.turns import off_loop_if_large
 
 
 class Legs:
@@ -31,12 +32,15 @@ class Legs:
     async def send_slice(self, plan: Slice, context: RequestContext, driver: Driver) -> None:
         """Raises WorkerFailed."""
         prompt = context.queued.prompt
-        request = CompletionRequest.for_one_token(
+        token_ids = memoryview(prompt.tokens).cast("I")[: plan.prefill.flight.prompt_tokens]
+        build = partial(
+            CompletionRequest.for_one_token,
             context.queued.model,
-            prompt.token_ids(plan.prefill.flight.prompt_tokens),
+            token_ids,
             cache_salt=prompt.salt or None,
             priority=context.request.priority,
         )
+        request = await off_loop_if_large(token_ids.nbytes, build)
         own = structs.replace(context, request=request, target=COMPLETIONS.encode())
         worker = plan.prefill.worker
         try:
@@ -68,7 +72,8 @@ class Legs:
                 await self._tunnel(attempt, worker, answer)
             else:
                 headers = attempt.headers + context.enter_leg("whole", worker)
-                data = context.request.answer_body(attempt.id)
+                build = partial(context.request.answer_body, attempt.id)
+                data = await off_loop_if_large(context.request.size, build)
                 reply = await self._sender.call(worker, context.method, context.target, headers, data)
                 await _pass_on(reply, attempt, worker, answer, context.cached_tokens)
         except (UpstreamError, ErrorReply) as error:

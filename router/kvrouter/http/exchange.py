@@ -11,6 +11,8 @@ from kvrouter.http.headers import Headers, RequestHead, lines
 from kvrouter.http.upstream import HIGH_WATER_BYTES
 
 MAX_UNREAD_BYTES = 4 * HIGH_WATER_BYTES
+# A shorter chunk counts as this much, so that a flood of them pauses the reading as soon.
+MIN_CHUNK_BYTES = 64
 CLIENT_LEFT = 499  # nginx's status for it; never sent
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 
@@ -70,7 +72,7 @@ class Exchange(ReplyWriter):
         if self.status:
             return
         self._chunks.append(chunk)
-        self._unread += len(chunk)
+        self._unread += max(len(chunk), MIN_CHUNK_BYTES)
         if self._unread > MAX_UNREAD_BYTES:
             self.transport.pause_reading()  # backpressure, until `take`
         self.wake()

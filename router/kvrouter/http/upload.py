@@ -3,6 +3,7 @@
 import asyncio
 import zlib
 from collections.abc import Iterator
+from io import BytesIO
 from typing import Protocol
 
 from kvrouter.http.errors import HttpError
@@ -46,7 +47,7 @@ async def read_body(exchange: Exchange, limit: int, allowance: Allowance) -> byt
         declared = int(headers.get(b"content-length") or 0)
         _check_size(declared, limit)
         allowance.check_room(declared)
-    pieces = []
+    body = BytesIO()  # it hands its buffer over, where joining pieces would copy them all at once
     received = 0
     size = 0
     last = False
@@ -59,12 +60,12 @@ async def read_body(exchange: Exchange, limit: int, allowance: Allowance) -> byt
             size += len(piece)
             _check_size(size, limit)
             allowance.hold(len(piece))
-            pieces.append(piece)
+            body.write(piece)
             if inflater:
                 await asyncio.sleep(0)
     if inflater and not inflater.stream.eof:
         raise HttpError(400, "The request body cannot be inflated: it ends early")
-    return b"".join(pieces)
+    return body.getvalue()
 
 
 def _inflater_for(encoding: bytes) -> _Inflater | None:

@@ -23,6 +23,8 @@ SWEEP_SECONDS = 0.5
 MAX_IDLE_CONNECTIONS = 1024
 # Backpressure: with this much unread, the server is made to wait for the client.
 HIGH_WATER_BYTES = 1 << 16
+# A larger body is written in pieces of this size, one in a turn of the loop. TLS encrypts each at once.
+WRITE_BYTES = 1 << 20
 MAX_HEADERS = 256
 MAX_HEAD_BYTES = 256 << 10
 
@@ -50,6 +52,8 @@ class Connection(asyncio.Protocol):
         self._waiter: asyncio.Future[None] | None = None
         self._sink: Callable[[bytes], bool] | None = None
         self._silent_since: float | None = None
+        self._unsent: memoryview | None = None  # of the request's body
+        self._writing_paused = False
 
     def send(self, method: bytes, target: bytes, headers: bytes, body: bytes) -> None:
         self.status = 0
@@ -62,9 +66,30 @@ class Connection(asyncio.Protocol):
         self._head_bytes = 0
         pool = self._pool
         head = b"%b %b%b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n"
-        if not self._transport.is_closing():
-            head %= method, pool.base, target, pool.host, len(body), headers
+        if self._transport.is_closing():
+            return
+        head %= method, pool.base, target, pool.host, len(body), headers
+        if len(body) <= WRITE_BYTES:
             self._transport.writelines((head, body))
+            return
+        self._transport.write(head)
+        self._unsent = memoryview(body)
+        self._write_piece()
+
+    def _write_piece(self) -> None:
+        if self._unsent is None or self._writing_paused or self._transport.is_closing():
+            return
+        piece = self._unsent[:WRITE_BYTES]
+        self._unsent = self._unsent[WRITE_BYTES:] or None
+        self._transport.write(piece)
+        self._loop.call_soon(self._write_piece)
+
+    def pause_writing(self) -> None:
+        self._writing_paused = True
+
+    def resume_writing(self) -> None:
+        self._writing_paused = False
+        self._loop.call_soon(self._write_piece)
 
     async def wait_for_failure(self, body_has_failed: Callable[[bytes], bool]) -> None:
         """Wait for an error status, a broken connection or a failure in the body, and take none of that."""
@@ -137,10 +162,13 @@ class Connection(asyncio.Protocol):
 
     def release(self) -> None:
         """Back to the pool; or closed, which makes the server abort an unfinished request."""
-        if self._reusable and not (self.closed or self._chunks or self._transport.get_write_buffer_size()):
+        if self._reusable and not (self.closed or self._chunks or self._is_sending()):
             self._pool.keep(self)
         else:
             self.close()
+
+    def _is_sending(self) -> bool:
+        return bool(self._unsent or self._transport.get_write_buffer_size())
 
     def close(self) -> None:
         self.closed = True
@@ -217,6 +245,7 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._pool.connections.discard(self)
         self.closed = True
+        self._unsent = None
         self._wake()
         del self._parser  # it refers back to this, which would leave both to the collector
 

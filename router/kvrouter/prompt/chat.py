@@ -12,7 +12,7 @@ from kvrouter.vllm.rendering import chat as rules
 from kvrouter.vllm.rendering.messages_rules import EFFORTS, MessagesRules, effort_without_thinking, greeting
 from kvrouter.vllm.rendering.templates import pick_templates
 
-# Some templates scan all messages for each message, and a render cannot be interrupted.
+# Some templates scan all messages for each message.
 MAX_MESSAGES = 4096
 MAX_MEDIA = 1024
 _SAMPLE_ROLES = ("user", "assistant", "user", "assistant", "user")

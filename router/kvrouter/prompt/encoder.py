@@ -4,13 +4,14 @@ import logging
 
 from kvrouter.blocks import TOKEN_BYTES, Prompt, pack
 from kvrouter.prompt.chat import ChatFormat, RenderedWithMedia
+from kvrouter.prompt.deadline import check_deadline
 from kvrouter.prompt.files import ModelFiles, TokenizerSource
 from kvrouter.prompt.history import MIN_CHARS, History
 from kvrouter.prompt.tokenizer import Tokenizer
 from kvrouter.protocols.media import stand_in
 from kvrouter.protocols.prompts import Chat, Completion, Generate, Inexact, Text
 from kvrouter.protocols.request import ApiRequest
-from kvrouter.protocols.text import MAX_DECODED_BYTES, MAX_TEXT
+from kvrouter.protocols.text import MAX_TEXT
 from kvrouter.vllm.rendering.completions import completion_batch, generate_prompt
 from kvrouter.vllm.rendering.truncation import truncate
 
@@ -39,13 +40,15 @@ class Encoder:
                 self._history = History(tokenizer, mark)
 
     def encode(self, request: ApiRequest) -> Prompt:
-        """Never raises. Validation is the engine's job, so a malformed request is matched as text."""
+        """Raises only TimeoutError, at a deadline. A malformed request is matched as text."""
         if not request.runs_model:
             return Prompt()
         salt = request.salt
         prompt = None
         try:
             prompt = self._exact(request, salt)
+        except TimeoutError:
+            raise
         except Inexact as why:
             self.log_once(str(why))
         except Exception as error:
@@ -57,7 +60,7 @@ class Encoder:
 
     def _exact(self, request: ApiRequest, salt: str) -> Prompt | None:
         """None where the lack of a tokenizer or a template has already been reported."""
-        if request.size > MAX_DECODED_BYTES:
+        if request.body.too_large_to_decode:
             raise Inexact("its body is too large to decode")
         if request.needs_tokenizer and not self.tokenizer:
             return None
@@ -76,7 +79,11 @@ class Encoder:
             return None
         if len(batch) > MAX_BATCH or sum(map(len, batch)) > MAX_TEXT:
             raise Inexact("it is too long to tokenize")
-        first, *others = (self._sequence(each, request) for each in batch)
+        first = self._sequence(batch[0], request)
+        others = []
+        for each in batch[1:]:
+            check_deadline()
+            others.append(self._sequence(each, request))
         return Prompt(first, len(first) // TOKEN_BYTES, batched_tokens=sum(map(len, others)) // TOKEN_BYTES)
 
     def _chat(self, request: Chat, salt: str) -> Prompt | None:

@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from queue import Full
 from threading import Semaphore
@@ -12,6 +13,7 @@ from time import monotonic
 from typing import TypeVar, cast
 
 from kvrouter.blocks import Prompt
+from kvrouter.prompt.deadline import run_until
 from kvrouter.prompt.encoder import Encoder, load_encoder
 from kvrouter.prompt.files import TokenizerSource
 from kvrouter.prompt.loader import Loader
@@ -26,6 +28,8 @@ log = logging.getLogger("kvrouter.prompt")
 # Up to these sizes a body is encoded on the loop: in 4 ms with tokenizers 0.23, and 1 ms with 1.0.
 INLINE_BYTES = 8 << 10
 COMPILED_INLINE_BYTES = 64 << 10
+# What is still being rendered there after this time starts again in a thread.
+INLINE_SECONDS = 0.005
 THREADS = 2
 MAX_QUEUED = 64
 DEADLINE_SECONDS = 1.0
@@ -129,7 +133,7 @@ class PromptReader:
                 prompt = await self._encode(loader, request, hashed)
         except Exception as error:
             self._report(error)
-            prompt = self._without_tokenizer.encode(request)
+            prompt = await self._as_text(request, hashed)
         prompt.adapter = adapter
         if request.path:
             self.counts[source if prompt.exact else "text"] += 1
@@ -139,13 +143,23 @@ class PromptReader:
         encoder = self._without_tokenizer
         if loader and loader.encoder:
             encoder = loader.encoder
-        if request.size <= _inline_bytes(encoder):
-            prompt = encoder.encode(request)
-        else:
-            prompt = await self._run_in_thread(lambda: hashed(encoder.encode(request)))
+        job = partial(encoder.encode, request)
+        prompt = None
+        if len(request.body.data) <= _inline_bytes(encoder):
+            with suppress(TimeoutError):
+                prompt = run_until(monotonic() + INLINE_SECONDS, job)
+        if prompt is None:
+            prompt = await self._run_in_thread(lambda: hashed(job()))
         if loader and loader.doubted and request.needs_tokenizer:
             prompt.exact = 0
         return prompt
+
+    async def _as_text(self, request: ApiRequest, hashed: Hasher) -> Prompt:
+        job = partial(self._without_tokenizer.encode, request)
+        if len(request.body.data) <= INLINE_BYTES:
+            return job()
+        # Not on the tokenizing threads, which may be why it has come to this.
+        return await asyncio.to_thread(lambda: hashed(job()))
 
     async def _working_remote(self, model: str) -> RemoteTokenizer | None:
         remote = self._remotes.get(model)
@@ -187,14 +201,16 @@ class PromptReader:
         if not self._queue_places.acquire(blocking=False):
             raise Full
         abandoned = False
+        deadline = monotonic() + DEADLINE_SECONDS
 
         def run() -> T | None:
             self._queue_places.release()
             if abandoned:
                 return None
-            return job()
+            return run_until(deadline, job)
 
         result = asyncio.get_running_loop().run_in_executor(self._executor, run)
+        result.add_done_callback(_drop_error)
         try:
             async with asyncio.timeout(DEADLINE_SECONDS):
                 # Shielded, since a cancelled job would leave the queue without giving its place back.
@@ -217,6 +233,12 @@ class PromptReader:
             why,
             type(error).__name__,
         )
+
+
+def _drop_error(result: asyncio.Future[T]) -> None:
+    """Nobody awaits a job that ends after its deadline, and asyncio would log its error."""
+    if not result.cancelled():
+        result.exception()
 
 
 def _inline_bytes(encoder: Encoder) -> int:

@@ -21,7 +21,6 @@ from kvrouter.protocols.messages import COUNT_TOKENS
 from kvrouter.protocols.probes import sample_chat
 from kvrouter.protocols.prompts import Chat, Completion, Inexact
 from kvrouter.protocols.request import ApiRequest
-from kvrouter.protocols.text import MAX_DECODED_BYTES
 from kvrouter.vllm.rendering.messages_rules import (
     EFFORTS,
     INLINE_SYSTEM,
@@ -108,7 +107,7 @@ class RemoteTokenizer:
 
     def question(self, request: ApiRequest) -> Question:
         """Safe in any thread. Raises Inexact, or anything at all if the request is malformed."""
-        if request.size > MAX_DECODED_BYTES:
+        if request.body.too_large_to_decode:
             raise Inexact("its body is too large to decode")
         source = request.prompt()
         assert isinstance(source, Chat | Completion)

@@ -1,16 +1,19 @@
 """Chat templates, rendered as transformers renders them. Importing this module imports jinja2."""
 
+import gc
 import json
 from collections.abc import MutableMapping
 from datetime import datetime
+from io import StringIO
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2 import TemplateError, TemplateSyntaxError, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from kvrouter.prompt.deadline import check_deadline
 from kvrouter.protocols.prompts import Inexact, Json
 from kvrouter.vllm.rendering.content_format import loops_over_content
 from kvrouter.vllm.rendering.messages import knows_developer
@@ -18,6 +21,9 @@ from kvrouter.vllm.rendering.messages_rules import INLINE_SYSTEM
 
 # Indenting multiplies JSON's size by its depth, and a client chooses the depth of its tool schemas.
 MAX_INDENTED_DEPTH = 32
+# More values than this are written as JSON in Python, which lets other threads run meanwhile.
+MAX_VALUES_AT_ONCE = 10_000
+_CHECK = "kvrouter_check_deadline"
 _LOOP_COUNTERS = frozenset({"first", "last", "index", "index0"})
 
 
@@ -64,9 +70,26 @@ def _tojson(
 ) -> str:
     if indent and _too_deep(value):
         raise TemplateError("too deep to indent")
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+    if not _has_many_values(value):
+        return encoder.encode(value)
+    text = StringIO()
+    for part in encoder.iterencode(value):
+        check_deadline()
+        text.write(part)
+    return text.getvalue()
+
+
+def _has_many_values(value: object) -> bool:
+    count = 0
+    level = [value]
+    while level and count <= MAX_VALUES_AT_ONCE:
+        # The values inside them. Walking them in Python would cost more than writing them does.
+        level = gc.get_referents(*level)
+        count += len(level)
+    return count > MAX_VALUES_AT_ONCE
 
 
 def _too_deep(value: object) -> bool:
@@ -84,6 +107,19 @@ def _too_deep(value: object) -> bool:
     return True
 
 
+def _check_in_loops(tree: nodes.Template) -> None:
+    """Makes each round of each loop begin with a look at the deadline."""
+    for loop in list(tree.find_all(nodes.For)):
+        # A filter, since the sandbox makes the call of a function slow.
+        check = nodes.Filter(nodes.Const(None), _CHECK, [], [], None, None)
+        loop.body.insert(0, nodes.ExprStmt(check).set_lineno(loop.lineno))
+
+
+@pass_context  # or Jinja would call it once, while it compiles
+def _check_filter(context: object, value: None) -> None:
+    check_deadline()
+
+
 def takes_inline_system(text: str) -> bool:
     """As vLLM tries it: without the functions and tokens that it otherwise gives a template."""
     sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
@@ -99,11 +135,13 @@ class Template:
         """Raises Inexact."""
         sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         sandbox.filters["tojson"] = _tojson
+        sandbox.filters[_CHECK] = _check_filter
         sandbox.globals["raise_exception"] = _raise_exception
         sandbox.globals["strftime_now"] = _strftime_now
         try:
             tree = sandbox.parse(text)
             self.wants_parts = loops_over_content(tree)
+            _check_in_loops(tree)
             self._template = sandbox.from_string(tree)
         except TemplateSyntaxError as error:
             raise Inexact(f"line {error.lineno} of the chat template: {error.message}") from None

@@ -22,6 +22,7 @@ class AudioRequest(ApiRequest):
     def __init__(self, form: Form) -> None:
         super().__init__(Body(b"{}"))
         self._form = form
+        self._model = form.get(b"model")
         self.streamed = as_flag(form.get(b"stream")) is True
         for extra in filter(None, form.values(b"vllm_xargs")):
             given = Body(extra)
@@ -42,10 +43,15 @@ class AudioRequest(ApiRequest):
 
     @property
     def model(self) -> str:
-        return self._form.get(b"model")
+        return self._model
+
+    @property
+    def size(self) -> int:
+        return self._form.size
 
     def rename_model(self, name: str) -> None:
         self._form.set(b"model", name.encode())
+        self._model = name
 
     def answer_body(self, request_id: str, transfer_params: object = None) -> bytes:
         return self._form.encode()

@@ -4,15 +4,17 @@ from array import array
 from codecs import BOM_UTF8
 from collections.abc import Mapping
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Raw
 
+from kvrouter.pieces import Buffer, pieces
+from kvrouter.protocols import large_json
 from kvrouter.protocols.errors import BodyError
+from kvrouter.protocols.large_json import WHOLE_BYTES, TooLarge
 
-_split = msgspec.json.Decoder(dict[str, Raw]).decode
-_decode = msgspec.json.Decoder().decode
+T = TypeVar("T", bound=msgspec.Struct)
+
 _encode = msgspec.json.Encoder().encode
 
 REMOVE: Any = object()
@@ -20,8 +22,8 @@ UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 MAX_DEPTH = 128
 MAX_MARKS = 1 << 22
+MAX_SETTING_BYTES = 16 << 10
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_NOT_MARKS = bytes(set(range(256)) - set(b"[]{},:"))
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
 _TRUE = ("1", "on", "t", "true", "y", "yes")
 _FALSE = ("0", "off", "f", "false", "n", "no")
@@ -30,27 +32,62 @@ _FALSE = ("0", "off", "f", "false", "n", "no")
 class Body:
     """Fields are decoded on demand. A repeated key has its last value, as in vLLM."""
 
-    __slots__ = ("data", "fields", "json")
+    __slots__ = ("_too_large", "data", "fields", "json")
 
     def __init__(self, data: bytes) -> None:
         """Raises BodyError."""
         self.data = data
-        self.json = data.removeprefix(BOM_UTF8)
+        self.json: Buffer = data
+        if data.startswith(BOM_UTF8):
+            self.json = memoryview(data)[len(BOM_UTF8) :]
+        self._too_large: bool | None = None
         try:
-            self.fields = _split(self.json)
+            self.fields = large_json.split_object(self.json)
         except UNREADABLE as error:
             raise BodyError(str(error)) from None
 
+    @property
+    def too_large_to_decode(self) -> bool:
+        if self._too_large is None:
+            self._too_large = large_json.is_too_large(self.data)
+        return self._too_large
+
     def get(self, name: str, default: Any = None) -> Any:
-        """The field's value, or `default` if it is absent, null or undecodable: the engine validates."""
+        """The field's value, or `default` if it is absent, null or undecodable: the engine validates.
+
+        A value that is too large to decode stays Raw.
+        """
         raw = self.fields.get(name)
         if raw is None:
             return default
+        if len(raw) > MAX_SETTING_BYTES and self.too_large_to_decode:
+            return raw
         try:
-            value = _decode(raw)
+            value = large_json.decode(raw)
+        except TooLarge:
+            return raw
         except UNREADABLE:
             return default
         return default if value is None else value
+
+    def setting(self, name: str, default: Any = None) -> Any:
+        """Like `get`, but quick enough for the event loop: any value that is not short stays Raw."""
+        raw = self.fields.get(name)
+        if raw is None:
+            return default
+        if len(raw) > MAX_SETTING_BYTES:
+            return raw
+        return self.get(name, default)
+
+    def decoded(self, decoder: "msgspec.json.Decoder[T]") -> T:
+        """The whole body as that decoder's struct. Raises TooLarge, or what msgspec raises."""
+        if len(self.json) <= WHOLE_BYTES:
+            return decoder.decode(self.json)
+        if self.too_large_to_decode:
+            raise TooLarge
+        names = self.fields.keys() & decoder.type.__struct_fields__
+        values = {name: large_json.decode(self.fields[name]) for name in names}
+        return msgspec.convert(values, decoder.type, strict=decoder.strict)
 
     def edited(self, changes: Mapping[str, object]) -> bytes:
         """The body with fields set, or dropped by REMOVE. Every other value keeps its bytes and its place."""
@@ -58,6 +95,8 @@ class Body:
         for name, value in changes.items():
             if value is REMOVE:
                 del merged[name]
+        if len(self.data) > WHOLE_BYTES:
+            return large_json.encode_object(merged)
         return _encode(merged)
 
 
@@ -101,12 +140,17 @@ def check_nesting(data: bytes) -> None:
 
     Raises BodyError.
     """
-    if len(data) > MAX_MARKS and len(data.translate(None, _NOT_MARKS)) > MAX_MARKS:
+    if len(data) > MAX_MARKS and large_json.count_marks(data) > MAX_MARKS:
         raise BodyError(f"it has over {MAX_MARKS:,} brackets, commas and colons")
-    if _count(data, b"[") + _count(data, b"{") <= MAX_DEPTH:
+    if len(data) <= WHOLE_BYTES and _count(data, b"[") + _count(data, b"{") <= MAX_DEPTH:
         return
-    if max(accumulate(Brackets().feed(data)), default=0) > MAX_DEPTH:
-        raise BodyError(f"it is nested over {MAX_DEPTH} deep")
+    brackets = Brackets()
+    depth = 0
+    for piece in pieces(data):
+        steps = brackets.feed(piece)
+        if max(accumulate(steps, initial=depth)) > MAX_DEPTH:
+            raise BodyError(f"it is nested over {MAX_DEPTH} deep")
+        depth += sum(steps)
 
 
 def _count(data: bytes, mark: bytes) -> int:

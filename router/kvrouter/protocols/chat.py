@@ -8,7 +8,7 @@ from kvrouter.protocols.prompts import Chat
 CHAT = "/v1/chat/completions"
 
 # Like vLLM, it takes "true" for true.
-_decode = msgspec.json.Decoder(Chat, strict=False).decode
+_CHAT = msgspec.json.Decoder(Chat, strict=False)
 
 
 class ChatRequest(ChoicesRequest):
@@ -20,7 +20,7 @@ class ChatRequest(ChoicesRequest):
         return True
 
     def prompt(self) -> Chat:
-        return _decode(self.body.json)
+        return self.body.decoded(_CHAT)
 
 
 class UnsplitChatRequest(ChoicesRequest):

@@ -47,7 +47,7 @@ class ChoicesRequest(GenerationRequest):
     def _answer_changes(self, request_id: str) -> dict[str, object]:
         if not self._lacks_usage():
             return {}
-        options = self.body.get("stream_options", {}) | {"include_usage": True}
+        options = self.body.setting("stream_options", {}) | {"include_usage": True}
         options.pop("continuous_usage_stats", None)  # it did nothing without the other
         return {"stream_options": options}
 
@@ -55,7 +55,7 @@ class ChoicesRequest(GenerationRequest):
         """Only a stream's usage tells how many tokens it had, and it comes only if it is asked for."""
         if not self.streamed:
             return False
-        options = self.body.get("stream_options", {})
+        options = self.body.setting("stream_options", {})
         if not isinstance(options, dict):
             return False
         asked = options.get("include_usage")

@@ -6,13 +6,14 @@ import msgspec
 
 from kvrouter.protocols.body import Body
 from kvrouter.protocols.choices import ChoicesRequest
+from kvrouter.protocols.large_json import encode_numbers, encode_object
 from kvrouter.protocols.prompts import Completion, Generate
 
 COMPLETIONS = "/v1/completions"
 
 # Like vLLM, they take "true" for true.
-_decode_completion = msgspec.json.Decoder(Completion, strict=False).decode
-_decode_generate = msgspec.json.Decoder(Generate, strict=False).decode
+_COMPLETION = msgspec.json.Decoder(Completion, strict=False)
+_GENERATE = msgspec.json.Decoder(Generate, strict=False)
 
 
 class CompletionRequest(ChoicesRequest):
@@ -21,7 +22,8 @@ class CompletionRequest(ChoicesRequest):
     @classmethod
     def for_one_token(cls, model: str, token_ids: Sequence[int], **fields: object) -> "CompletionRequest":
         """A call of the router's own, which prefills these ids."""
-        data = msgspec.json.encode({"model": model or None, "prompt": token_ids, "max_tokens": 1, **fields})
+        prompt = encode_numbers(token_ids)
+        data = encode_object({"model": model or None, "prompt": prompt, "max_tokens": 1, **fields})
         return cls(Body(data))
 
     @property
@@ -29,7 +31,7 @@ class CompletionRequest(ChoicesRequest):
         return b'"' in self._prompt_start(64)
 
     def prompt(self) -> Completion:
-        return _decode_completion(self.body.json)
+        return self.body.decoded(_COMPLETION)
 
     def _is_one_sequence(self) -> bool:
         return super()._is_one_sequence() and not self._is_batch()
@@ -40,6 +42,8 @@ class CompletionRequest(ChoicesRequest):
         if start.startswith(b'"') or start[1:].isdigit():
             return False
         prompts = self.body.get("prompt")
+        if isinstance(prompts, msgspec.Raw):
+            return True  # it is too large to tell
         return isinstance(prompts, list) and len(prompts) > 1 and not isinstance(prompts[0], int)
 
     def _prompt_start(self, size: int) -> bytes:
@@ -54,4 +58,4 @@ class GenerateRequest(ChoicesRequest):
         return sampling.get("max_tokens") if isinstance(sampling, dict) else None
 
     def prompt(self) -> Generate:
-        return _decode_generate(self.body.json)
+        return self.body.decoded(_GENERATE)

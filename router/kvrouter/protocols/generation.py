@@ -19,33 +19,33 @@ class GenerationRequest(ApiRequest):
         limit = self._given_limit()
         if type(limit) is int and limit > 0:
             self.max_tokens = limit
-        stream = body.get("stream", False)
+        stream = body.setting("stream", False)
         self.streamed = as_flag(stream) is True
         # vLLM may coerce an odd value ("n": "3"), or reject the decode leg and leave the prefill pinned.
         valid_limit = limit is None or self.max_tokens is not None
-        valid_stream = stream is True or (stream is False and body.get("stream_options") is None)
+        valid_stream = stream is True or (stream is False and body.setting("stream_options") is None)
         self.plain = self.splittable and valid_limit and valid_stream and self._is_one_sequence()
 
     @property
     def hides_reasoning(self) -> bool:
-        return as_flag(self.body.get("include_reasoning")) is False
+        return as_flag(self.body.setting("include_reasoning")) is False
 
     def _given_limit(self) -> Any:
         for name in self.limit_fields:
-            if (limit := self.body.get(name)) is not None:
+            if (limit := self.body.setting(name)) is not None:
                 return limit
         return None
 
     def _is_one_sequence(self) -> bool:
         """One handle serves one sequence, and a decoder has no logits for the prompt."""
         body = self.body
-        if body.get("n", 1) != 1 or body.get("best_of", 1) != 1 or body.get("use_beam_search"):
+        if body.setting("n", 1) != 1 or body.setting("best_of", 1) != 1 or body.setting("use_beam_search"):
             return False
-        if body.get("echo") or "prompt_embeds" in body.fields:
+        if body.setting("echo") or "prompt_embeds" in body.fields:
             return False
-        if any(body.get(name) is not None for name in _NEED_PROMPT_LOGITS):
+        if any(body.setting(name) is not None for name in _NEED_PROMPT_LOGITS):
             return False
-        minimum = body.get("min_tokens", 0)
+        minimum = body.setting("min_tokens", 0)
         return type(minimum) is int and minimum <= (self.max_tokens or minimum)
 
     def _prefill_changes(self, request_id: str) -> dict[str, object]:

@@ -83,7 +83,7 @@ class MessagesRequest(GenerationRequest):
 
     def _prefill_changes(self, request_id: str) -> dict[str, object]:
         changes = super()._prefill_changes(request_id)
-        thinking = self.body.get("thinking")
+        thinking = self.body.setting("thinking")
         if isinstance(thinking, dict) and "budget_tokens" in thinking:
             changes["thinking"] = REMOVE  # a budget must be under the limit, and does not change the prompt
         return changes

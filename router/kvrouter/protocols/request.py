@@ -4,12 +4,13 @@ from typing import ClassVar, Self
 
 import msgspec
 from msgspec import Raw, Struct
-from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from kvrouter.http import sse
 from kvrouter.http.errors import HttpError
 from kvrouter.http.headers import RequestHead
-from kvrouter.protocols.body import Body, check_nesting
+from kvrouter.pieces import pieces
+from kvrouter.protocols.body import MAX_SETTING_BYTES, Body, check_nesting
 from kvrouter.protocols.events import Event, Failed, Usage
 from kvrouter.protocols.isolation import Scope, confined, may_name_media
 from kvrouter.protocols.prompts import PromptSource, Text
@@ -66,15 +67,15 @@ class ApiRequest:
     @property
     def model(self) -> str:
         """Empty if it names none."""
-        name = self.body.get("model")
+        name = self.body.setting("model")
         return name if isinstance(name, str) else ""
 
     @property
     def session(self) -> int | None:
         """A digest of the session or user that it names."""
         for name in _SESSION_FIELDS:
-            if name in self.body.fields and self.body.get(name):
-                return xxh3_64_intdigest(self.body.fields[name])
+            if name in self.body.fields and self.body.setting(name):
+                return xxh3_64_intdigest(memoryview(self.body.fields[name])[:MAX_SETTING_BYTES])
         return None
 
     @property
@@ -83,13 +84,16 @@ class ApiRequest:
         if raw is None:
             return ""
         if len(raw) > MAX_SALT_BYTES:
-            return xxh3_64_hexdigest(raw)
+            digest = xxh3_64()
+            for piece in pieces(raw):
+                digest.update(piece)
+            return digest.hexdigest()
         salt = self.body.get("cache_salt")
         return salt if isinstance(salt, str) else ""
 
     @property
     def priority(self) -> object:
-        return self.body.get("priority", 0)
+        return self.body.setting("priority", 0)
 
     @property
     def size(self) -> int:
@@ -102,7 +106,7 @@ class ApiRequest:
     @property
     def may_truncate(self) -> bool:
         """Whether the worker cuts a prompt that is too long, instead of refusing it."""
-        return self.body.get("truncate_prompt_tokens") is not None
+        return self.body.setting("truncate_prompt_tokens") is not None
 
     def prompt(self) -> PromptSource | None:
         """What decides its tokens; None if its route is not tokenized.

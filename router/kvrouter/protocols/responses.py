@@ -13,6 +13,7 @@ from kvrouter.protocols.body import Body
 from kvrouter.protocols.events import Delta, Event, Finished, Opened, Other, Usage
 from kvrouter.protocols.generation import GenerationRequest
 from kvrouter.protocols.hits import HitKeys, with_hit
+from kvrouter.protocols.large_json import WHOLE_BYTES
 from kvrouter.protocols.prompts import Chat, Inexact, Text
 from kvrouter.protocols.replies import ABORTED, StreamReader, failure, parse, token_count
 from kvrouter.protocols.request import ApiRequest, openai_error
@@ -70,6 +71,12 @@ def _error_event(error: HttpError) -> bytes:
     return sse.frame(msgspec.json.encode({**event, "error": detail}), "error")
 
 
+def _may_be_built_in(tools: object) -> bool:
+    if not isinstance(tools, list):
+        return True  # they are too large to decode
+    return any(isinstance(tool, dict) and tool.get("type") in _BUILT_IN_TOOLS for tool in tools)
+
+
 class ResponsesRequest(GenerationRequest):
     path = RESPONSES
     limit_fields = ("max_output_tokens",)
@@ -77,18 +84,21 @@ class ResponsesRequest(GenerationRequest):
 
     def __init__(self, body: Body) -> None:
         super().__init__(body)
-        previous = body.get("previous_response_id")
+        previous = body.setting("previous_response_id")
         if previous is not None:
             self.stored_response = str(previous)
 
     def _is_one_sequence(self) -> bool:
         """An earlier response is on one worker alone, and a built-in tool makes the worker generate again."""
-        if self.body.get("previous_response_id") or self.body.get("background"):
+        if self.body.setting("previous_response_id") or self.body.setting("background"):
             return False
         return super()._is_one_sequence() and not self._has_built_in_tools()
 
     def _has_built_in_tools(self) -> bool:
-        tools = parse(_TOOLS, self.body.fields.get("tools", _ABSENT))
+        raw = self.body.fields.get("tools", _ABSENT)
+        if len(raw) > WHOLE_BYTES:
+            return _may_be_built_in(self.body.get("tools"))
+        tools = parse(_TOOLS, raw)
         return any(tool.type in _BUILT_IN_TOOLS for tool in tools or ())
 
     @property
@@ -97,7 +107,7 @@ class ResponsesRequest(GenerationRequest):
 
     @property
     def may_truncate(self) -> bool:
-        return bool(self.body.get("truncation", "disabled") != "disabled")
+        return bool(self.body.setting("truncation", "disabled") != "disabled")
 
     def prompt(self) -> Chat:
         if self.stored_response:

@@ -1,9 +1,8 @@
 """Strips a client's own transfer parameters, which could pin memory or make a worker dial any host."""
 
-import re
-
 from msgspec import Raw
 
+from kvrouter.pieces import contains, joined
 from kvrouter.protocols.body import REMOVE, Body
 
 _TRANSFER_PARAMS = ("kv_transfer_params", "ec_transfer_params")
@@ -11,7 +10,7 @@ _TRANSFER_PARAMS = ("kv_transfer_params", "ec_transfer_params")
 _CARRIERS = ("vllm_xargs", "sampling_params", "extra_args")
 _WATCHED = frozenset(_TRANSFER_PARAMS + _CARRIERS)
 _DEPTH = 2
-_SUSPECT = re.compile(rb"_transfer_params|\\u00[5-7]")  # or an escaped letter
+_SUSPECT = (b"_transfer_params", rb"\u005", rb"\u006", rb"\u007")  # or an escaped letter
 
 
 def without_transfer_params(body: Body, depth: int = _DEPTH) -> Body:
@@ -20,13 +19,13 @@ def without_transfer_params(body: Body, depth: int = _DEPTH) -> Body:
         return body
     changes = {name: REMOVE for name in _TRANSFER_PARAMS if name in body.fields}
     for name in _CARRIERS:
-        data = bytes(body.fields.get(name, b""))
+        data = joined([body.fields.get(name, b"")])
         if depth and data.startswith(b"{"):
             nested = Body(data)
             clean = without_transfer_params(nested, depth - 1)
             if clean is not nested:
                 changes[name] = Raw(clean.data)
     # A repeated key hides its earlier value from this parser, but perhaps not from the worker's.
-    if changes or _SUSPECT.search(body.data):
+    if changes or contains(body.data, _SUSPECT):
         return Body(body.edited(changes))
     return body

@@ -17,8 +17,6 @@ from kvrouter.protocols.prompts import BILLING_HEADER, Text
 
 # About a million tokens. More text than this is neither tokenized nor matched.
 MAX_TEXT = 4 << 20
-# Decoding JSON holds the GIL, even in a thread.
-MAX_DECODED_BYTES = 32 << 20
 # Values read from one body.
 MAX_VALUES = 30_000
 
@@ -36,7 +34,7 @@ _SKIPPED_KEYS = ("role", "type", "cache_control")
 
 def as_text(body: Body, *, input_is_a_turn: bool = False) -> Text:
     names = [name for name in _FIELDS if name in body.fields]
-    if len(body.data) > MAX_DECODED_BYTES:
+    if body.too_large_to_decode:
         return Text(b"".join(_raw_head(body.fields[name]) for name in names)[:MAX_TEXT])
     values = []
     others: Any = []
@@ -95,6 +93,8 @@ def _open(value: Any) -> tuple[bytes, Sequence[Any]]:
             return pack(value), ()
         except (TypeError, OverflowError):
             return b"", value
+    if isinstance(value, msgspec.Raw):
+        return _raw_head(value), ()
     if isinstance(value, bytes):
         return value, ()
     if value is None:

@@ -7,6 +7,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from kvrouter.protocols import large_json
 from kvrouter.protocols.media import media_kind
 from kvrouter.protocols.prompts import BILLING_HEADER, Json, Unvalidated
 
@@ -143,9 +144,18 @@ def _without_billing_header(content: Any) -> Any:
     return parts
 
 
+def _decoded(text: str) -> object:
+    if len(text) <= large_json.WHOLE_BYTES:
+        return json.loads(text)
+    data = text.encode()
+    if large_json.is_too_large(data):
+        raise large_json.TooLarge
+    return large_json.decode(data)
+
+
 def _tool_call(call: Json) -> Json:
     try:
-        arguments = json.loads(call["function"]["arguments"])
+        arguments = _decoded(call["function"]["arguments"])
     except ValueError:
         arguments = None
     if not isinstance(arguments, dict):
