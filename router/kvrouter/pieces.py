@@ -5,6 +5,8 @@ from io import BytesIO
 
 from msgspec import Raw
 
+from kvrouter.freeing import free_in_background
+
 PIECE_BYTES = 128 << 10
 
 Buffer = bytes | bytearray | memoryview | Raw
@@ -22,7 +24,15 @@ def joined(parts: Iterable[Buffer]) -> bytes:
     for part in parts:
         for piece in pieces(part):
             whole.write(piece)
-    return whole.getvalue()  # this hands the buffer over, and copies nothing
+    return taken_from(whole)
+
+
+def taken_from(buffer: BytesIO) -> bytes:
+    """Closes it. Nothing is copied, where joining a list of pieces would copy them all at once."""
+    data = buffer.getvalue()
+    buffer.close()
+    free_in_background(data)
+    return data
 
 
 def contains(data: Buffer, words: tuple[bytes, ...]) -> bool:

@@ -135,7 +135,8 @@ async def _serve(
         watching = asyncio.create_task(config.watch(router.configure))
         # Requests in flight would otherwise set off a collection every few dozen requests.
         gc.freeze()
-        gc.set_threshold(20_000)
+        # A large body's objects move on to the oldest generation soon, so that young collections stay short.
+        gc.set_threshold(20_000, 2, 50)
         # After each system call the loop waits this long for a tokenizing thread to give up the GIL.
         sys.setswitchinterval(0.0002)
         urls = listeners.urls(secure=bool(settings.tls_cert_path))

@@ -7,7 +7,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from kvrouter.http.headers import Headers, lines
-from kvrouter.pieces import Buffer, joined, pieces
+from kvrouter.pieces import Buffer, joined, pieces, taken_from
 
 MAX_PARTS = 1000
 MAX_TEXT_BYTES = 16 << 10
@@ -105,5 +105,5 @@ def _parse(boundary: bytes, data: bytes) -> list[_Part]:
     except FormParserError as error:
         raise FormError(str(error)) from None
     for part, content in zip(parts, contents, strict=True):
-        part.data = content.getvalue()
+        part.data = taken_from(content)
     return parts

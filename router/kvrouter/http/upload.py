@@ -8,6 +8,7 @@ from typing import Protocol
 
 from kvrouter.http.errors import HttpError
 from kvrouter.http.exchange import Exchange
+from kvrouter.pieces import taken_from
 
 # Inflated between two turns of the event loop.
 STEP_BYTES = 1 << 20
@@ -41,13 +42,21 @@ class _Inflater:
 
 async def read_body(exchange: Exchange, limit: int, allowance: Allowance) -> bytes:
     """Raises HttpError. What its headers rule out is refused before any of it is read."""
+    body = BytesIO()
+    try:
+        await _read_into(body, exchange, limit, allowance)
+    finally:
+        data = taken_from(body)  # an upload that broke off may be huge too
+    return data
+
+
+async def _read_into(body: BytesIO, exchange: Exchange, limit: int, allowance: Allowance) -> None:
     headers = exchange.head.named
     inflater = _inflater_for(headers.get(b"content-encoding", b""))
     if not exchange.received:
         declared = int(headers.get(b"content-length") or 0)
         _check_size(declared, limit)
         allowance.check_room(declared)
-    body = BytesIO()  # it hands its buffer over, where joining pieces would copy them all at once
     received = 0
     size = 0
     last = False
@@ -65,7 +74,6 @@ async def read_body(exchange: Exchange, limit: int, allowance: Allowance) -> byt
                 await asyncio.sleep(0)
     if inflater and not inflater.stream.eof:
         raise HttpError(400, "The request body cannot be inflated: it ends early")
-    return body.getvalue()
 
 
 def _inflater_for(encoding: bytes) -> _Inflater | None:

@@ -10,7 +10,7 @@ from functools import partial
 from queue import Full
 from threading import Semaphore
 from time import monotonic
-from typing import TypeVar, cast
+from typing import TypeVar
 
 from kvrouter.blocks import Prompt
 from kvrouter.prompt.deadline import run_until
@@ -207,16 +207,21 @@ class PromptReader:
             self._queue_places.release()
             if abandoned:
                 return None
-            return run_until(deadline, job)
+            # The error's traceback holds all that the job has decoded, which is not for the loop to free.
+            with suppress(TimeoutError):
+                return run_until(deadline, job)
+            return None
 
         result = asyncio.get_running_loop().run_in_executor(self._executor, run)
-        result.add_done_callback(_drop_error)
         try:
             async with asyncio.timeout(DEADLINE_SECONDS):
                 # Shielded, since a cancelled job would leave the queue without giving its place back.
-                return cast(T, await asyncio.shield(result))
+                value = await asyncio.shield(result)
         finally:
             abandoned = True
+        if value is None:
+            raise TimeoutError
+        return value
 
     def _report(self, error: Exception) -> None:
         if isinstance(error, Inexact):
@@ -233,12 +238,6 @@ class PromptReader:
             why,
             type(error).__name__,
         )
-
-
-def _drop_error(result: asyncio.Future[T]) -> None:
-    """Nobody awaits a job that ends after its deadline, and asyncio would log its error."""
-    if not result.cancelled():
-        result.exception()
 
 
 def _inline_bytes(encoder: Encoder) -> int:

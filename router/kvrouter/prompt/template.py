@@ -15,6 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvrouter.prompt.deadline import check_deadline
 from kvrouter.protocols.prompts import Inexact, Json
+from kvrouter.protocols.text import MAX_TEXT
 from kvrouter.vllm.rendering.content_format import loops_over_content
 from kvrouter.vllm.rendering.messages import knows_developer
 from kvrouter.vllm.rendering.messages_rules import INLINE_SYSTEM
@@ -148,4 +149,8 @@ class Template:
         self.knows_developer = knows_developer(text)
 
     def render(self, variables: Json) -> str:
-        return self._template.render(variables)
+        """Raises Inexact, and TimeoutError at a deadline."""
+        parts = list(self._template.generate(variables))
+        if sum(map(len, parts)) > MAX_TEXT:
+            raise Inexact("it is too long to tokenize")
+        return "".join(parts)

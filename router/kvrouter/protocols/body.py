@@ -87,7 +87,8 @@ class Body:
             raise TooLarge
         names = self.fields.keys() & decoder.type.__struct_fields__
         values = {name: large_json.decode(self.fields[name]) for name in names}
-        return msgspec.convert(values, decoder.type, strict=decoder.strict)
+        converted: T = msgspec.convert(values, decoder.type, strict=decoder.strict)
+        return converted
 
     def edited(self, changes: Mapping[str, object]) -> bytes:
         """The body with fields set, or dropped by REMOVE. Every other value keeps its bytes and its place."""

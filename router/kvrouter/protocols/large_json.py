@@ -6,6 +6,7 @@ one long member, which is cut in the same way if it is wanted.
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -20,8 +21,11 @@ MAX_DECODED_BYTES = 32 << 20
 MAX_DECODED_MARKS = 1_250_000  # room for a million token ids
 # Each level of a long member is scanned again.
 MAX_LONG_DEPTH = 16
+# Of a string beyond ASCII, which takes up to four bytes a character. No longer text is tokenized.
+MAX_WIDE_CHARS = 4 << 20
 MAX_FIELDS = 10_000
 _ITEMS_AT_ONCE = 16_384
+_LONGEST_ESCAPE = len(rb"\ud83d\ude00")
 
 _split = msgspec.json.Decoder(dict[str, Raw]).decode
 _split_list = msgspec.json.Decoder(list[Raw]).decode
@@ -57,23 +61,25 @@ def decode(data: Buffer, depth: int = 0) -> Any:
     if depth == MAX_LONG_DEPTH:
         raise TooLarge
     view = _stripped(memoryview(data))
-    if view[:1] == b"[":
+    if bytes(view[:1]) == b"[":
         items = []
         for run in _runs(view, b"[]"):
             if len(run) <= PIECE_BYTES:
-                items += _decode(b"[%b]" % run)
+                items += _decode(b"[%b]" % bytes(run))
             else:
                 items.append(decode(run, depth + 1))
         return items
-    if view[:1] == b"{":
-        members = {}
+    if bytes(view[:1]) == b"{":
+        members: dict[str, Any] = {}
         for run in _runs(view, b"{}"):
             if len(run) <= PIECE_BYTES:
-                members |= _decode(b"{%b}" % run)
+                members |= _decode(b"{%b}" % bytes(run))
             else:
                 name, value = _member(run)
                 members[name] = decode(value, depth + 1)
         return members
+    if bytes(view[:1]) == b'"' and bytes(view[-1:]) == b'"':
+        return _decode_string(view[1:-1])
     return _decode(view)
 
 
@@ -84,7 +90,7 @@ def split_object(data: Buffer) -> dict[str, Raw]:
     fields: dict[str, Raw] = {}
     for run in _runs(_stripped(memoryview(data)), b"{}"):
         if len(run) <= PIECE_BYTES:
-            fields |= _split(b"{%b}" % run)
+            fields |= _split(b"{%b}" % bytes(run))
         else:
             name, value = _member(run)
             fields[name] = Raw(value)
@@ -99,7 +105,7 @@ def split_array(data: Buffer) -> Iterator[Raw]:
         return
     for run in _runs(_stripped(memoryview(data)), b"[]"):
         if len(run) <= PIECE_BYTES:
-            yield from _split_list(b"[%b]" % run)
+            yield from _split_list(b"[%b]" % bytes(run))
         else:
             yield Raw(run)
 
@@ -119,6 +125,25 @@ def encode_numbers(numbers: Sequence[int]) -> Raw:
     for start in range(0, len(numbers), _ITEMS_AT_ONCE):
         runs.append(_encode(list(numbers[start : start + _ITEMS_AT_ONCE]))[1:-1])
     return Raw(joined([b"[", b",".join(runs), b"]"]))
+
+
+def _decode_string(content: memoryview) -> str:
+    texts = []
+    while content:
+        text, size = _decode_start(content)
+        texts.append(text)
+        content = content[size:]
+    if sum(map(len, texts)) > MAX_WIDE_CHARS and not all(map(str.isascii, texts)):
+        raise TooLarge
+    return "".join(texts)
+
+
+def _decode_start(content: memoryview) -> tuple[str, int]:
+    """About a piece of a string, and its size in bytes. A cut inside a character fails, and is moved."""
+    for size in range(PIECE_BYTES, PIECE_BYTES + _LONGEST_ESCAPE):
+        with suppress(DecodeError, UnicodeDecodeError):
+            return _decode(b'"%b"' % bytes(content[:size])), size
+    raise DecodeError("a string is malformed")
 
 
 def _few(fields: dict[str, Raw]) -> dict[str, Raw]:
@@ -185,7 +210,7 @@ def _member(run: memoryview) -> tuple[str, memoryview]:
     if name is None:
         raise DecodeError("a field's name is missing or too long")
     rest = _stripped(run[name.end() :])
-    if rest[:1] != b":" or len(rest) == 1:
+    if bytes(rest[:1]) != b":" or len(rest) == 1:
         raise DecodeError("a field has no value")
     return _decode(name[0]), _stripped(rest[1:])
 
