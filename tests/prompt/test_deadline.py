@@ -50,8 +50,7 @@ def test_a_render_stops_in_the_round_in_which_its_deadline_passes(monkeypatch):
     rounds = []
     monkeypatch.setattr(deadline, "monotonic", lambda: len(rounds))
     template = Template("{% for a in range(9) %}{% for b in range(9) %}{{ note(b) }}{% endfor %}{% endfor %}")
-    with pytest.raises(TimeoutError):
-        deadline.run_until(3, lambda: template.render({"note": rounds.append}))
+    assert deadline.run_until(3, lambda: template.render({"note": rounds.append})) is None
     assert rounds == [0, 1, 2, 3]
 
 
@@ -59,8 +58,7 @@ def test_many_values_are_written_as_the_same_json_and_under_the_deadline():
     template = Template("{{ value | tojson }}")
     value = {"enum": [0.5, "é", None] * MAX_VALUES_AT_ONCE}
     assert template.render({"value": value}) == json.dumps(value, ensure_ascii=False)
-    with pytest.raises(TimeoutError):
-        deadline.run_until(-inf, lambda: template.render({"value": value}))
+    assert deadline.run_until(-inf, lambda: template.render({"value": value})) is None
 
 
 async def test_a_slow_render_of_a_small_body_moves_to_a_thread(reader, encodings, monkeypatch):

@@ -11,11 +11,16 @@ T = TypeVar("T")
 _deadline = ContextVar("deadline", default=inf)
 
 
-def run_until(deadline: float, job: Callable[[], T]) -> T:
-    """Raises TimeoutError, if the job calls `check_deadline` after that time."""
+def run_until(deadline: float, job: Callable[[], T]) -> T | None:
+    """None if the job calls `check_deadline` after that time.
+
+    An error would carry all that the job has decoded to the event loop, to be freed there.
+    """
     token = _deadline.set(deadline)
     try:
         return job()
+    except TimeoutError:
+        return None
     finally:
         _deadline.reset(token)
 

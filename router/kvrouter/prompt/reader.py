@@ -5,7 +5,6 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from queue import Full
 from threading import Semaphore
@@ -146,8 +145,7 @@ class PromptReader:
         job = partial(encoder.encode, request)
         prompt = None
         if len(request.body.data) <= _inline_bytes(encoder):
-            with suppress(TimeoutError):
-                prompt = run_until(monotonic() + INLINE_SECONDS, job)
+            prompt = run_until(monotonic() + INLINE_SECONDS, job)
         if prompt is None:
             prompt = await self._run_in_thread(lambda: hashed(job()))
         if loader and loader.doubted and request.needs_tokenizer:
@@ -207,10 +205,7 @@ class PromptReader:
             self._queue_places.release()
             if abandoned:
                 return None
-            # The error's traceback holds all that the job has decoded, which is not for the loop to free.
-            with suppress(TimeoutError):
-                return run_until(deadline, job)
-            return None
+            return run_until(deadline, job)
 
         result = asyncio.get_running_loop().run_in_executor(self._executor, run)
         try:

@@ -15,6 +15,7 @@ from kvrouter.protocols.large_json import WHOLE_BYTES, TooLarge
 
 T = TypeVar("T", bound=msgspec.Struct)
 
+_decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder().encode
 
 REMOVE: Any = object()
@@ -77,7 +78,11 @@ class Body:
             return default
         if len(raw) > MAX_SETTING_BYTES:
             return raw
-        return self.get(name, default)
+        try:
+            value = _decode(raw)
+        except UNREADABLE:
+            return default
+        return default if value is None else value
 
     def decoded(self, decoder: "msgspec.json.Decoder[T]") -> T:
         """The whole body as that decoder's struct. Raises TooLarge, or what msgspec raises."""
