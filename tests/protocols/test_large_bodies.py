@@ -80,12 +80,17 @@ def test_no_call_decodes_much_of_a_large_body(monkeypatch):
     assert max(sizes) < 2 * pieces.PIECE_BYTES
 
 
-def test_a_million_token_ids_are_decoded_but_half_a_million_lists_are_not():
+def test_a_million_token_ids_are_decoded_but_many_lists_are_not():
     ids = list(range(1_000_000))
     assert CompletionRequest.for_one_token("m", ids).prompt().prompt == ids
-    body = read({"model": "m", "tools": [[]] * 500_000}).body
+    body = read({"model": "m", "tools": [[]] * 100_001}).body
     assert isinstance(body.get("tools"), Raw)
     assert body.get("model") == "m"
+
+
+def test_brackets_in_text_are_not_containers():
+    messages = [{"role": "user", "content": "[]" * 200_000}]
+    assert read({"messages": messages}).body.get("messages") == messages
 
 
 def test_a_long_setting_is_not_decoded():

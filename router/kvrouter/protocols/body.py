@@ -23,6 +23,8 @@ UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 MAX_DEPTH = 128
 MAX_MARKS = 1 << 22
+# Arrays and objects cost the most to decode, since the garbage collector visits each.
+MAX_DECODED_CONTAINERS = 100_000
 MAX_SETTING_BYTES = 16 << 10
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
@@ -50,7 +52,7 @@ class Body:
     @property
     def too_large_to_decode(self) -> bool:
         if self._too_large is None:
-            self._too_large = large_json.is_too_large(self.data)
+            self._too_large = large_json.is_too_large(self.data) or _has_many_containers(self.data)
         return self._too_large
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -157,6 +159,16 @@ def check_nesting(data: bytes) -> None:
         if max(accumulate(steps, initial=depth)) > MAX_DEPTH:
             raise BodyError(f"it is nested over {MAX_DEPTH} deep")
         depth += sum(steps)
+
+
+def _has_many_containers(data: bytes) -> bool:
+    if len(data) <= 2 * MAX_DECODED_CONTAINERS:
+        return False
+    # This is quick, but counts the brackets in strings too.
+    if sum(_count(piece, b"[") + _count(piece, b"{") for piece in pieces(data)) <= MAX_DECODED_CONTAINERS:
+        return False
+    brackets = Brackets()
+    return sum(len(brackets.feed(piece)) for piece in pieces(data)) > 2 * MAX_DECODED_CONTAINERS
 
 
 def _count(data: bytes, mark: bytes) -> int:
