@@ -78,7 +78,8 @@ async def test_other_apis_find_what_a_chat_has_cached(stage, tmp_path, path):
         ),
         ("/v1/responses", {}, {"max_output_tokens": 1, "store": False, "max_tokens": None}),
         ("/v1/responses", {"background": True}, None),
-        ("/v1/responses", {"tools": [{"type": "web_search"}]}, None),
+        ("/v1/responses", {"tools": [{"type": "code_interpreter"}]}, None),
+        ("/v1/responses", {"tools": [{"type": "custom"}, {"type": "web_search"}]}, {"max_output_tokens": 1}),
     ],
 )
 async def test_other_apis_are_split(stage, path, fields, prefilled):

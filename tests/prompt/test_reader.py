@@ -50,7 +50,8 @@ class Stalling(Encoder):
         return Prompt(b"\1\0\0\0", exact=1)
 
 
-async def test_a_short_prompt_is_read_without_yielding_and_a_long_one_in_a_thread(tmp_path):
+async def test_a_short_prompt_is_read_without_yielding_and_a_long_one_in_a_thread(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader_module, "INLINE_SECONDS", 60)
     reader = await loaded(source=TokenizerSource(write_model(tmp_path)))
     with pytest.raises(StopIteration) as finished:
         reader.read(ROUTES[COMPLETIONS](SHORT), "m", "lora").send(None)
@@ -171,7 +172,7 @@ def hang(*args):
     threading.Event().wait()
 
 files.ModelFiles.__init__ = hang
-reader._hashed = hang
+reader.run_until = hang
 reader.DEADLINE_SECONDS = 0.01
 sys.exit(cli.main())
 """

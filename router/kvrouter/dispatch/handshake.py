@@ -4,6 +4,7 @@ import asyncio
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import httpx
@@ -21,6 +22,7 @@ from kvrouter.protocols.errors import BodyError
 from kvrouter.protocols.events import Failed
 from kvrouter.protocols.request import Prefilled
 from kvrouter.scheduling.plans import Split
+from kvrouter.turns import off_loop_if_large
 from kvrouter.vllm.connectors import Connector, Transfer
 
 MAX_RELEASES = 1024
@@ -61,7 +63,8 @@ class Handshake:
         needs_length_cap = self._connector.needs_length_cap
         try:
             prefill_params = self._connector.prefill_params(transfer)
-            data = request.prefill_body(attempt.id, prefill_params, never_stop=needs_length_cap)
+            build = partial(request.prefill_body, attempt.id, prefill_params, never_stop=needs_length_cap)
+            data = await off_loop_if_large(request.size, build)
             concurrent_params = await self._connector.concurrent_params(transfer)
         except Exception as error:
             raise _connector_failed(plan, error) from None
@@ -181,14 +184,14 @@ class Handshake:
     async def _send_without_params(self, attempt: Attempt, decoder: Worker) -> Connection:
         context = attempt.context
         headers = attempt.headers + context.enter_leg("decode", decoder)
-        data = context.request.answer_body(attempt.id)
+        data = await _answer_body(attempt, None)
         return await self._sender.call(decoder, b"POST", context.target, headers, data)
 
     async def _send_with_params(self, attempt: Attempt, decoder: Worker, params: object) -> Connection:
         """At most once: a decoder that failed may have read, and so freed, the blocks."""
         context = attempt.context
         headers = attempt.headers + context.enter_leg("decode", decoder)
-        data = context.request.answer_body(attempt.id, params)
+        data = await _answer_body(attempt, params)
         return await self._sender.send_once(decoder, context.target, headers, data)
 
     async def _get_json(self, url: str) -> Any:
@@ -200,13 +203,14 @@ class Handshake:
         if not self._pins or params is None or len(self._releases) >= MAX_RELEASES:
             return
         others = [worker for worker in attempt.context.queued.decoders if worker is not decoder]
-        data = attempt.context.request.prefill_body(attempt.id, params)
-        task = asyncio.create_task(self._read_once([decoder, *others], attempt, data))
+        task = asyncio.create_task(self._read_once([decoder, *others], attempt, params))
         self._releases.add(task)
         task.add_done_callback(self._releases.discard)
 
-    async def _read_once(self, decoders: list[Worker], attempt: Attempt, data: bytes) -> None:
+    async def _read_once(self, decoders: list[Worker], attempt: Attempt, params: object) -> None:
         target = attempt.context.target
+        request = attempt.context.request
+        data = await off_loop_if_large(request.size, partial(request.prefill_body, attempt.id, params))
         with suppress(TimeoutError, UpstreamError, ErrorReply, OutOfSockets):
             async with asyncio.timeout(RELEASE_SECONDS):
                 for decoder in sorted(decoders, key=lambda worker: not worker.healthy):
@@ -219,6 +223,11 @@ class Handshake:
                     await reply.readable()
                     await read_prefill(reply)
                     return
+
+
+async def _answer_body(attempt: Attempt, params: object) -> bytes:
+    request = attempt.context.request
+    return await off_loop_if_large(request.size, partial(request.answer_body, attempt.id, params))
 
 
 def _connector_failed(plan: Split, error: Exception) -> WorkerFailed:

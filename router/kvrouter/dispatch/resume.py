@@ -83,7 +83,7 @@ class Resumer:
         if broken.needs_parsers and not on_own_route:
             raise NotResumable("the workers take no token ids on its route")
         rest = Rest(token_ids, *generated, limit - answer.output_tokens, repeated, on_own_route)
-        request = broken.continuation(rest)
+        request = await asyncio.to_thread(broken.continuation, rest)
         queued = _queued(first.queued, rest.generated, request)
         return structs.replace(
             first, request=request, queued=queued, target=request.path.encode(), cached_tokens=None
@@ -121,7 +121,7 @@ class _Worker:
         """On the request's own route, if that renders a chat."""
         if isinstance(self._source, Completion):
             return False
-        request = resuming.token_ids_request(self._request, token_id)
+        request = await asyncio.to_thread(resuming.token_ids_request, self._request, token_id)
         return resuming.took_token_ids(request, await self._fetch(request.path.encode(), request))
 
     async def tokenize_answer(self, reasoning: str, content: str, *, in_reasoning: bool) -> _Generated:
