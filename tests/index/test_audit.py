@@ -50,11 +50,12 @@ async def test_blocks_that_a_full_cache_evicts_at_once_are_no_sign_of_a_wrong_te
     assert await findings_after(router, new_prompts, 10) == []
 
 
-async def test_a_wrong_template_is_named_and_prompts_are_matched_as_text(serve, worker):
+async def test_a_wrong_template_is_named_and_the_worker_is_asked_for_tokens(serve, worker):
     router = await serve([worker], "--chat-template", WRONG_TEMPLATE)
     (finding,) = await findings_after(router, new_prompts)
     assert "chat template" in finding and "check --chat-template" in router.log
-    assert (await router.status())["tokenizers"]["emulated"].startswith("text:")
+    await ask(router, [-1])
+    assert (await router.status())["tokenizers"]["emulated"].startswith("exact: from the workers'")
     assert await router.metric("kvrouter_index_disagreements_total", cause="wrong_tokens") == 1
 
 

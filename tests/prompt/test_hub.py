@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import file_download, hf_api
 
-from kvrouter.prompt import reader as reader_module
+from kvrouter.prompt import loader
 from kvrouter.prompt.encoder import load_encoder
 from kvrouter.prompt.files import TokenizerSource
 from kvrouter.prompt.hub import HubError
@@ -54,7 +54,7 @@ def hub(files, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(reader_module, "MIN_RETRY_SECONDS", 0)
+    monkeypatch.setattr(loader, "MIN_RETRY_SECONDS", 0)
     yield hub
     hub.shutdown()
     hub.server_close()
