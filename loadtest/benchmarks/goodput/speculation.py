@@ -1,24 +1,20 @@
 """Attainment with several tokens an event, beside that with one, at the same token rate and prefill speed."""
 
 import argparse
-import gc
 import shlex
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import uvloop
 
+from benchmarks.goodput.live import run_live
 from benchmarks.goodput.workloads import TRACES, workload
-from kvrouter_loadtest.bench.lag import LagWatch
-from kvrouter_loadtest.bench.replay import Dialect, replay
-from kvrouter_loadtest.bench.router_process import KVROUTER, router_process, slo_flags
+from kvrouter_loadtest.bench.router_process import KVROUTER
 from kvrouter_loadtest.commands.options.common import add_slo_options, count, rate, slo_from
-from kvrouter_loadtest.emulator import MODEL_NAME, emulated_fleet
 from kvrouter_loadtest.engine import EngineConfig, MeasuredModel, SpeculativeConfig
-from kvrouter_loadtest.reports.measures import Outcome, Slo, summarize
+from kvrouter_loadtest.reports.measures import summarize
 from kvrouter_loadtest.simulator import Fleet, simulate
-from kvrouter_loadtest.workloads.workload import Workload, first_requests
+from kvrouter_loadtest.workloads.workload import first_requests
 from kvrouter_policies.goodput import Goodput
 
 # By the tokens of an event.
@@ -49,22 +45,6 @@ def engine_with(drafter: SpeculativeConfig | None) -> EngineConfig:
     return replace(plain, model=slowed, speculative_config=drafter)
 
 
-async def run_live(traffic: Workload, fleet: Fleet, slo: Slo, router: Sequence[str]) -> list[Outcome]:
-    outcomes: list[Outcome] = []
-    async with emulated_fleet(fleet.workers, fleet.engine) as workers:
-        flags = ["--host", "127.0.0.1", "--prometheus-host", "127.0.0.1", "--log-level", "error"]
-        flags += [*slo_flags(slo), "--worker-urls", *workers.urls]
-        async with router_process(flags, router) as process:
-            gc.collect()
-            gc.disable()  # a collection would stall the emulated workers
-            watch = LagWatch()
-            await replay(traffic, process.url, MODEL_NAME, outcomes.append, dialect=Dialect("ids"))
-            gc.enable()
-            if (strain := watch.stop()).excessive:
-                print(f"The next run is in doubt: {strain}")
-    return outcomes
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", type=Path, help="the folder with the traces")
@@ -86,7 +66,7 @@ def main() -> None:
             traffic = workload(args.trace, args.traces, args.rate, seed)
             traffic = replace(traffic, sessions=first_requests(traffic.sessions, args.requests))
             if args.live:
-                outcomes = uvloop.run(run_live(traffic, fleet, slo, args.live))
+                outcomes = uvloop.run(run_live(traffic, fleet, slo, args.live, "ids"))
             else:
                 outcomes = simulate(traffic, fleet, Goodput(), slo, seed).outcomes
             shares.append(summarize(outcomes, slo).attainment)
