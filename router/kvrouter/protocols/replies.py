@@ -6,6 +6,7 @@ import msgspec
 
 from kvrouter.http import sse
 from kvrouter.http.errors import HttpError
+from kvrouter.pieces import Buffer
 from kvrouter.protocols.body import UNREADABLE
 from kvrouter.protocols.events import Event, Failed, Finished, KeepAlive, Other
 
@@ -21,7 +22,7 @@ T = TypeVar("T")
 _ANY = msgspec.json.Decoder()
 
 
-def parse(decoder: msgspec.json.Decoder[T], data: bytes | msgspec.Raw) -> T | None:
+def parse(decoder: msgspec.json.Decoder[T], data: Buffer) -> T | None:
     """None if it does not have that shape."""
     try:
         return decoder.decode(data)
