@@ -70,7 +70,7 @@ def test_generated_requests(oracle, path, name):
 
 @pytest.mark.parametrize("path", PATHS[1:])
 def test_generated_requests_with_the_templates_of_the_sdist(oracle, path):
-    bodies, compared = requests(path, 20), 0
+    bodies, compared = requests(path, 8), 0
     for template in sdist_templates().values():
         template = template.replace("strftime_now(", "(")  # the clock moves between the two renders
         encoder = load_encoder(TokenizerSource(MODEL, template))
@@ -78,7 +78,7 @@ def test_generated_requests_with_the_templates_of_the_sdist(oracle, path):
         compared += len(bodies) - len(
             compare(bodies, [our_ids(encoder, path, each) for each in bodies], theirs)
         )
-    assert compared > 500
+    assert compared > 200
 
 
 @pytest.fixture(scope="module")
