@@ -6,9 +6,10 @@ from contextlib import closing, suppress
 
 import pytest
 
-from kvrouter.index import redis_link
+from kvrouter.index import feed, redis_link
 from kvrouter.index.redis_link import RedisLink
 from kvrouter.index.redis_url import read_redis_url
+from kvrouter.index.store import StoredCache
 from kvrouter.scheduling.channels import RedisChannel
 from kvrouter.tasks import cancel_all
 from tests.replicas.admin import add_worker, has_worker
@@ -48,7 +49,7 @@ async def shares(stage, url, count=1):
     await first.stop()
     routers = [await stage.router(*workers, redis_url=url) for _ in range(2)]
     for router in routers:
-        assert router.credit(X) == [2000] * count
+        await until(lambda router=router: router.credit(X) == [2000] * count)
         await router.reaches(1, "kvrouter_other_replicas")
     return workers, routers
 
@@ -94,6 +95,41 @@ async def test_sentinel_through_a_failover(stage, server):
     await until(lambda: sentinel.client.sentinel_slaves("m"))
     master.stop()
     await go_on_sharing(stage, url, workers, routers, lambda _: spare)
+
+
+async def test_connections_that_search_together_skip_and_drop_no_sentinel(stage, redis, tmp_path):
+    sentinel = RedisServer(tmp_path, f"sentinel monitor m 127.0.0.1 {redis.port} 1", sentinel=True).start()
+    stage.stack.callback(sentinel.stop)
+    dead = free_port()
+    url = f"redis+sentinel://127.0.0.1:{dead},127.0.0.1:{sentinel.port}/m"
+    link = RedisLink(read_redis_url(url), "kvrouter")
+    stage.stack.push_async_callback(link.close)
+    assert all(await asyncio.gather(*(link.call("PING") for _ in range(8))))
+    ports = [each.connection_pool.connection_kwargs["port"] for each in link.client._sentinels]
+    assert ports == [sentinel.port, dead]
+
+
+async def test_a_failed_search_names_its_causes_briefly(stage):
+    dead = free_port()
+    link = RedisLink(read_redis_url(f"redis+sentinel://127.0.0.1:{dead}/m"), "kvrouter")
+    stage.stack.push_async_callback(link.close)
+    with pytest.raises(redis_link.FAILURES, match=f"no sentinel names a primary for 'm'; .*{dead}") as raised:
+        await link.call("PING")
+    assert len(str(raised.value)) < 200
+
+
+async def test_a_replica_that_ends_before_it_tries_redis_again_stores_what_it_has(stage, redis, monkeypatch):
+    async def unreachable(_):
+        return False
+
+    monkeypatch.setattr(feed, "RETRY_SECONDS", 3600)
+    monkeypatch.setattr(StoredCache, "restore", unreachable)
+    worker = await stage.worker(events={})
+    router = await stage.router(worker, redis_url=redis.url)
+    await worker.publisher.publish(stored(X))
+    await router.reaches(125, "kvrouter_index_blocks", tier="gpu")
+    await router.stop()
+    assert len(stored_blocks(redis.client, worker)) == 125
 
 
 async def test_cluster_through_a_failover(stage, server):

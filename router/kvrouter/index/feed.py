@@ -74,7 +74,8 @@ class Feed:
 
     async def close(self) -> None:
         await cancel_all(self._tasks.values())
-        if self._stored and self._storing and self.in_touch:
+        has_news = self._storing or (self._restored.is_set() and not self._knows_nothing())
+        if self._stored and has_news and self.in_touch:
             await self._stored.close()
 
     async def _restore_and_store(self) -> None:

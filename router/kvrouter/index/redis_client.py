@@ -1,6 +1,8 @@
 """One set of connections to Redis or Valkey: one server, a set watched by Sentinel, or a cluster."""
 
+import asyncio
 import random
+import re
 import ssl
 from typing import Any
 
@@ -8,6 +10,7 @@ from redis.asyncio import Redis, RedisCluster, Sentinel
 from redis.asyncio.cluster import ClusterNode
 from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
+from redis.asyncio.sentinel import MasterNotFoundError
 from redis.backoff import NoBackoff
 
 from kvrouter.index.redis_url import RedisUrl
@@ -16,6 +19,23 @@ TIMEOUT_SECONDS = 2.0
 
 _TIMEOUTS = ("socket_timeout", "socket_connect_timeout")
 _AUTHORITIES = {"ssl_ca_certs", "ssl_ca_data", "ssl_ca_path"}
+
+
+class _Sentinels(Sentinel):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._searching = asyncio.Lock()
+
+    async def discover_master(self, service_name: str) -> Any:
+        """One search at a time. Each reorders the list, so that another would skip a sentinel or drop it."""
+        async with self._searching:
+            try:
+                return await super().discover_master(service_name)
+            except MasterNotFoundError as error:
+                # Its text has a page of every connection's options before each cause.
+                causes = re.findall(r">\)> - (.+?)(?=, <|$)", str(error))
+                problem = f"no sentinel names a primary for {service_name!r}"
+                raise MasterNotFoundError("; ".join([problem, *causes])) from None
 
 
 class RedisClient:
@@ -69,6 +89,6 @@ class RedisClient:
         login = {name: self._options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
         # A frozen sentinel must leave time to ask the next.
         watching = self._options | login | {"db": 0} | dict.fromkeys(_TIMEOUTS, TIMEOUT_SECONDS / 4)
-        sentinel = Sentinel(url.nodes, sentinel_kwargs=watching, **self._options)
+        sentinel = _Sentinels(url.nodes, sentinel_kwargs=watching, **self._options)
         self._sentinels = sentinel.sentinels
         return sentinel.master_for(url.service)
