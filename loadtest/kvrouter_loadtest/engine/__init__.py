@@ -4,6 +4,7 @@ from kvrouter_loadtest.engine.cache import BlocksRemoved, BlocksStored, CacheEve
 from kvrouter_loadtest.engine.clock import VirtualClock
 from kvrouter_loadtest.engine.config import EngineConfig, MeasuredModel
 from kvrouter_loadtest.engine.engine import Engine
+from kvrouter_loadtest.engine.offload import BlocksOffloaded, OffloadedRemoved
 from kvrouter_loadtest.engine.profiles import GPUS, H100, LLAMA_3_1_8B, MODELS, GpuProfile, ModelProfile
 from kvrouter_loadtest.engine.sequence import FinishReason, Sequence
 from kvrouter_loadtest.engine.speculation import SpeculativeConfig
@@ -15,6 +16,7 @@ __all__ = [
     "H100",
     "LLAMA_3_1_8B",
     "MODELS",
+    "BlocksOffloaded",
     "BlocksRemoved",
     "BlocksStored",
     "CacheEvent",
@@ -25,6 +27,7 @@ __all__ = [
     "Link",
     "MeasuredModel",
     "ModelProfile",
+    "OffloadedRemoved",
     "Pin",
     "Pull",
     "Sequence",

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from kvrouter.blocks import TOKEN_BYTES
+from kvrouter_loadtest.engine.offload import BlocksOffloaded, OffloadedRemoved
 from kvrouter_loadtest.engine.sequence import Sequence
 
 
@@ -23,7 +24,7 @@ class BlocksRemoved:
     hashes: list[int]
 
 
-CacheEvent = BlocksStored | BlocksRemoved
+CacheEvent = BlocksStored | BlocksRemoved | BlocksOffloaded | OffloadedRemoved
 
 
 class BlockCache:

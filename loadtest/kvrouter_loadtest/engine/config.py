@@ -41,6 +41,10 @@ class EngineConfig:
     tensor_parallel_size: int = 1
     speculative_config: SpeculativeConfig | None = None
     scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
+    # GiB of CPU memory for KV, over all the worker's GPUs.
+    kv_offloading_size: float = 0.0
+    # Into each GPU. An assumption: about 40% of PCIe 5's peak.
+    host_bytes_per_second: float = 25e9
 
     @property
     def decode_width(self) -> int:
@@ -74,6 +78,12 @@ class EngineConfig:
             spare = self.gpu.memory_bytes * _USABLE_MEMORY - model.weight_bytes / gpus
             tokens = max(int(spare / model.kv_bytes_per_gpu(gpus)), 0)
         return tokens // self.block_size
+
+    @property
+    def num_cpu_blocks(self) -> int:
+        if not self.kv_offloading_size:
+            return 0
+        return int(self.kv_offloading_size * 2**30 / self.model.kv_bytes_per_token) // self.block_size
 
     @property
     def max_model_len(self) -> int:

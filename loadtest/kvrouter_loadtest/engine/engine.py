@@ -11,7 +11,7 @@ from kvrouter_loadtest.engine.config import EngineConfig
 from kvrouter_loadtest.engine.decoding import DecodeBatch
 from kvrouter_loadtest.engine.scheduler import Chunk, Scheduler
 from kvrouter_loadtest.engine.sequence import FinishReason, Sequence
-from kvrouter_loadtest.engine.transfer import Pin
+from kvrouter_loadtest.engine.transfer import Link, Pin
 
 # An engine's hashes are opaque to a router. A root of their own keeps them from equalling its keys.
 _HASH_SEED = "engine block hash"
@@ -41,6 +41,7 @@ class Engine:
         self._costs = config.costs
         self._scheduler = Scheduler(config, self._start_pull)
         self._cache = self._scheduler.cache
+        self._host_link = Link(clock, config.host_bytes_per_second * config.tensor_parallel_size)
         self.counters = self._scheduler.counters
         # None while idle.
         self._timer: Timer | None = None
@@ -219,6 +220,10 @@ class Engine:
         sequence.pin = Pin(self._clock, self.config.kv_lease_seconds, free)
 
     def _start_pull(self, sequence: Sequence) -> None:
+        if sequence.loading_tokens:
+            size = sequence.loading_tokens * self.config.model.kv_bytes_per_token
+            self._host_link.send(size, lambda: self._enqueue(self._ended_pulls, sequence))
+            return
         pull = sequence.pull
         assert pull is not None
 

@@ -14,6 +14,7 @@ from operator import attrgetter
 from kvrouter_loadtest.engine.cache import BlockCache
 from kvrouter_loadtest.engine.config import EngineConfig
 from kvrouter_loadtest.engine.decoding import DecodeBatch
+from kvrouter_loadtest.engine.offload import CpuTier
 from kvrouter_loadtest.engine.sequence import Sequence
 from kvrouter_loadtest.engine.speculation import SpeculativeBatch
 
@@ -28,6 +29,7 @@ class Counters:
 
     computed_tokens: int = 0
     hit_tokens: int = 0
+    loaded_tokens: int = 0  # from the CPU tier
     pulled_tokens: int = 0
     preemptions: int = 0
     expired_pins: int = 0
@@ -37,10 +39,11 @@ class Counters:
 class Scheduler:
     def __init__(self, config: EngineConfig, start_pull: Callable[[Sequence], object]) -> None:
         self.cache = BlockCache(config.num_blocks, config.block_size)
+        self.cpu_tier = CpuTier(config.num_cpu_blocks) if config.num_cpu_blocks else None
         self.counters = Counters()
         # Unbounded, as vLLM's is: it holds what callers have in flight.
         self.waiting: deque[Sequence] = deque()
-        # These two hold blocks but no running slot.
+        # These two hold blocks but no running slot. Their KV comes from a prefiller, or from the CPU tier.
         self.pulling: set[Sequence] = set()
         self.pulled: deque[Sequence] = deque()
         self.prefilling: Sequence | None = None
@@ -98,12 +101,14 @@ class Scheduler:
                 self.prefilling = sequence
             else:
                 sequence.token_times.append(step_ends[-1])
+                self._offload(sequence)
                 self.decoding.add(sequence)
                 advanced.append(sequence)
 
         done = []
         for sequence in advanced:
             if len(sequence.token_times) == sequence.output_length:
+                self._offload(sequence)
                 self.decoding.remove(sequence)
                 done.append(sequence)
             elif self._tokens_after_step(sequence) > sequence.blocks * self._config.block_size:
@@ -112,8 +117,13 @@ class Scheduler:
 
     def end_pull(self, sequence: Sequence) -> None:
         self.pulling.remove(sequence)
-        self.cache.store(sequence, sequence.prompt_length)
-        sequence.computed = sequence.prompt_length - 1
+        if sequence.loading_tokens:
+            sequence.computed += sequence.loading_tokens
+            sequence.loading_tokens = 0
+            self.cache.store(sequence, sequence.computed)
+        else:
+            self.cache.store(sequence, sequence.prompt_length)
+            sequence.computed = sequence.prompt_length - 1
         self.pulled.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -136,20 +146,45 @@ class Scheduler:
         # A head that does not fit blocks the queue.
         while self.waiting and self.cache.admit(self.waiting[0]):
             sequence = self.waiting.popleft()
-            if sequence.scheduled_at is not None:
+            is_first_admission = sequence.scheduled_at is None
+            if sequence.pull and is_first_admission:
+                arriving = sequence.prompt_length - sequence.computed
+            else:
+                arriving = self._offloaded_tokens(sequence)
+                sequence.loading_tokens = arriving
+            if is_first_admission:
+                self._count_admission(sequence, now)
+            if not arriving:
                 return sequence
-            sequence.scheduled_at = now
-            sequence.cached_tokens = sequence.computed
-            self.counters.hit_tokens += sequence.computed
-            missing = sequence.prompt_length - sequence.computed
-            if sequence.pull is None:
-                self.counters.computed_tokens += missing
-                return sequence
-            self.counters.pulled_tokens += missing
-            self.cache.grow(sequence, sequence.prompt_length)
+            self.cache.grow(sequence, sequence.computed + arriving)
             self.pulling.add(sequence)
             self._start_pull(sequence)
         return None
+
+    def _count_admission(self, sequence: Sequence, now: float) -> None:
+        sequence.scheduled_at = now
+        sequence.cached_tokens = sequence.computed + sequence.loading_tokens
+        self.counters.hit_tokens += sequence.computed
+        self.counters.loaded_tokens += sequence.loading_tokens
+        missing = sequence.prompt_length - sequence.cached_tokens
+        if sequence.pull:
+            self.counters.pulled_tokens += missing
+        else:
+            self.counters.computed_tokens += missing
+
+    def _offloaded_tokens(self, sequence: Sequence) -> int:
+        """Those in the CPU tier that follow its hit on the GPU."""
+        if self.cpu_tier is None:
+            return 0
+        size = self._config.block_size
+        blocks = self.cpu_tier.match(sequence.hashes, (sequence.length - 1) // size)
+        return max(blocks * size - sequence.computed, 0)
+
+    def _offload(self, sequence: Sequence) -> None:
+        """vLLM offloads prompts, and by default no answers. The copy takes none of a step's time."""
+        if self.cpu_tier:
+            prompt_blocks = sequence.prompt_length // self._config.block_size
+            self.cache.events += self.cpu_tier.store(sequence.hashes[:prompt_blocks])
 
     def _add_chunk(self, chunks: list[Chunk], sequence: Sequence, budget: int) -> int:
         tokens = min(sequence.length - sequence.computed, budget)

@@ -28,7 +28,7 @@ class Sequence:
 
     arrived_at: float = 0.0
     scheduled_at: float | None = None
-    # The local prefix-cache hit at first admission.
+    # The hit at first admission, in the GPU's cache and the CPU's.
     cached_tokens: int | None = None
     # Complete once finished. Until then it lags by up to a block: ask `Engine.generated`.
     token_times: "array[float]" = field(default_factory=lambda: array("d"), repr=False)
@@ -41,6 +41,7 @@ class Sequence:
     blocks: int = 0
     hashed_blocks: int = 0
     computed: int = 0
+    loading_tokens: int = 0  # that are on their way from the CPU tier
     admission: int = -1
     settled_step: int = 0
 

@@ -6,9 +6,18 @@ from functools import partial
 from kvrouter.fleet.entry import Entry
 from kvrouter.fleet.flight import Flight
 from kvrouter.fleet.worker import Worker
-from kvrouter.vllm.kv_events import Removed, Stored
+from kvrouter.vllm.kv_events import Medium, Removed, Stored
 from kvrouter.vllm.metrics import Report
-from kvrouter_loadtest.engine import BlocksStored, CacheEvent, Engine, EngineConfig, Sequence, VirtualClock
+from kvrouter_loadtest.engine import (
+    BlocksOffloaded,
+    BlocksRemoved,
+    BlocksStored,
+    CacheEvent,
+    Engine,
+    EngineConfig,
+    Sequence,
+    VirtualClock,
+)
 
 MODEL = "simulated"
 EVENT_LAG_SECONDS = 0.005
@@ -78,5 +87,9 @@ class SimulatedWorker(Worker):
         for event in events:
             if isinstance(event, BlocksStored):
                 self.cache.apply(Stored(event.hashes, event.parent, event.tokens, size))
-            else:
+            elif isinstance(event, BlocksRemoved):
                 self.cache.apply(Removed(event.hashes))
+            elif isinstance(event, BlocksOffloaded):
+                self.cache.apply(Stored(event.hashes, None, b"", 0, Medium.CPU))
+            else:
+                self.cache.apply(Removed(event.hashes, Medium.CPU))

@@ -67,6 +67,12 @@ class WorkerCache:
         return self.capacity_tokens // self.state.block_size
 
     @property
+    def retained_tokens(self) -> int:
+        """How much it can keep. Offload tiers are written through, so that is its largest, not their sum."""
+        offloaded = max(len(self.tiers[Medium.CPU].held), len(self.tiers[Medium.STORAGE].held))
+        return max(self.capacity_tokens, offloaded * self.state.block_size)
+
+    @property
     def alignment(self) -> int:
         """A hit is a multiple of this many tokens."""
         return lcm(self.state.block_size, *[shape.block_size for shape in self.state.other_groups.values()])
