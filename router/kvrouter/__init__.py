@@ -3,6 +3,7 @@
 from kvrouter.scheduling.contract import (
     SLO,
     Claim,
+    Copy,
     Decision,
     Flight,
     Hit,
@@ -20,6 +21,7 @@ __all__ = [
     "SLO",
     "Claim",
     "Connector",
+    "Copy",
     "Decision",
     "Flight",
     "Hit",

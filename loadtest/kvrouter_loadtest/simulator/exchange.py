@@ -1,13 +1,15 @@
 """Sends one simulated request's legs to the engine model, as its driver hands them out."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
 from kvrouter.blocks import TOKEN_BYTES
 from kvrouter.dispatch.driver import Driver, Step
+from kvrouter.http.errors import jittered
 from kvrouter.scheduling.contract import Refuse
-from kvrouter.scheduling.plans import Placement, Slice, Split, Whole
+from kvrouter.scheduling.plans import Placement, PrefixCopy, Slice, Split, Whole
 from kvrouter.scheduling.request import QueuedRequest
 from kvrouter_loadtest.engine import Pull, Sequence, VirtualClock
 from kvrouter_loadtest.reports.measures import Outcome
@@ -30,8 +32,10 @@ class Exchange:
         replica: Replica,
         network: Network,
         clock: VirtualClock,
-        on_end: Callable[[Outcome], object],
+        on_end: Callable[[Outcome, float], object],
     ) -> None:
+        """`on_end` is also given a refusal's Retry-After."""
+        self._scheduler = replica.scheduler
         self._request = request
         self._answer = answer
         self._network = network
@@ -48,10 +52,18 @@ class Exchange:
             self._send_prefill(step)
         else:
             request = self._request
-            error = REFUSED if isinstance(step, Refuse) else NO_WORKER
-            self._on_end(Outcome(request.arrival, prompt_tokens=request.prompt_tokens, error=error))
+            outcome = Outcome(request.arrival, prompt_tokens=request.prompt_tokens, error=NO_WORKER)
+            if isinstance(step, Refuse):
+                self._on_end(replace(outcome, error=REFUSED), self._retry_after(step))
+            else:
+                self._on_end(outcome, 0.0)
             # Not from here: a step may come from within the scheduler.
             self._clock.call_at(self._clock.now, self._driver.close)
+
+    def _retry_after(self, refuse: Refuse) -> float:
+        if refuse.retry_after is None:
+            return jittered(self._scheduler.expected_wait(self._request))
+        return refuse.retry_after
 
     def _send(self, leg: Placement, sequence: Sequence) -> None:
         worker = _worker(leg)
@@ -78,7 +90,19 @@ class Exchange:
         if isinstance(plan, Split):
             assert sequence.pin
             link = self._network.link(prefiller.number, _worker(plan.answer).number)
-            self._send_answer(plan.answer, Pull(sequence.pin, link))
+            pull = Pull(sequence.pin, link)
+            if isinstance(plan, PrefixCopy):
+                copied = partial(self._copied, plan)
+                self._send(
+                    plan.answer,
+                    Sequence(sequence.tokens, sequence.prompt_length, pull=pull, on_finish=copied),
+                )
+            else:
+                self._send_answer(plan.answer, pull)
+
+    def _copied(self, plan: PrefixCopy, sequence: Sequence) -> None:
+        _worker(plan.answer).catch_up()
+        self._driver.copied()
 
     def _send_answer(self, leg: Placement, pull: Pull | None) -> None:
         prompt = self._request.prompt
@@ -107,7 +131,8 @@ class Exchange:
         self._driver.close()
         self._note_hit(sequence)
         request = self._request
-        self._on_end(Outcome(request.arrival, times, request.prompt_tokens, self._cached_tokens or 0, tokens))
+        outcome = Outcome(request.arrival, times, request.prompt_tokens, self._cached_tokens or 0, tokens)
+        self._on_end(outcome, 0.0)
 
     def _note_hit(self, sequence: Sequence) -> None:
         """Later legs hit what the first one computed."""

@@ -16,6 +16,8 @@ MIN_RATE = 0.05
 MAX_RATE = 5000.0
 STRICT_SHARE = 0.99
 STRICT_SECONDS = 30.0
+# Of the turns that conversations offer. Else a router could meet the goal by letting them wait.
+MIN_COMPLETED_SHARE = 0.97
 # Of the workload, on either side of a trial.
 MAX_COPIES = 16
 
@@ -81,22 +83,34 @@ def trial(
     # Which turns will fall in the window is not known yet, so this is an upper bound.
     possible = [each for each in sessions if each.start <= end and (each.start >= since or each.turns[1:])]
     tally = _Tally(goal, sum(len(each.turns) for each in possible))
-    judged = []
+
+    def is_judged(moment: float) -> bool:
+        return since + shift <= moment <= end + shift
 
     def take(outcome: Outcome) -> None:
-        if since + shift <= outcome.arrival <= end + shift:
-            judged.append(outcome)
-            if not tally.add(outcome):
-                raise _OutOfReach
+        if is_judged(outcome.arrival) and not tally.add(outcome):
+            raise _OutOfReach
 
     try:
         result = simulation(played, fleet, policy, goal.slo).run(take)
     except _OutOfReach:
         return None
-    share = len(judged) / len(result.outcomes)
-    part = Result(judged, result.link_use, round(result.splits * share), round(result.slices * share))
+    judged = [outcome for outcome in result.outcomes if is_judged(outcome.arrival)]
     if not (judged and goal.met_by(judged)):
         return None
+    offered = sum(is_judged(moment) for each in result.conversations for moment in each.offered_at())
+    completed = sum(outcome.served or outcome.error == TOO_LONG for outcome in judged)
+    if goal.attainment and completed < MIN_COMPLETED_SHARE * offered:
+        return None
+    share = len(judged) / len(result.outcomes)
+    part = Result(
+        judged,
+        result.link_use,
+        round(result.splits * share),
+        round(result.slices * share),
+        round(result.copies * share),
+        [each for each in result.conversations if is_judged(each.session.start)],
+    )
     if MAX_COPIES * period < pad:
         raise InputError(f"{workload.requests} requests are too few to judge {workload.rate:.3g} req/s")
     return part

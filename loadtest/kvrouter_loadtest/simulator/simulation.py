@@ -4,7 +4,7 @@ import gc
 import random
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle
 
@@ -17,6 +17,7 @@ from kvrouter.scheduling.queue import TICK_SECONDS
 from kvrouter_loadtest.engine import VirtualClock
 from kvrouter_loadtest.reports.measures import Outcome, Slo
 from kvrouter_loadtest.simulator.client import Client
+from kvrouter_loadtest.simulator.conversation import GAVE_UP, Conversation
 from kvrouter_loadtest.simulator.exchange import Exchange
 from kvrouter_loadtest.simulator.fleet import Fleet, Network
 from kvrouter_loadtest.simulator.replicas import Replica
@@ -31,6 +32,8 @@ class Result:
     link_use: float  # of the busiest link
     splits: int
     slices: int
+    copies: int = 0
+    conversations: Sequence[Conversation] = ()  # none, unless some have several turns
 
 
 class Simulation:
@@ -53,7 +56,10 @@ class Simulation:
         self._clients = clients
         self._seed = seed
         self._max_tokens = fleet.engine.max_model_len
-        self._outcomes: list[Outcome] = []
+        self._conversations = [Conversation(session) for session in workload.sessions]
+        # A trace of single requests already holds its clients' retries.
+        self._has_conversations = workload.requests > len(workload.sessions)
+        self._outcomes: list[tuple[int, Outcome]] = []  # with the number of its conversation
         self.sent_by: list[Client] = []  # for each outcome
         self._on_outcome: Callable[[Outcome], object] | None = None
         self._open_requests = 0
@@ -65,7 +71,7 @@ class Simulation:
         random.seed(self._seed)  # policies draw from the shared generator
         self._on_outcome = on_outcome
         for number, session in enumerate(self._workload.sessions):
-            self.clock.call_at(session.start, partial(self._arrive, number, session, 0))
+            self.clock.call_at(session.start, partial(self._send, number))
         # The collector would take a fifth of the time, scanning the index over and over.
         gc.collect()
         gc.disable()
@@ -76,26 +82,35 @@ class Simulation:
         if any(replica.scheduler.policy_failures for replica in self.replicas):
             raise InputError("the policy failed, as logged above, so the figures would not be its own")
         prefills = sum(worker.counters.legs[Leg.PREFILL] for worker in self.workers)
-        splits = sum(worker.counters.legs[Leg.DECODE] for worker in self.workers)
-        return Result(self._outcomes, self._network.busiest(self.clock.now), splits, prefills - splits)
+        transfers = sum(worker.counters.legs[Leg.DECODE] for worker in self.workers)
+        copies = sum(worker.counters.copies for worker in self.workers)
+        return Result(
+            self._final_outcomes(),
+            self._network.busiest(self.clock.now),
+            splits=transfers - copies,
+            slices=prefills - transfers,
+            copies=copies,
+            conversations=self._conversations if self._has_conversations else (),
+        )
 
-    def _arrive(self, name: int, session: Session, number: int) -> None:
-        turn = session.turns[number]
+    def _send(self, name: int, first_try: float | None = None, retries: int = 0) -> None:
+        """The next turn of this conversation, or a retry of it."""
+        conversation = self._conversations[name]
+        number = len(conversation.turns)
+        turn = conversation.session.turns[number]
         now = self.clock.now
-        ended = partial(self._end, name, session, number)
-        self._open_requests += 1
         if turn.input_length + turn.output_length > self._max_tokens:
-            ended(Outcome(now, prompt_tokens=turn.input_length, error=TOO_LONG))
+            self._end_turn(name, Outcome(now, prompt_tokens=turn.input_length, error=TOO_LONG))
             return
+        self._open_requests += 1
         prompt = Prompt(self._workload.prompt(turn), turn.input_length)
-        queued = self._clients[name].request(prompt, now, name)
         Exchange(
-            queued,
-            self._answer(session, number),
+            self._clients[name].request(prompt, now, name),
+            self._answer(conversation.session, number),
             next(self._turns),
             self._network,
             self.clock,
-            ended,
+            partial(self._end_try, name, now if first_try is None else first_try, retries),
         )
         if not self._scraping:
             self._scrape()
@@ -103,16 +118,48 @@ class Simulation:
             self._ticking = True
             self.clock.call_at(now + TICK_SECONDS, self._tick)
 
-    def _end(self, name: int, session: Session, number: int, outcome: Outcome) -> None:
+    def _end_try(
+        self, name: int, first_try: float, retries: int, outcome: Outcome, retry_after: float
+    ) -> None:
         self._open_requests -= 1
-        self._outcomes.append(outcome)
+        if retries:
+            outcome = replace(outcome, arrival=first_try)
+        if outcome.error and self._has_conversations:
+            delay = self._clients[name].retry_delay(retries, retry_after)
+            if delay is not None:
+                self.clock.call_at(self.clock.now + delay, partial(self._send, name, first_try, retries + 1))
+                return
+            self._conversations[name].gave_up = True
+        self._end_turn(name, outcome)
+
+    def _end_turn(self, name: int, outcome: Outcome) -> None:
+        conversation = self._conversations[name]
+        conversation.turns.append(outcome)
+        conversation.ended_at = self.clock.now
+        self._record(name, outcome)
+        rest = conversation.session.turns[len(conversation.turns) :]
+        if conversation.gave_up:
+            due = self.clock.now
+            for turn in rest:
+                due += turn.think_seconds
+                self._record(name, Outcome(due, prompt_tokens=turn.input_length, error=GAVE_UP))
+        elif rest:
+            self.clock.call_at(self.clock.now + rest[0].think_seconds, partial(self._send, name))
+
+    def _record(self, name: int, outcome: Outcome) -> None:
+        self._outcomes.append((name, outcome))
         self.sent_by.append(self._clients[name])
-        if number + 1 < len(session.turns):
-            due = self.clock.now + session.turns[number + 1].think_seconds
-            self.clock.call_at(due, partial(self._arrive, name, session, number + 1))
         if self._on_outcome:
             # Not from here: the scheduler would take an exception for the policy's.
             self.clock.call_at(self.clock.now, partial(self._on_outcome, outcome))
+
+    def _final_outcomes(self) -> list[Outcome]:
+        """A conversation that gave up has missed all its turns, those that were served too."""
+        outcomes = []
+        for name, outcome in self._outcomes:
+            is_wasted = self._conversations[name].gave_up and not outcome.error
+            outcomes.append(replace(outcome, error=GAVE_UP) if is_wasted else outcome)
+        return outcomes
 
     def _answer(self, session: Session, number: int) -> bytes:
         turn = session.turns[number]

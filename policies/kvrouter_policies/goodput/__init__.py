@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from kvrouter import SLO, Claim, Decision, Policy, Request, Worker
+from kvrouter_policies.goodput.admission import Line
 from kvrouter_policies.goodput.deadlines import Deadlines
 from kvrouter_policies.goodput.demand import Demand
 from kvrouter_policies.goodput.greedy import Greedy
@@ -16,34 +17,60 @@ class Goodput(Policy):
         self._greedy = Greedy()
         self._deadlines = Deadlines(self._demand)
         self._unpaced: list[Request] = []
+        self._lines: dict[str, Line] = {}  # by model
 
     def on_config(self, slos: Sequence[SLO]) -> None:
         self._demand.configure(slos)
 
     def on_arrival(self, request: Request, now: float) -> None:
         self._demand.open(request)
-        self._enqueue(request, now)
+        if not self._is_paced(request, now):
+            self._unpaced.append(request)
+            return
+        line = self._line_for(request, now)
+        line.pressure.count(request, now)
+        if line.may_wait(request, now):
+            line.add(request)
+            return
+        if request.begins:
+            line.count_start(now)
+        is_under_pressure = line.pressure.is_high(now)
+        if is_under_pressure:
+            line.pending.add(request)
+        self._deadlines.add(request, now, protected=is_under_pressure and not request.begins)
 
     def on_return(self, request: Request, now: float) -> None:
-        self._enqueue(request, now)
+        if self._is_paced(request, now):
+            self._deadlines.add(request, now, protected=request.continues)
+        else:
+            self._unpaced.append(request)
 
     def on_end(self, request: Request, now: float) -> None:
         self._demand.close(request, now)
         self._deadlines.forget(request)
+        if line := self._lines.get(request.base_model):
+            line.remove(request)
 
     def schedule(self, waiting: Sequence[Request], now: float) -> Iterator[Decision]:
         while self._unpaced:
             request = self._unpaced.pop()
             if request in waiting:
                 yield self._greedy.place(request, now)
+        for line in self._lines.values():
+            if line.waiting and line.is_due(now):
+                for request in line.admit(waiting, now):
+                    self._deadlines.add(request, now, protected=request.arrival < now)
+                yield from line.answer(now)
         if self._deadlines.jobs:
             yield from self._deadlines.schedule(waiting, now)
 
     def claims(self, worker: Worker) -> Iterator[Claim]:
         return self._deadlines.claims(worker)
 
-    def _enqueue(self, request: Request, now: float) -> None:
-        if request.may_wait and self._demand.needs_pacing(request, now):
-            self._deadlines.add(request, now)
-        else:
-            self._unpaced.append(request)
+    def _is_paced(self, request: Request, now: float) -> bool:
+        return request.may_wait and self._demand.needs_pacing(request, now)
+
+    def _line_for(self, request: Request, now: float) -> Line:
+        if request.base_model not in self._lines:
+            self._lines[request.base_model] = Line(now)
+        return self._lines[request.base_model]

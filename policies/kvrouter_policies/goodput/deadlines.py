@@ -7,11 +7,12 @@ from collections.abc import Container, Generator, Iterator
 from math import inf
 from operator import attrgetter
 
-from kvrouter import Claim, Decision, Refuse, Request, Wait, Warm, Worker
+from kvrouter import Claim, Copy, Decision, Refuse, Request, Wait, Warm, Worker
 from kvrouter_policies.goodput import handover
+from kvrouter_policies.goodput.copying import seconds_with_copy
 from kvrouter_policies.goodput.costs import MISS_SECONDS, PREFILL_HARM
 from kvrouter_policies.goodput.demand import Demand
-from kvrouter_policies.goodput.gate import Hold, Reason, Slice, offer
+from kvrouter_policies.goodput.gate import Hold, Reason, Slice, lack_of_room, offer
 from kvrouter_policies.goodput.job import Job
 from kvrouter_policies.goodput.lane import Lane
 from kvrouter_policies.goodput.layout import Layout
@@ -37,12 +38,14 @@ class Deadlines:
         self._planned_at = -inf
         self._typical_prefill = 0.0
 
-    def add(self, request: Request, now: float) -> None:
+    def add(self, request: Request, now: float, *, protected: bool = False) -> None:
+        """A `protected` request is never shed."""
         if job := self.jobs.get(request):
             job.served_at = now
             self._layout.put_back(job, now)
             return
         job = Job(request, now)
+        job.protected = protected
         job.set_costs(now)
         job.set_rank(now)
         job.work = job.cost
@@ -91,9 +94,9 @@ class Deadlines:
             if self.jobs.get(job.request) is not job:
                 continue
             is_being_served = job.request not in waiting or now - job.served_at < REVIEW_SECONDS
-            if now >= job.shed_at and not is_being_served:
+            if now >= job.shed_at and not (is_being_served or job.protected):
                 yield self._serve_or_refuse(job, now)
-            elif not (job.starved or shedding.is_overloaded(job, now)):
+            elif not job.starved and (job.protected or not shedding.is_overloaded(job, now)):
                 self._layout.promote(job, now)
             next_review = now + REVIEW_SECONDS
             if now < job.shed_at:
@@ -161,6 +164,8 @@ class Deadlines:
         worker = lane.worker
         if lane.slicing and worker.backlog_seconds() > worker.foreign_backlog_seconds():
             return Hold(Reason.PREFILL)
+        if job.source and seconds_with_copy(job.request, worker, job.source) < inf:
+            return self._copy(job, job.source, lane, now)
         taken = offer(job, worker, yielding_of(job, lane, self._demand, now), now)
         if isinstance(taken, Hold):
             return taken
@@ -176,6 +181,15 @@ class Deadlines:
         self.forget(job.request)
         lane.measured_at = -inf
         return send
+
+    def _copy(self, job: Job, source: Worker, lane: Lane, now: float) -> Copy | Hold:
+        request = job.request
+        if reason := lack_of_room(lane.worker, request):
+            return Hold(reason, personal=reason is Reason.MEMORY)
+        rest = source.prefill_seconds(request) - source.load_seconds(request)
+        self._layout.begin_slice(job, lane, rest, now)
+        job.moved_to = lane.worker
+        return Copy(request, lane.worker, source)
 
     def _use_free_workers(self, waiting: Container[Request], now: float) -> Generator[Decision, None, bool]:
         """Predictions may be wrong, so a worker with no job of its own takes another's. True if one did."""
@@ -207,7 +221,7 @@ class Deadlines:
             if not (worker in request.workers or worker in request.prefillers):
                 continue
             cost = worker.prefill_seconds(request)
-            loses_hit = worker.cached_tokens(request) < home.worker.cached_tokens(request)
+            loses_hit = worker.hit(request).total < home.worker.hit(request).total
             extra = cost - job.costs[home.worker]
             is_free = extra <= 0 or not (loses_hit or worker.in_flight)
             saves_it = job.is_urgent(free.step, now) and PREFILL_HARM * extra < MISS_SECONDS

@@ -35,6 +35,7 @@ class Reason(StrEnum):
     SLOT = "slot"
     CACHE = "cache"  # another worker is idle, but lacks its prefix
     DECODER = "decoder"  # none has room for its answer
+    NEW_CONVERSATION = "new conversation"  # those under way fill the fleet
     SHED = "shed"
 
 
@@ -124,7 +125,7 @@ def _pace(
 ) -> Hold | Slice | None:
     """The worker has room. Its streams, and the requests to come, decide how much prefill it can bear."""
     request = job.request
-    cost = worker.prefill_seconds(request)
+    cost = worker.prefill_seconds(request) - worker.load_seconds(request)
     chunk = worker.chunk_seconds(request)
     affordable = streams.allowance(chunk)
     longest_gap = streams.longest_gap(chunk)

@@ -9,7 +9,8 @@ from weakref import WeakKeyDictionary
 
 from msgspec import Struct
 
-from kvrouter import Request, Send, Worker
+from kvrouter import Copy, Request, Send, Worker
+from kvrouter_policies.goodput.copying import best_source, seconds_with_copy
 from kvrouter_policies.goodput.costs import MAX_WEIGHED, PREFILL_HARM, output_tokens
 from kvrouter_policies.goodput.spill import Spill
 
@@ -36,7 +37,7 @@ class Greedy:
         self._last_turn: WeakKeyDictionary[Worker, int] = WeakKeyDictionary()
         self._spill = Spill()
 
-    def place(self, request: Request, now: float) -> Send:
+    def place(self, request: Request, now: float) -> Send | Copy:
         workers = request.shortlist(request.workers, MAX_WEIGHED)
         options = [_prefill(request, worker, _tpot(request, worker)) for worker in workers]
         if request.prefillers:
@@ -49,6 +50,10 @@ class Greedy:
         self._last_turn[best.worker] = next(self._turns)
         if best.prefiller:
             self._last_turn[best.prefiller] = next(self._turns)
+        if source := best_source(request):
+            worker = best.prefiller or best.worker
+            if seconds_with_copy(request, worker, source) < inf:
+                return Copy(request, worker, source)
         return Send(request, best.worker, best.prefiller)
 
     def _avoid_queue(self, best: Option, options: list[Option], now: float) -> Option:

@@ -6,6 +6,7 @@ from functools import cached_property
 from math import inf
 
 from kvrouter import SLO, Claim, Request, Worker
+from kvrouter_policies.goodput.copying import best_source, seconds_with_copy
 from kvrouter_policies.goodput.costs import MAX_WEIGHED
 
 # Among the late, a second of waiting makes up for this much prefill. By cost alone, more would be shed.
@@ -40,9 +41,12 @@ class Job:
         # Seconds of prefill left, by worker, and the least of them.
         self.costs: dict[Worker, float] = {}
         self.cost = 0.0
+        self.source: Worker | None = None  # from which its prefix could be copied
+        self.copies: set[Worker] = set()  # where its cost rests on that
         self.costed_at = -inf
         self.work = 0.0  # its cost when it came
         self.starved = request.resumed
+        self.protected = False  # from shedding
         self.late = False
         self.rank = (0, Urgency.TIMELY, 0.0)
         self.reason = ""  # for which it was last held
@@ -74,8 +78,19 @@ class Job:
         else:
             weighed = [each for group in self.workers for each in request.shortlist(group, MAX_WEIGHED)]
         self.costs = {worker: worker.prefill_seconds(request) for worker in dict.fromkeys(weighed)}
+        self.source = best_source(request)
+        self.copies = set()
+        if self.source:
+            self._count_on_copies()
         self.cost = min(self.costs.values())
         self.costed_at = now
+
+    def _count_on_copies(self) -> None:
+        for worker, cost in self.costs.items():
+            seconds = seconds_with_copy(self.request, worker, self.source)
+            if seconds < cost:
+                self.costs[worker] = seconds
+                self.copies.add(worker)
 
     def set_rank(self, now: float, late: bool = False) -> None:
         """By priority. Then by deadline, with long prefills behind; and then the late, cheapest first."""

@@ -17,6 +17,9 @@ SPREAD_WEIGHT = 0.1
 PACK_WEIGHT = -0.3
 LONG_SECONDS = 0.5
 PACK_SECONDS = 1.0
+# A copy leaves a second one in the caches, which evicts others' blocks. It must gain so much more.
+COPY_SECONDS = 2.0
+CROWDING_WEIGHT = 0.0
 
 
 class Layout:
@@ -145,6 +148,9 @@ class Layout:
             cost = job.costs[lane.worker]
             finishes[lane] = lane.seconds_to_finish(job, cost)
             scores[lane] = finishes[lane] + harm * cost + load_weight * lane.tpot
+            if lane.worker in job.copies:
+                scores[lane] += COPY_SECONDS
+            scores[lane] += CROWDING_WEIGHT * _crowding(job, lane.worker)
             if finishes[lane] > seconds_left or lane.too_slow_for(job):
                 scores[lane] += MISS_SECONDS
         best = min(lanes, key=scores.__getitem__)
@@ -153,7 +159,7 @@ class Layout:
         limit = scores[best] + best.worker.prediction_error * predicted
         close = [lane for lane in lanes if scores[lane] <= limit]
         if len(close) > 1:
-            best = min(close, key=lambda lane: (-lane.worker.cached_tokens(request), scores[lane]))
+            best = min(close, key=lambda lane: (-lane.worker.hit(request).total, scores[lane]))
         return best if finishes[best] <= seconds_left else None
 
     def _load_weight(self, job: Job, lanes: list[Lane], now: float) -> float:
@@ -166,3 +172,7 @@ class Layout:
         if packing and all(lane.in_flight or lane.jobs for lane in lanes):
             return PACK_WEIGHT
         return SPREAD_WEIGHT
+
+
+def _crowding(job: Job, worker: Worker) -> float:
+    return (job.tokens - worker.hit(job.request).total) * 60e-6 * worker.live_tokens / worker.cache_tokens

@@ -23,7 +23,7 @@ from kvrouter.http.exchange import ReplyWriter
 from kvrouter.protocols.request import ApiRequest
 from kvrouter.protocols.resuming.seam import Diverged, NotResumable
 from kvrouter.scheduling.contract import SLO, Refuse
-from kvrouter.scheduling.plans import Slice, Split, Whole
+from kvrouter.scheduling.plans import Plan, PrefixCopy, Slice, Split, Whole
 from kvrouter.scheduling.queue import TICK_SECONDS, Scheduler
 from kvrouter.scheduling.request import QueuedRequest
 
@@ -108,13 +108,14 @@ class Dispatcher:
         if self._scheduler.waiting:
             self._tick_timer = asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
 
-    async def _send(
-        self, plan: Whole | Split | Slice, context: RequestContext, driver: Driver, answer: Answer
-    ) -> bool:
+    async def _send(self, plan: Plan, context: RequestContext, driver: Driver, answer: Answer) -> bool:
         """True if the request has ended."""
         try:
             if isinstance(plan, Slice):
                 await self._legs.send_slice(plan, context, driver)
+                return False
+            if isinstance(plan, PrefixCopy):
+                await self._legs.send_copy(plan, context, driver)
                 return False
             await self._legs.send_answer(plan, context, driver, answer)
         except WorkerFailed as failure:

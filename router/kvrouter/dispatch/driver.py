@@ -4,6 +4,7 @@ The driver hands out steps, and is told how each went. It does not care who send
 
     start ---> waiting ---> Refuse or GiveUp: the end
                   |-------> Slice --prefilled--> waiting
+                  |-------> PrefixCopy --prefilled--copied--> waiting
                   |-------> Split --prefilled--> as Whole
                   '-------> Whole --streamed, counted--> finished: the end
 
@@ -20,7 +21,7 @@ from msgspec import Struct
 from kvrouter.dispatch.failures import Fault, WorkerFailed, classify
 from kvrouter.dispatch.retries import FailedAttempts, Retries
 from kvrouter.scheduling.contract import Refuse
-from kvrouter.scheduling.plans import Placement, Plan, Slice, Split, Whole
+from kvrouter.scheduling.plans import Placement, Plan, PrefixCopy, Slice, Split, Whole
 from kvrouter.scheduling.queue import Outcome, Scheduler, Unavailable
 from kvrouter.scheduling.request import QueuedRequest
 
@@ -69,6 +70,14 @@ class Driver:
         if isinstance(plan, Slice):
             self._scheduler.release(self.request)
             self._wait()
+
+    def copied(self) -> None:
+        """The copy's second leg has answered."""
+        plan = self.request.plan
+        assert isinstance(plan, PrefixCopy)
+        plan.answer.worker.ledger.set_tokens(plan.answer.flight, 1)
+        self._scheduler.release(self.request)
+        self._wait()
 
     def streamed(self, deltas: int) -> None:
         """The last leg has streamed so many more. With none, it has only ended its prefill."""
@@ -137,7 +146,7 @@ class Driver:
             self._on_step(GiveUp(self._failure))
             return
         if not isinstance(outcome, Refuse):
-            self._answer = outcome.answer
+            self._answer = None if isinstance(outcome, PrefixCopy) else outcome.answer
             if self._is_retry:
                 self._is_retry = False
                 self._retries.made += 1

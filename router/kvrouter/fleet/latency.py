@@ -2,6 +2,7 @@
 
 from collections import deque
 from math import exp, sqrt
+from operator import mul
 from statistics import median_low
 from typing import NamedTuple
 
@@ -26,6 +27,8 @@ _STEP_TERMS = range(Work._fields.index("steps"), len(Work._fields))
 # Seconds per unit, for an 8B model on an H100. Only a starting point.
 PRIOR = Work(5e-3, 2.4e-5, 9e-10, 6.5e-3, 4.5e-8, 2e-5)
 TRANSFER_SECONDS = 1e-2  # besides those for its tokens
+# To load a token from the CPU's memory, and from storage.
+LOAD_PRIOR = (6e-6, 1.8e-5)
 # A step that prefills this many tokens hides this share of a step's fixed time: the reading of the weights.
 HIDING_TOKENS = 256
 HIDDEN_SHARE = 0.75
@@ -52,6 +55,7 @@ class ModelLatency:
     def __init__(self, bandwidths: Bandwidths | None = None) -> None:
         self.compute = Estimator(PRIOR)
         self.transfer = Estimator((TRANSFER_SECONDS, *(bandwidths or Bandwidths()).seconds_per_token()))
+        self.load = Estimator(LOAD_PRIOR)
         self.mean_prefill_tokens = 1000.0
         self.mean_output_tokens = 256.0
         self.short_output_tokens = 1.0
@@ -136,6 +140,13 @@ class Latency:
             base *= 1 - HIDDEN_SHARE
         return self.slowness * (base + per_token * context_tokens + per_sequence * sequences)
 
+    def load(self, cpu_tokens: int, storage_tokens: int) -> float:
+        per_cpu_token, per_storage_token = self.model.load.coefficients
+        return per_cpu_token * cpu_tokens + per_storage_token * storage_tokens
+
+    def predict(self, work: Work) -> float:
+        return self.slowness * sum(map(mul, self.model.compute.coefficients, work))
+
     def transfer(self, tokens: float, reach: Reach) -> float:
         coefficients = self.model.transfer.coefficients
         return coefficients[0] + coefficients[1 + reach] * tokens
@@ -160,6 +171,10 @@ class Latency:
             tokens_by_reach = [0.0] * len(Reach)
             tokens_by_reach[reach] = tokens
             self.model.transfer.observe((1, *tokens_by_reach), seconds)
+
+    def observe_load(self, tokens: tuple[int, int], seconds: float, now: float) -> None:
+        if self.model.try_sample(now):
+            self.model.load.observe(tokens, seconds)
 
     def fade(self, now: float) -> None:
         if now > self._fades_from:

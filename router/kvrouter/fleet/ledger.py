@@ -17,6 +17,8 @@ Clock = Callable[[], float]
 REPORT_LAG_SECONDS = 0.2
 # Prefills share steps, so the ends of a shorter run would blur its time.
 MIN_RUN_SECONDS = 0.4
+# Times the tokens that are computed. The time of a smaller load would drown in the error of theirs.
+MIN_LOADED_FACTOR = 10
 # A report counts for so many of the usual gaps between two, within these bounds.
 REPORT_LIFE_GAPS = 4
 MIN_REPORT_LIFE_SECONDS = 2.0
@@ -254,7 +256,8 @@ class Ledger:
         if flight.timed and not crowded and not self.latency.model.has_enough_samples(now):
             self._time_first_token(flight, now)
         flight.timed_from = self._snapshot(now)
-        if flight.timed and self.prefills.flights and not (self.foreign_requests or self.slots.full):
+        is_blurred = self.foreign_requests or self.slots.full or any(flight.offloaded)
+        if flight.timed and self.prefills.flights and not is_blurred:
             self._time_prefill_run(flight.timed_from)
         else:
             self._run_from = None
@@ -276,13 +279,19 @@ class Ledger:
         elif flight.alone and not self.slots.full:
             context_tokens = self.context_tokens - flight.prompt_tokens
             work = prefill_work(flight, self.prefills, context_tokens, len(self.flights) - 1)
-            self.latency.observe(work, seconds, now)
+            loaded = sum(flight.offloaded)
+            if not loaded:
+                self.latency.observe(work, seconds, now)
+            elif loaded > MIN_LOADED_FACTOR * flight.new_tokens:
+                self.latency.observe_load(flight.offloaded, seconds - self.latency.predict(work), now)
 
     def _time_decode(self, flight: Flight, now: float) -> None:
         model = self.latency.model
         model.count_request(flight.new_tokens, flight.generated_tokens)
         if self.foreign_requests or model.has_enough_samples(now):
             return
+        if any(flight.offloaded) and not flight.streamed:
+            return  # its load cannot be told from its steps
         steps = self.latency.acceptance.steps(flight.generated_tokens, flight.deltas)
         if work := decode_work(flight, steps, self._snapshot(now)):
             self.latency.observe(work, now - flight.timed_from.time, now)

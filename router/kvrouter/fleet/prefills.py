@@ -29,6 +29,7 @@ class PrefillQueue:
         self._largest_done = 0.0
         self._latency = latency
         self._pairs = 0.0
+        self._loads: dict[Flight, float] = {}  # in seconds; they run beside the steps, so they are no backlog
         self._head_since = 0.0
         self._head_seconds = 0.0
 
@@ -39,6 +40,8 @@ class PrefillQueue:
     def add(self, flight: Flight) -> None:
         flight.alone = not self.flights
         self.flights[flight] = None
+        if any(flight.offloaded):
+            self._loads[flight] = self._latency.load(*flight.offloaded)
         if flight.alone:
             self._head_since = flight.sent_at
             self.predict_head()
@@ -48,6 +51,7 @@ class PrefillQueue:
     def remove(self, flight: Flight, now: float, computed: bool) -> None:
         was_head = flight is self.head
         del self.flights[flight]
+        self._loads.pop(flight, None)
         if self.flights:
             self.tokens -= flight.new_tokens
             self._pairs -= flight.attention_pairs
@@ -76,7 +80,7 @@ class PrefillQueue:
         head = self.head
         self._head_seconds = self.seconds_of(head)
         if head.unstreamed_answer:
-            self.head_ends_at = self._head_since + self._head_seconds
+            self.head_ends_at = self._head_since + self._loads.get(head, 0.0) + self._head_seconds
 
     def seconds_of(self, flight: Flight) -> float:
         return self._latency.prefill(flight.new_tokens, flight.attention_pairs)
@@ -89,7 +93,8 @@ class PrefillQueue:
 
     def seconds_left(self, now: float) -> float:
         total = self.total_seconds()
-        done = min(now - self._head_since, MAX_DONE_SHARE * self._head_seconds, MAX_DONE_SHARE * total)
+        computing = max(now - self._head_since - self._loads.get(self.head, 0.0), 0.0)
+        done = min(computing, MAX_DONE_SHARE * self._head_seconds, MAX_DONE_SHARE * total)
         # One request that hangs must not pass for a backlog for ever.
         return max(total - done - self.overdue_seconds(now), 0.0)
 
@@ -98,7 +103,8 @@ class PrefillQueue:
         elapsed = now - self._head_since
         if elapsed < OVERDUE_SECONDS or not self.flights:
             return 0.0
-        allowed = OVERDUE_FACTOR * self.total_seconds() + OVERDUE_STEPS * self._latency.step(0, 0)
+        expected = self.total_seconds() + sum(self._loads.values())
+        allowed = OVERDUE_FACTOR * expected + OVERDUE_STEPS * self._latency.step(0, 0)
         return max(elapsed - allowed - OVERDUE_SECONDS, 0.0)
 
     def drop_overtaken(self, flight: Flight, now: float) -> None:

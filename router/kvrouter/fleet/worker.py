@@ -9,20 +9,17 @@ from typing import Any, Protocol
 
 from kvrouter.blocks import Prompt
 from kvrouter.fleet.adapters import Adapters
-from kvrouter.fleet.entry import Entry
+from kvrouter.fleet.entry import Entry, Role
 from kvrouter.fleet.flight import Flight, Leg
 from kvrouter.fleet.latency import Latency, ModelLatency
 from kvrouter.fleet.ledger import Clock, Ledger
+from kvrouter.fleet.live_set import LiveSet
 from kvrouter.fleet.outlier_detection import OutlierDetection
 from kvrouter.fleet.transfers import Transfers
 from kvrouter.index.audit import Audit
 from kvrouter.index.cache import Hit, WorkerCache
 from kvrouter.vllm.metrics import Report
 from kvrouter.vllm.ranks import DataParallel, Numbering
-
-# The share of a recomputation that loading an offloaded block saves.
-CPU_HIT_WORTH = 0.75
-STORAGE_HIT_WORTH = 0.25
 
 
 class HasPrompt(Protocol):
@@ -38,6 +35,7 @@ class Counters:
     transfers: Counter[str] = field(default_factory=Counter)  # by prefiller
     prefill_seconds: float = 0.0
     ejections: int = 0
+    copies: int = 0  # of prefixes, to this worker
 
 
 class Worker:
@@ -56,6 +54,7 @@ class Worker:
         self.report = Report()
         self.ledger = Ledger(Latency(ModelLatency()), clock)
         self.transfers = Transfers(clock)
+        self.live = LiveSet()
         self.counters = Counters()
         self.claims: Sequence[Any] = ()  # for policies; the worker never reads them
         self._clock = clock
@@ -67,14 +66,20 @@ class Worker:
     def takes_requests(self) -> bool:
         return self.healthy and not self.entry.draining
 
+    @property
+    def hands_over(self) -> bool:
+        """It drains, and other workers can copy its conversations as those come back."""
+        return self.healthy and self.entry.draining and self.role is Role.ANY
+
     def open(self, request: object, prompt: Prompt, leg: Leg, *, streamed: bool, timed: bool) -> Flight:
         """Take load, and credit the prompt's blocks."""
         tokens = prompt.total_tokens
-        cached = self.cache.cached_tokens(prompt)
-        saved: float = cached
-        if self.cache.offloads:
-            saved = _saved_tokens(self.cache.match(prompt))
-        flight = Flight(request, leg, prompt, tokens, tokens - saved, streamed, timed)
+        hit = self.cache.match(prompt)
+        cached = hit.gpu
+        if leg is Leg.DECODE:
+            hit = Hit(cached)  # it reads all the rest from its prefiller
+        flight = Flight(request, leg, prompt, tokens, tokens - hit.total, streamed, timed)
+        flight.offloaded = (hit.cpu, hit.storage)
         if cached and self.free_kv_tokens < self.kv_tokens / 2:  # else the next report is soon enough
             flight.shared_tokens = self._shared_tokens(prompt)
         flight.credited = self.cache.credit(prompt, self._clock())
@@ -170,6 +175,18 @@ class Worker:
         return self.cache.capacity_tokens - max(used, 0)
 
     @property
+    def cache_tokens(self) -> int:
+        return self.cache.retained_tokens
+
+    @property
+    def live_tokens(self) -> int:
+        return self.live.tokens
+
+    @property
+    def live_conversations(self) -> int:
+        return len(self.live)
+
+    @property
     def pinned_tokens(self) -> int:
         readers = self.transfers.readers
         return sum([flight.prompt_tokens for flight in readers if flight.first_token_at is None])
@@ -216,19 +233,42 @@ class Worker:
     def prefill_seconds(self, request: HasPrompt) -> float:
         prompt = request.prompt
         tokens = prompt.total_tokens
-        if self.cache.offloads:
-            new = tokens - _saved_tokens(self.cache.match(prompt))
-        else:
-            new = tokens - self.cache.cached_tokens(prompt)
+        hit = self.cache.match(prompt)
+        new = tokens - hit.total
         seconds = self.ledger.latency.prefill(new, new * (tokens - new / 2))
+        if self.cache.offloads:
+            seconds += self.ledger.latency.load(hit.cpu, hit.storage)
         if prompt.adapter:
             seconds += self.adapters.load_seconds(prompt.adapter)
         return seconds
 
+    def load_seconds(self, request: HasPrompt) -> float:
+        if not self.cache.offloads:
+            return 0.0
+        hit = self.cache.match(request.prompt)
+        return self.ledger.latency.load(hit.cpu, hit.storage)
+
+    def copyable_tokens(self, request: HasPrompt) -> int:
+        """A copy is asked for by token ids, with one more than it copies."""
+        prompt = request.prompt
+        if self.cache.needs_checkpoints:
+            return 0  # no copy of a hybrid model's state has been checked against vLLM
+        return max(min(self.cache.match(prompt).total, prompt.exact - 1), 0)
+
+    def copy_seconds(self, request: HasPrompt, source: Any) -> float:
+        tokens = source.copyable_tokens(request)
+        hit = self.cache.match(request.prompt)
+        if tokens <= hit.total or self.pinned_tokens:
+            return math.inf
+        at_source: float = source.backlog_seconds() + source.load_seconds(request) + 2 * source.step_seconds()
+        return at_source + self._read_seconds(tokens - hit.gpu, source) + self.step_seconds()
+
     def transfer_seconds(self, request: HasPrompt, prefiller: Any) -> float:
+        return self._read_seconds(request.prompt.length - self.cached_tokens(request), prefiller)
+
+    def _read_seconds(self, tokens: int, prefiller: Any) -> float:
         if self.transfers.is_barred(prefiller):
             return math.inf
-        tokens = request.prompt.length - self.cached_tokens(request)
         reach = self.transfers.place.reach(prefiller.transfers.place)
         contending = self.transfers.likely_contending_tokens(tokens, reach)
         return self.ledger.latency.transfer(tokens + contending, reach)
@@ -238,7 +278,7 @@ class Worker:
         return self.ledger.latency.prefill(budget, budget * max(request.prompt.total_tokens, 1))
 
     def prefix_within(self, request: HasPrompt, seconds: float) -> int:
-        cached = self.cached_tokens(request)
+        cached = self.cache.match(request.prompt).total
         block_size = self.cache.state.block_size
         if self.cache.needs_checkpoints:
             block_size = self.cache.alignment
@@ -290,7 +330,3 @@ def _common_blocks(keys: Sequence[int], others: Sequence[int], least: int, most:
     if most <= least or keys[least] != others[least]:
         return least
     return bisect_left(range(most), True, lo=least, key=lambda block: keys[block] != others[block])
-
-
-def _saved_tokens(hit: Hit) -> float:
-    return hit.gpu + CPU_HIT_WORTH * hit.cpu + STORAGE_HIT_WORTH * hit.storage

@@ -10,6 +10,11 @@ MIN_JITTER_SECONDS = 3.0
 MAX_JITTER_SECONDS = 30.0
 
 
+def jittered(seconds: float) -> float:
+    jitter = min(max(seconds, MIN_JITTER_SECONDS), MAX_JITTER_SECONDS)
+    return seconds + random.uniform(0, jitter)
+
+
 class HttpError(Exception):
     """A reply of our own. Its body has the shape of whichever API was called."""
 
@@ -27,8 +32,7 @@ class HttpError(Exception):
 
     @classmethod
     def busy(cls, message: str, expected_wait: float = 1.0) -> "HttpError":
-        jitter = min(max(expected_wait, MIN_JITTER_SECONDS), MAX_JITTER_SECONDS)
-        return cls.retry_after(message, expected_wait + random.uniform(0, jitter))
+        return cls.retry_after(message, jittered(expected_wait))
 
     @classmethod
     def retry_after(cls, message: str, seconds: float) -> "HttpError":

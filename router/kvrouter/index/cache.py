@@ -32,6 +32,10 @@ class Hit(msgspec.Struct, frozen=True, gc=False):
     cpu: int = 0
     storage: int = 0
 
+    @property
+    def total(self) -> int:
+        return self.gpu + self.cpu + self.storage
+
 
 class CacheState(msgspec.Struct):
     """All but the blocks that is needed to go on following a worker. Redis stores it."""
@@ -176,6 +180,8 @@ class WorkerCache:
         return self.alignment
 
     def match(self, prompt: Prompt) -> Hit:
+        if not self.offloads:
+            return Hit(self.cached_tokens(prompt))
         size = self.state.block_size
         _, cpu, storage = self.tiers
         keys = prompt.keys(self.state.model, size)

@@ -13,6 +13,7 @@ class Candidates(NamedTuple):
     workers: Sequence[Worker]
     prefillers: Sequence[Worker] = ()
     decoders: Sequence[Worker] = ()
+    sources: Sequence[Worker] = ()
 
 
 def find_candidates(
@@ -32,9 +33,12 @@ def find_candidates(
     workers = _preferred(allowed, (Role.COLOCATED, Role.DECODE, Role.ANY), avoided)
     prefillers = _preferred(allowed, (Role.PREFILL, Role.ANY), avoided)
     decoders = _preferred(allowed, (Role.DECODE, Role.ANY), avoided)
-    sources = tuple(worker for worker in prefillers if worker not in registry.unreachable_prefillers)
-    if request.plain and sources and decoders and not request.unsplit:
-        return Candidates(() if always_split else workers, sources, decoders)
+    reachable = tuple(worker for worker in prefillers if worker not in registry.unreachable_prefillers)
+    if request.plain and reachable and decoders and not request.unsplit:
+        draining = [
+            worker for worker in model.listed_by if worker.hands_over and worker not in request.excluded
+        ]
+        return Candidates(() if always_split else workers, reachable, decoders, (*reachable, *draining))
     # A prefiller answers only when nothing else is up: a busy decoder must not push its work there.
     if all(worker.role is Role.PREFILL for worker in healthy):
         return Candidates(prefillers)

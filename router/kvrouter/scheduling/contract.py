@@ -75,6 +75,22 @@ class Request(Protocol):
         """A digest of the session or user that the client named, if it named one."""
 
     @property
+    def continues(self) -> bool:
+        """It is a later turn of a conversation, by its prompt. A shared system prompt does not count."""
+
+    @property
+    def begins(self) -> bool:
+        """It is surely a conversation's first turn. In doubt, neither this nor `continues` is true."""
+
+    @property
+    def evicted_tokens(self) -> int:
+        """Of its live conversation's earlier prompt, those that had left the GPU's cache when it arrived."""
+
+    @property
+    def first_arrival(self) -> float:
+        """Its arrival; or if this very prompt was refused lately, that of its client's first try."""
+
+    @property
     def workers(self) -> Sequence[Worker]:
         """Those that may serve it whole. Empty only if it must be split."""
 
@@ -85,6 +101,10 @@ class Request(Protocol):
     @property
     def decoders(self) -> Sequence[Worker]:
         """Those that may decode it after a transfer. A worker may be in more than one of these lists."""
+
+    @property
+    def sources(self) -> Sequence[Worker]:
+        """Those from which its prefix may be copied: `prefillers`, and such as drain. Empty after a copy."""
 
     def shortlist(self, workers: Sequence[_Worker], size: int, /) -> Sequence[_Worker]:
         """At most `size` of these workers: those with the most of its prompt, the least loaded, and others.
@@ -132,6 +152,8 @@ class Hit(Protocol):
     def cpu(self) -> int: ...
     @property
     def storage(self) -> int: ...
+    @property
+    def total(self) -> int: ...
 
 
 class Worker(Protocol):
@@ -181,6 +203,16 @@ class Worker(Protocol):
         """KV memory left once its requests are admitted; negative if they do not all fit."""
 
     @property
+    def cache_tokens(self) -> int:
+        """How many it can keep between turns: the size of its KV memory, or of a larger offload tier."""
+
+    @property
+    def live_tokens(self) -> int:
+        """Its live set: the latest prompts of its conversations that run, or that may well go on."""
+
+    @property
+    def live_conversations(self) -> int: ...
+    @property
     def pinned_tokens(self) -> int:
         """Of prompts that it prefills for decoders, and that they have not read yet."""
 
@@ -225,7 +257,13 @@ class Worker(Protocol):
         """Until a request sent now would get a running slot."""
 
     def prefill_seconds(self, request: Request, /) -> float:
-        """To compute what it has not cached. Offloaded blocks save part of their time."""
+        """To load what it has offloaded, and to compute what it has in no tier."""
+
+    def load_seconds(self, request: Request, /) -> float:
+        """The part of that which is loading. It stalls no stream."""
+
+    def copy_seconds(self, request: Request, source: Worker, /) -> float:
+        """To get what the source has of the prompt, in any tier. Infinite if it can get nothing new."""
 
     def chunk_seconds(self, request: Request, /) -> float:
         """The most of that prefill that it does in one step. Infinite while its step budget is unknown."""
@@ -268,6 +306,17 @@ class Warm(Struct, frozen=True):
     tokens: int
 
 
+class Copy(Struct, frozen=True):
+    """Copy what one of its `sources` has of the prompt to one of its `decoders`. It then waits again.
+
+    Where a `Send` would not be split, the decoder computes that prefix instead.
+    """
+
+    request: Request
+    worker: Worker
+    source: Worker
+
+
 class Refuse(Struct, frozen=True):
     """Answer 429, with this Retry-After; or with none, the router's own estimate, with jitter."""
 
@@ -283,7 +332,7 @@ class Wait(Struct, frozen=True):
     reason: str
 
 
-Decision = Send | Warm | Refuse | Wait
+Decision = Send | Warm | Copy | Refuse | Wait
 
 
 class Claim(Struct, frozen=True):
@@ -329,7 +378,7 @@ class Policy:
         """A request waits for the first time. `schedule` is called next."""
 
     def on_return(self, request: Request, now: float) -> None:
-        """It waits again, after a warming or a failure. `schedule` is called next."""
+        """It waits again, after a warming, a copy or a failure. `schedule` is called next."""
 
     def on_end(self, request: Request, now: float) -> None:
         """It has been served, refused or abandoned. Called once for each arrival."""

@@ -18,6 +18,7 @@ from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Worker
 from kvrouter.index.identity import same_fleet
 from kvrouter.scheduling.contract import SLO, Claim
+from kvrouter.scheduling.conversations import TurnReport
 from kvrouter.scheduling.queue import Scheduler
 from kvrouter.scheduling.request import QueuedRequest
 
@@ -77,6 +78,7 @@ class LoadReport(Struct):
     workers: dict[str, WorkerReport]
     # The digests that name its fleet. Empty between heartbeats, and None from a release that has no fleets.
     sources: frozenset[str] | None = None
+    turns: list[TurnReport | int] = []  # since the last report
 
 
 class TooManyPeers(Exception):
@@ -102,6 +104,7 @@ class Peers:
         self.replica = replica
         self.changed: set[Worker] = set()  # since the last report
         self._scheduler = scheduler
+        self._conversations = scheduler.conversations
         self._clock = clock
         self._sources = sources
         self._workers = registry.named
@@ -128,10 +131,11 @@ class Peers:
             self._progress_at = now + PROGRESS_SECONDS
             changed.update(each for each in self._workers.values() if beat or self._is_busy(each))
         reports = {name: self._report(worker) for name, worker in self._workers.items() if worker in changed}
+        turns = self._conversations.take_news(is_wanted=bool(self._peers))
         if beat:
-            return LoadReport(self.replica, reports, self._sources())
-        if reports:
-            return LoadReport(self.replica, reports, frozenset())
+            return LoadReport(self.replica, reports, self._sources(), turns)
+        if reports or turns:
+            return LoadReport(self.replica, reports, frozenset(), turns)
         return None
 
     def take(self, report: LoadReport) -> None:
@@ -152,6 +156,8 @@ class Peers:
         for name, load in report.workers.items():
             if worker := self._workers.get(name):
                 self._take_load(worker, peer, load)
+        for news in report.turns:
+            self._conversations.apply(news)
         self._scheduler.run()
 
     def _take_load(self, worker: Worker, peer: _Peer, load: WorkerReport) -> None:

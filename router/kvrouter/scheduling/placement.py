@@ -7,18 +7,20 @@ from kvrouter.fleet.entry import Role
 from kvrouter.fleet.flight import Leg
 from kvrouter.fleet.worker import Worker
 from kvrouter.scheduling import contract
-from kvrouter.scheduling.contract import Send, Warm
-from kvrouter.scheduling.plans import Placement, Plan, Slice, Split, Whole
+from kvrouter.scheduling.contract import Copy, Send, Warm
+from kvrouter.scheduling.plans import Placement, Plan, PrefixCopy, Slice, Split, Whole
 from kvrouter.scheduling.request import QueuedRequest
 
 # Of the memory of a worker that also decodes.
 MAX_PINNED_SHARE = 0.5
 
 
-def open_plan(request: QueuedRequest, decision: Send | Warm) -> Plan:
+def open_plan(request: QueuedRequest, decision: Send | Warm | Copy) -> Plan:
     """Raises ValueError, and takes no load, if the decision breaks the contract."""
     if isinstance(decision, Warm):
         return _slice(request, decision)
+    if isinstance(decision, Copy):
+        return _copy(request, decision)
     if decision.prefiller is None:
         return _whole(request, _among(decision.worker, request.workers))
     if decision.prefiller is decision.worker:
@@ -27,10 +29,7 @@ def open_plan(request: QueuedRequest, decision: Send | Warm) -> Plan:
     decoder = _among(decision.worker, request.decoders)
     if decoder.transfers.is_barred(prefiller) or _may_deadlock(request, prefiller, decoder):
         return _whole(request, decoder)
-    answer = _place(request, decoder, Leg.DECODE, request.prompt)
-    decoder.transfers.expect(answer.flight, prefiller.transfers)
-    decoder.counters.transfers[prefiller.name] += 1
-    return Split(answer, _place(request, prefiller, Leg.PREFILL, request.prompt))
+    return Split(*_transfer_legs(request, prefiller, decoder, request.prompt))
 
 
 def close_plan(plan: Plan, completed: bool) -> None:
@@ -56,6 +55,31 @@ def _slice(request: QueuedRequest, warm: Warm) -> Slice:
     return Slice(_place(request, worker, Leg.PREFILL, request.prompt.prefix(tokens)))
 
 
+def _copy(request: QueuedRequest, copy: Copy) -> PrefixCopy | Slice:
+    source = _among(copy.source, request.sources)
+    worker = _among(copy.worker, request.decoders)
+    tokens = source.copyable_tokens(request)
+    if source is worker or not tokens:
+        raise ValueError(f"{source!r} has nothing to copy to {worker!r}")
+    request.copied = True
+    # The engine always computes a prompt's last token, so one more keeps the last block a hit.
+    prefix = request.prompt.prefix(tokens + 1)
+    if worker.transfers.is_barred(source) or _may_deadlock(request, source, worker):
+        return Slice(_place(request, worker, Leg.PREFILL, prefix))
+    worker.counters.copies += 1
+    return PrefixCopy(*_transfer_legs(request, source, worker, prefix))
+
+
+def _transfer_legs(
+    request: QueuedRequest, prefiller: Worker, decoder: Worker, prompt: Prompt
+) -> tuple[Placement, Placement]:
+    """The decode leg, and the prefill leg."""
+    answer = _place(request, decoder, Leg.DECODE, prompt)
+    decoder.transfers.expect(answer.flight, prefiller.transfers)
+    decoder.counters.transfers[prefiller.name] += 1
+    return answer, _place(request, prefiller, Leg.PREFILL, prompt)
+
+
 def _may_deadlock(request: QueuedRequest, prefiller: Worker, decoder: Worker) -> bool:
     """A read needs free blocks, and pinned ones are freed only by a read.
 
@@ -76,5 +100,6 @@ def _among(chosen: contract.Worker, candidates: Sequence[Worker]) -> Worker:
 
 
 def _place(request: QueuedRequest, worker: Worker, leg: Leg, prompt: Prompt) -> Placement:
-    flight = worker.open(request, prompt, leg, streamed=request.streamed, timed=request.plain)
+    streamed = request.streamed or (leg is Leg.DECODE and prompt is not request.prompt)  # a copy's end shows
+    flight = worker.open(request, prompt, leg, streamed=streamed, timed=request.plain)
     return Placement(worker, flight)

@@ -36,4 +36,21 @@ class Slice(Struct):
     answer: ClassVar[None] = None
 
 
-Plan = Whole | Split | Slice
+class PrefixCopy(Split):
+    """A split of a cached prefix, whose one token nobody reads. The request then waits again."""
+
+
+Plan = Whole | Split | Slice | PrefixCopy
+
+
+def keeper_of(plan: Plan) -> Worker:
+    """The worker on which the conversation's next turn is likeliest to find this prompt."""
+    if isinstance(plan, Whole | PrefixCopy):
+        return plan.answer.worker
+    return plan.prefill.worker
+
+
+def is_prefix_ready(plan: Plan) -> bool:
+    if isinstance(plan, Slice):
+        return plan.prefill.flight.generated_tokens > 0
+    return isinstance(plan, PrefixCopy) and plan.answer.flight.generated_tokens > 0

@@ -12,9 +12,10 @@ from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Worker
 from kvrouter.scheduling import contract
 from kvrouter.scheduling.candidates import Candidates, find_candidates
-from kvrouter.scheduling.contract import SLO, Policy, Refuse, Send, Wait, Warm
+from kvrouter.scheduling.contract import SLO, Copy, Policy, Refuse, Send, Wait, Warm
+from kvrouter.scheduling.conversations import Conversations
 from kvrouter.scheduling.placement import close_plan, open_plan
-from kvrouter.scheduling.plans import Placement, Plan, Slice, Split
+from kvrouter.scheduling.plans import Placement, Plan, Slice, Split, is_prefix_ready, keeper_of
 from kvrouter.scheduling.reasons import Reasons
 from kvrouter.scheduling.request import QueuedRequest
 from kvrouter.scheduling.waiting import Waiting
@@ -40,7 +41,7 @@ class Unavailable:
 
 
 Outcome = Plan | Refuse | Unavailable
-Action = Send | Warm | Refuse
+Action = Send | Warm | Copy | Refuse
 
 
 class Scheduler:
@@ -48,6 +49,7 @@ class Scheduler:
         self.waiting: dict[QueuedRequest, Callable[[Outcome], None]] = {}
         self.policy_failures = 0
         self.reasons = Reasons()
+        self.conversations = Conversations(registry, clock)
         self.on_load_change: Callable[[Worker], None] | None = None
         self.before_first_decision: Callable[[QueuedRequest, Action], None] = lambda request, action: None
         self._policy = policy
@@ -68,6 +70,8 @@ class Scheduler:
     def submit(self, request: QueuedRequest, decided: Callable[[Outcome], None]) -> None:
         """`decided` is called once, now or from a later `run`. It must not call back in."""
         self._follow_fleet()
+        if not request.open:
+            self.conversations.recognize(request)
         if not self.assign_candidates(request):
             decided(Unavailable())
         elif len(self.waiting) >= MAX_WAITING and not self._may_overflow(request):
@@ -118,9 +122,8 @@ class Scheduler:
         request.plan = None
         close_plan(plan, completed)
         self._announce(plan)
-        # After a slice the request is about to wait again, and must not lose its turn before it does.
-        sliced = isinstance(plan, Slice) and plan.prefill.flight.generated_tokens > 0
-        if not sliced:
+        # After a slice or a copy it is about to wait again, and must not lose its turn before it does.
+        if not is_prefix_ready(plan):
             self.run()
 
     def end(self, request: QueuedRequest) -> None:
@@ -129,6 +132,7 @@ class Scheduler:
         if not request.open:
             return
         request.open = False
+        self.conversations.end(request)
         try:
             self._policy.on_end(request, self._clock())
         except Exception:
@@ -192,6 +196,7 @@ class Scheduler:
         if now > self._next_expiry:
             self._next_expiry = now + EXPIRY_SECONDS
             self._registry.expire_reports(now)
+            self.conversations.expire()
         if self._registry.recovering:
             self._registry.update_recovering(now)
         if self._fleet_version == self._registry.version:
@@ -250,7 +255,7 @@ class Scheduler:
             request = decision.request
             if not isinstance(request, QueuedRequest) or request not in self.waiting:
                 raise ValueError("the decision is for a request that is not waiting")
-            if not isinstance(decision, Warm) and decision.reason:
+            if not isinstance(decision, Warm | Copy) and decision.reason:
                 self.reasons.record(request, decision.reason)
             if isinstance(decision, Wait):
                 continue
@@ -266,8 +271,10 @@ class Scheduler:
         if isinstance(decision, Refuse):
             if not 0 <= (decision.retry_after or 0) < math.inf:
                 raise ValueError(f"cannot retry after {decision.retry_after} s")
+            self.conversations.refuse(request)
             return decision
         request.plan = open_plan(request, decision)
+        self.conversations.send(request, keeper_of(request.plan))
         self._announce(request.plan)
         return request.plan
 
@@ -282,7 +289,8 @@ def _assign(request: QueuedRequest, candidates: Candidates) -> bool:
     request.workers = candidates.workers
     request.prefillers = candidates.prefillers
     request.decoders = candidates.decoders
-    return any(candidates)
+    request.sources = () if request.copied else candidates.sources
+    return bool(candidates.workers or candidates.prefillers)
 
 
 class _LeastLoaded(Policy):

@@ -10,6 +10,7 @@ from kvrouter.fleet.shortlist import shortlist
 from kvrouter.fleet.worker import Worker
 from kvrouter.scheduling.contract import SLO
 from kvrouter.scheduling.plans import Plan
+from kvrouter.scheduling.turns import Match
 
 
 class QueuedRequest(Struct, eq=False, weakref=True):
@@ -42,7 +43,14 @@ class QueuedRequest(Struct, eq=False, weakref=True):
     workers: Sequence[Worker] = ()
     prefillers: Sequence[Worker] = ()
     decoders: Sequence[Worker] = ()
+    sources: Sequence[Worker] = ()
     prompt_tokens: int = 0
+    match: Match | None = None  # None if it is no turn of a conversation
+    continues: bool = False
+    begins: bool = False
+    evicted_tokens: int = 0
+    first_arrival: float = 0.0
+    copied: bool = False  # a prefix has been copied for it
 
     def __post_init__(self) -> None:
         self.prompt_tokens = self.prompt.total_tokens

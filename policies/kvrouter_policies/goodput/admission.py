@@ -1,0 +1,138 @@
+"""While live conversations are being evicted, new ones wait until the fleet has room for them.
+
+This is the one case in which a request waits beside an idle worker. To let it in would slow all that run.
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Container, Iterator
+from heapq import heappop, heappush
+from math import exp
+
+from kvrouter import Refuse, Request, Wait
+from kvrouter_policies.goodput.gate import Reason
+from kvrouter_policies.goodput.pressure import MEMORY_SECONDS, Pressure
+
+# Of what the caches can keep. It is over 1, since conversations that have ended pass for live a while longer.
+MAX_LIVE_SHARE = 1.1
+# Of the GPUs' KV memory, for the turns that run or wait. Beyond it, turns queue for memory.
+MAX_BUSY_SHARE = 0.6
+# Of a later turn's mean size. A smaller first prompt is taken for chat, and does not wait.
+MIN_SIZE_SHARE = 1 / 8
+# The openai client gives up on a longer Retry-After, so no place is kept for longer.
+MAX_KEPT_SECONDS = 120.0
+# A place is kept for so long after its client was due back.
+GRACE_SECONDS = 2.0
+# It is told to come back after this share of its expected wait, and waits in the router for the rest.
+EARLY_SHARE = 0.9
+REVIEW_SECONDS = 0.25
+
+_Place = tuple[int, float]
+
+
+class Line:
+    """One model's new conversations, by priority and then in order of their clients' first tries."""
+
+    def __init__(self, now: float) -> None:
+        self.pressure = Pressure(now)
+        self.waiting: list[Request] = []
+        self.pending: set[Request] = set()  # past this line, and not yet known to be on a worker
+        self._new: list[Request] = []
+        self._kept: list[_Place] = []  # for clients that were told to come back
+        self._kept_until: list[tuple[float, _Place]] = []
+        self._starts = 0.0  # fading
+        self._started_at = now
+        self._since = now
+        self._reviewed_at = now
+
+    def may_wait(self, request: Request, now: float) -> bool:
+        pressure = self.pressure
+        if not (request.begins and pressure.is_high(now)):
+            return False
+        is_small = request.prompt_tokens < MIN_SIZE_SHARE * pressure.mean_tokens
+        return not (is_small or pressure.is_from_below(request.slo.priority))
+
+    def add(self, request: Request) -> None:
+        self._drop_place(_place(request))
+        insort(self.waiting, request, key=_place)
+        self._new.append(request)
+
+    def remove(self, request: Request) -> None:
+        self.pending.discard(request)
+        if request.begins and self.waiting:
+            index = bisect_left(self.waiting, _place(request), key=_place)
+            while index < len(self.waiting) and _place(self.waiting[index]) == _place(request):
+                if self.waiting[index] is request:
+                    del self.waiting[index]
+                    return
+                index += 1
+
+    def is_due(self, now: float) -> bool:
+        return bool(self._new) or now - self._reviewed_at > REVIEW_SECONDS
+
+    def admit(self, unsent: Container[Request], now: float) -> Iterator[Request]:
+        self._reviewed_at = now
+        self.pending = {request for request in self.pending if request in unsent}
+        while self.waiting and (not self.pressure.is_high(now) or self._has_room(self.waiting[0])):
+            request = self.waiting.pop(0)
+            self.count_start(now)
+            self.pending.add(request)
+            yield request
+
+    def answer(self, now: float) -> Iterator[Wait | Refuse]:
+        """Those that cannot start within their queue timeout are told when to come back."""
+        while self._kept_until and self._kept_until[0][0] < now:
+            self._drop_place(heappop(self._kept_until)[1])
+        new = set(self._new)
+        self._new.clear()
+        ahead = 0
+        for request in list(self.waiting):
+            seconds_left = request.arrival + request.slo.max_wait - now
+            if request in new or seconds_left < 0:
+                seconds = self._expected_wait(ahead + bisect_left(self._kept, _place(request)), now)
+                if request.slo.has_target and seconds > seconds_left:
+                    yield self._refuse(request, seconds, now)
+                    continue
+            if request in new:
+                yield Wait(request, Reason.NEW_CONVERSATION)
+            ahead += 1
+
+    def count_start(self, now: float) -> None:
+        self._starts = self._starts * exp((self._started_at - now) / MEMORY_SECONDS) + 1
+        self._started_at = now
+
+    def _expected_wait(self, ahead: int, now: float) -> float:
+        """At the pace at which conversations have lately begun."""
+        starts = self._starts * exp((self._started_at - now) / MEMORY_SECONDS)
+        seconds = MEMORY_SECONDS * (1 - exp((self._since - now) / MEMORY_SECONDS))
+        return (ahead + 1) * seconds / max(starts, 1)
+
+    def _refuse(self, request: Request, seconds: float, now: float) -> Refuse:
+        self.remove(request)
+        retry_after = max(EARLY_SHARE * seconds, 1.0)
+        if retry_after <= MAX_KEPT_SECONDS:
+            insort(self._kept, _place(request))
+            heappush(self._kept_until, (now + retry_after + GRACE_SECONDS, _place(request)))
+        return Refuse(request, retry_after, Reason.NEW_CONVERSATION)
+
+    def _drop_place(self, place: _Place) -> None:
+        index = bisect_left(self._kept, place)
+        if self._kept[index : index + 1] == [place]:
+            del self._kept[index]
+
+    def _has_room(self, request: Request) -> bool:
+        workers = {*request.workers, *request.prefillers}
+        live = sum(worker.live_tokens for worker in workers)
+        if not live:
+            return True
+        live += request.prompt_tokens + sum(each.prompt_tokens for each in self.pending if each.begins)
+        if live > MAX_LIVE_SHARE * sum(worker.cache_tokens for worker in workers):
+            return False
+        workers.update(request.decoders)
+        memory = sum(worker.kv_tokens for worker in workers)
+        busy = memory - sum(worker.free_kv_tokens for worker in workers)
+        busy += sum(each.prompt_tokens for each in self.pending)
+        return busy < MAX_BUSY_SHARE * memory
+
+
+def _place(request: Request) -> _Place:
+    return -request.slo.priority, request.first_arrival
