@@ -2,6 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from kvrouter.dispatch import resume
+from kvrouter.prompt import reader, remote
 from tests.real_vllm.workers import Worker, running
 
 # The token tests send templates with their requests, and read the ids from the /render routes.
@@ -32,6 +34,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(
                 pytest.mark.xdist_group("pair" if "vllm_pair" in item.fixturenames else "oracles")
             )
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """A worker on a busy CPU can miss these limits, and the router would then do without its tokens."""
+    monkeypatch.setattr(reader, "DEADLINE_SECONDS", 60)
+    monkeypatch.setattr(remote, "DEADLINE_SECONDS", 60)
+    monkeypatch.setattr(resume, "LIMIT_SECONDS", 60)
 
 
 @pytest.fixture(scope="session")

@@ -139,11 +139,13 @@ async def cutting_relay(stage, url, cuts):
         events = 0
         with suppress(ConnectionError), closing(writer):
             while data := await reader.read(1 << 16):
-                writer.write(data)
-                events += data.count(b"data: {")
-                if cuts and events >= cuts[0]:
-                    cuts.pop()
-                    break
+                # By the line, since one read can hold the whole rest of the stream.
+                for line in data.splitlines(keepends=True):
+                    writer.write(line)
+                    events += line.count(b"data: {")
+                    if cuts and events >= cuts[0] and line == b"\r\n":
+                        cuts.pop()
+                        return
 
     async def serve(reader, writer):
         upstream = await asyncio.open_connection(*url.removeprefix("http://").split(":"))
