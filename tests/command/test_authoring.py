@@ -31,8 +31,8 @@ def test_the_tutorial_runs_as_it_is_written(tmp_path):
     script = "\n".join(
         ["trap 'kill $(jobs -p) 2>/dev/null || true' EXIT", first, "cp policy.txt gentle/gentle.py", *steps]
     )
-    for port in ("30000", "8100"):
-        script = script.replace(port, str(free_port()))
+    ports = {port: str(free_port()) for port in ("30000", "8100")}
+    script = re.sub("|".join(ports), lambda found: ports[found[0]], script)
     site = tmp_path / "site"
     own = {
         "PIP_PREFIX": str(site),

@@ -1,11 +1,16 @@
 """Ports for servers that bind them later."""
 
+import os
 import random
 import socket
 from contextlib import suppress
 
 # Below the range from which the kernel gives ports to connections, which could take one in the meantime.
-_CANDIDATES = iter(random.SystemRandom().sample(range(10_000, 29_000), 19_000))
+_PORTS = range(10_000, 29_000)
+# Each of xdist's processes has its own share, or two could be given one port before either has bound it.
+_PROCESS = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_SHARE = _PORTS[_PROCESS :: int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))]
+_CANDIDATES = iter(random.SystemRandom().sample(_SHARE, len(_SHARE)))
 
 
 def free_port():
