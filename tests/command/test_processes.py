@@ -18,8 +18,10 @@ def children(router):
 
 
 def ended(pid):
-    stat = Path(f"/proc/{pid}/stat")
-    return not stat.exists() or stat.read_text().rpartition(")")[2].split()[0] == "Z"
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return True
 
 
 @pytest.mark.parametrize("with_redis", [False, True])
@@ -41,6 +43,7 @@ async def test_processes_share_their_load_and_count_as_one_router(stage, tmp_pat
         return view["replicas_requests"] > 0 and view["replicas_requests"] + view["in_flight_requests"] == 40
 
     await until(first_knows_all)
+    await router.reaches(10, "kvrouter_index_blocks", tier="gpu")
     assert (
         await router.metric("kvrouter_worker_up"),
         await router.metric("kvrouter_index_blocks", tier="gpu"),

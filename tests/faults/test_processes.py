@@ -33,7 +33,8 @@ async def read_with_a_fault(router, body, fault):
 async def test_no_request_is_lost_with_its_worker_and_the_worker_comes_back(fleet, fate):
     router, (victim, _) = fleet
     kinds = [{"stream": stream, "chat": chat} for stream in (True, False) for chat in (True, False)]
-    requests = [request_and_answer(PROMPT, 300, **kind) for kind in kinds for _ in range(2)]
+    # Long enough that a stream is still open when the last request has been placed.
+    requests = [request_and_answer(PROMPT, 600, **kind) for kind in kinds for _ in range(2)]
 
     async def ask(body):
         return read_reply((await router.post(CHAT if "messages" in body else COMPLETIONS, json=body)).content)

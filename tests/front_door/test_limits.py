@@ -112,15 +112,15 @@ async def test_open_bytes_are_capped_and_given_back(stage, serve):
 
 @pytest.mark.parametrize("sent", [head()[:-2], raw_post(BODY)[:-1]], ids=len)
 async def test_a_request_that_never_ends_gets_408(stage, monkeypatch, sent):
-    monkeypatch.setattr(connection, "HEAD_SECONDS", 0.1)
     router = await stage.router(await stage.worker(), idle_timeout_secs=0.1)
+    monkeypatch.setattr(connection, "HEAD_SECONDS", 0.1)
     assert await status(router, sent) == 408
 
 
 @pytest.mark.parametrize("sent", [b"", b"\r\n"], ids=len)
 async def test_a_connection_that_is_never_used_closes_in_silence(stage, monkeypatch, sent):
-    monkeypatch.setattr(connection, "HEAD_SECONDS", 0.1)
     router = await stage.router(await stage.worker())
+    monkeypatch.setattr(connection, "HEAD_SECONDS", 0.1)
     reader, _ = await router.connect(sent)
     assert await reader.read() == b""
 

@@ -91,9 +91,12 @@ async def test_with_every_worker_down_the_router_stays_ready_and_answers_503(sta
 
 
 async def test_a_request_on_a_dead_engine_goes_elsewhere(stage):
-    dead, well = await stage.worker(lambda exchange: exchange.stall()), await stage.worker()
+    async def dies(exchange):
+        dead.health = 503
+        await exchange.stall()
+
+    dead, well = await stage.worker(dies), await stage.worker()
     router = await stage.router(dead, well, policy="round_robin")
-    dead.health = 503
     assert (await router.post(CHAT, json=chat())).status_code == 200
     assert (len(dead.requests), len(well.requests)) == (1, 1)
 

@@ -94,7 +94,8 @@ async def test_a_chat_goes_on_from_its_token_ids(stage, tmp_path, tail, ending):
         repetition_penalty=1,
         **USAGE,
     )
-    data = await scene.play(stage, tmp_path, body, idle_timeout_secs=0.5)
+    silent = (tail, ending) == (b"", "stall")
+    data = await scene.play(stage, tmp_path, body, idle_timeout_secs=2 if silent else 600)
     carried = {
         "model": "m",
         "stream": True,

@@ -182,7 +182,7 @@ async def test_the_request_timeout_aborts_the_worker_and_tells_the_client(stage,
         await exchange.stall()
 
     worker = await stage.worker(script)
-    response = await (await stage.router(worker, request_timeout_secs=0.5)).post(CHAT, json=chat(stream=True))
+    response = await (await stage.router(worker, request_timeout_secs=2)).post(CHAT, json=chat(stream=True))
     assert response.status_code == (200 if started else 504)
     assert b'"code":504' in response.content
     await until(lambda: worker.requests[0].aborted)

@@ -9,6 +9,7 @@ async def test_a_fresh_replica_with_no_worker_up_is_ready_after_its_warm_up_time
     await worker.stop()
     router = await stage.router(worker, wait=False)
     await router.inner.discovered.wait()
+    await router.inner.servers.wait_until_probed()
     assert not await router.ready()
     monkeypatch.setattr(status, "WARM_UP_SECONDS", 0)
     assert await router.ready()

@@ -95,6 +95,7 @@ async def test_replicas_do_not_pile_on_one_worker(stage, tmp_path, redis):
     for number, router in enumerate(routers, 1):
         clients.append(await router.connect(raw_post(chat(f"{number}" * 40_000, stream=True))))
         await until(lambda: known(number))  # noqa: B023
+    await until(lambda: sum(len(worker.requests) for worker in workers) == 3)
     assert [len(worker.requests) for worker in workers] == [1, 1, 1]
 
 

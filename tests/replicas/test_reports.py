@@ -27,7 +27,10 @@ def send(redis, replica, workers, **fields):
 
 
 @pytest.fixture
-async def router(stage, redis):
+async def router(stage, redis, monkeypatch):
+    # A test sends each report once, so it must not grow old before the test has looked.
+    monkeypatch.setattr(peers, "CLAIM_SECONDS", 600)
+    monkeypatch.setattr(peers, "FORGET_SECONDS", 600)
     router = await stage.router(await stage.worker(), redis_url=redis.url)
     await until(lambda: redis.client.pubsub_channels())
     return router

@@ -132,7 +132,8 @@ class Noting(Policy):
 )
 async def test_each_arrival_has_one_end_and_its_reasons_are_recorded(stage, max_tokens, reasons):
     fleet, policy = await stage.stack.enter_async_context(emulated_fleet(1)), Noting()
-    router = await stage.router(*fleet.workers, policy=policy, request_timeout_secs=1)
+    timeout = 3 if max_tokens == 2 else 600  # only that request waits for ever
+    router = await stage.router(*fleet.workers, policy=policy, request_timeout_secs=timeout)
     await router.complete(ids(200), model="emulated", max_tokens=max_tokens)
     await until(lambda: "end" in policy.calls)
     assert policy.calls == ["arrival", "return", "end"]
