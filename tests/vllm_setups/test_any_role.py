@@ -7,11 +7,10 @@ import openai
 import pytest
 
 from tests.real_vllm.test_routing import (
-    BEFORE_THE_LEASE_ENDS,
     BLOCK,
     ask,
+    check_blocks_are_released,
     conversation,
-    nothing_pinned,
     since,
     sources,
 )
@@ -41,7 +40,8 @@ async def test_any_workers_trade_duties_with_no_restart(stage, tmp_path, workers
         assert await since(before[0], prefiller) == [usage.prompt_tokens - BLOCK, BLOCK, 0]
         assert await since(before[1], decoder) == [0, 0, usage.prompt_tokens]
         assert text == alone
-    await until(lambda: nothing_pinned(workers), BEFORE_THE_LEASE_ENDS)
+    await check_blocks_are_released(*workers)
+    await check_blocks_are_released(*reversed(workers))  # each was a prefiller
     await router.stop()
 
 
