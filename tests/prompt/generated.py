@@ -196,5 +196,78 @@ class Generator:
         return {"input": self.pick([items, items, items, self.text()]), "tools": tools, **options}
 
 
+class HarmonyGenerator(Generator):
+    """Only what vLLM accepts for gpt-oss, with long texts and with more kinds of schema and message."""
+
+    def text(self):
+        pieces = (
+            *TEXTS,
+            "<|end|>",
+            "it's",
+            "'ll",
+            "Ab",
+            "\n",
+            "\r\n",
+            "  ",
+            "/",
+            "_",
+            "e\u0301",
+            "\u3002",
+            "7",
+        )
+        return "".join(self.rng.choices(pieces, k=self.pick([1, 1, 1, 2, 2, 3, 3, 3, 3, 400])))
+
+    def schema(self):
+        properties = self.sometimes(
+            unit={"type": "string", "enum": ["c", "f"], "default": "c", "description": self.text()},
+            sizes={"type": "array", "items": {"type": "number"}, "default": [1.5]},
+            either={"oneOf": [{"type": "integer"}, SCHEMA]},
+            inner=SCHEMA,
+            maybe={"type": ["string", "null"]},
+        )
+        return {"type": "object", "properties": properties}
+
+    def functions(self, schema_key):
+        return [
+            {"name": name, schema_key: self.schema(), **self.sometimes(description=self.text())}
+            for name in self.some("read", "write_file", "search")
+        ]
+
+    def effort(self):
+        return self.pick(["low", "medium", "high"])
+
+    def parts(self):
+        return [{"type": "text", "text": self.text()} for _ in range(self.pick([1, 2]))]
+
+    def chat(self):
+        request = super().chat()
+        for message in request["messages"]:
+            message |= self.sometimes(content=self.pick([self.text(), self.parts(), ""]))
+            if "reasoning" in message and self.pick([True, False]):
+                message["reasoning_content"] = message.pop("reasoning")
+        request["messages"] += self.some({"role": self.pick(["system", "developer"]), "content": self.text()})
+        tools = [{"type": "function", "function": each} for each in self.functions("parameters")]
+        options = self.sometimes(reasoning_effort=self.effort())
+        if tools:
+            options |= {"tools": tools, **self.sometimes(tool_choice="none")}
+        return {"messages": request["messages"], **options}
+
+    def responses(self):
+        request = super().responses()
+        request["tools"] = [{"type": "function", **each} for each in self.functions("parameters")]
+        if "reasoning" in request:
+            request["reasoning"] = {"effort": self.effort()}
+        if isinstance(request["input"], list):
+            request["input"] = [item for item in request["input"] if "custom" not in item.get("type", "")]
+            for item in request["input"]:
+                if "output" in item:
+                    item["output"] = self.text()
+        return request
+
+
+def harmony_requests(path, count):
+    return [HarmonyGenerator(seed).request(path) for seed in range(count)]
+
+
 def requests(path, count):
     return [Generator(seed).request(path) for seed in range(count)]

@@ -67,6 +67,13 @@ def encoder_for(folder, template=None, defaults=None, **config):
     return load_encoder(TokenizerSource(write_model(folder, **config), template, defaults or {}))
 
 
+def write_gpt_oss(folder, **config):
+    """Its chats' vocabulary comes with the Harmony library."""
+    name = write_model(folder, **config)
+    (folder / "config.json").write_text('{"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"]}')
+    return name
+
+
 def body(fields):
     return Body(json.dumps(fields).encode())
 

@@ -1,18 +1,24 @@
 """A request to the token ids that vLLM will compute for it, or failing that, to text."""
 
 import logging
+from collections.abc import Sequence
 
 from kvrouter.blocks import TOKEN_BYTES, Prompt, pack
 from kvrouter.prompt.chat import ChatFormat, RenderedWithMedia
 from kvrouter.prompt.deadline import check_deadline
 from kvrouter.prompt.files import ModelFiles, TokenizerSource
+from kvrouter.prompt.harmony import HarmonyFormat
 from kvrouter.prompt.history import MIN_CHARS, History
 from kvrouter.prompt.tokenizer import Tokenizer
+from kvrouter.protocols.chat import CHAT
 from kvrouter.protocols.media import stand_in
+from kvrouter.protocols.messages import MESSAGES
 from kvrouter.protocols.prompts import Chat, Completion, Generate, Inexact, Text
 from kvrouter.protocols.request import ApiRequest
+from kvrouter.protocols.responses import RESPONSES
 from kvrouter.protocols.text import MAX_TEXT
 from kvrouter.vllm.rendering.completions import completion_batch, generate_prompt
+from kvrouter.vllm.rendering.templates import uses_harmony
 from kvrouter.vllm.rendering.truncation import truncate
 
 log = logging.getLogger("kvrouter.prompt")
@@ -25,7 +31,10 @@ class Encoder:
     """Safe to share between threads. With no tokenizer, token ids are exact and all else is text."""
 
     def __init__(
-        self, tokenizer: Tokenizer | None = None, chat: ChatFormat | None = None, status: str = "exact"
+        self,
+        tokenizer: Tokenizer | None = None,
+        chat: ChatFormat | HarmonyFormat | None = None,
+        status: str = "exact",
     ) -> None:
         self.tokenizer = tokenizer
         self.chat_format = chat
@@ -34,7 +43,7 @@ class Encoder:
         self.answer_limit: int | None = None  # by the model's generation config
         self._reasons: set[str] = set()
         self._history: History | None = None
-        if tokenizer and chat:
+        if tokenizer and isinstance(chat, ChatFormat):
             mark = tokenizer.mark_in(chat.sample())
             if mark:
                 self._history = History(tokenizer, mark)
@@ -64,6 +73,9 @@ class Encoder:
             raise Inexact("its body is too large to decode")
         if request.needs_tokenizer and not self.tokenizer:
             return None
+        if isinstance(self.chat_format, HarmonyFormat) and request.path in (CHAT, MESSAGES, RESPONSES):
+            tokens = self.chat_format.tokens(request, salt)
+            return Prompt(tokens, len(tokens) // TOKEN_BYTES)
         source = request.prompt()
         if isinstance(source, Chat):
             return self._chat(source, salt)
@@ -87,7 +99,7 @@ class Encoder:
         return Prompt(first, len(first) // TOKEN_BYTES, batched_tokens=sum(map(len, others)) // TOKEN_BYTES)
 
     def _chat(self, request: Chat, salt: str) -> Prompt | None:
-        if not self.chat_format:
+        if not isinstance(self.chat_format, ChatFormat):
             return None
         rendered = self.chat_format.render(request)
         if isinstance(rendered, RenderedWithMedia):
@@ -120,7 +132,8 @@ class Encoder:
             runs.append(self.tokenizer.pack(text, False))
         exact = len(opening) // TOKEN_BYTES
         if rendered.with_placeholders is not None:
-            exact = _common_tokens(opening, self._sequence(rendered.with_placeholders, request))
+            with_placeholders = self._sequence(rendered.with_placeholders, request)
+            exact = common_length(opening, with_placeholders) // TOKEN_BYTES
         return Prompt(b"".join(runs), exact)
 
     def _sequence(self, given: str | list[int], request: Completion | Chat) -> bytes:
@@ -146,20 +159,21 @@ def _from_text(text: Text) -> Prompt:
     return Prompt(text.first[:whole], batched_tokens=text.batched_bytes // TOKEN_BYTES)
 
 
-def _common_tokens(first: bytes, second: bytes) -> int:
-    """How many tokens both begin with."""
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Of what both begin with."""
     for position, (one, other) in enumerate(zip(first, second, strict=False)):
         if one != other:
-            return position // TOKEN_BYTES
-    return min(len(first), len(second)) // TOKEN_BYTES
+            return position
+    return min(len(first), len(second))
 
 
 def load_encoder(source: TokenizerSource) -> Encoder:
     """Blocks on the disk, and on the hub for a hub id. Raises if there is no tokenizer to be had."""
     files = ModelFiles(source)
     tokenizer = Tokenizer(files)
+    chat_format = HarmonyFormat if uses_harmony(files.model_config) else ChatFormat
     try:
-        encoder = Encoder(tokenizer, ChatFormat(files, source))
+        encoder = Encoder(tokenizer, chat_format(files, source))
     except Inexact as why:
         log.warning("The router cannot render the chats of %s: %s.", source.location, why)
         encoder = Encoder(tokenizer, status=f"text: chat only, as {why}")

@@ -15,6 +15,7 @@ from kvrouter.blocks import Prompt
 from kvrouter.prompt.deadline import run_until
 from kvrouter.prompt.encoder import Encoder, load_encoder
 from kvrouter.prompt.files import TokenizerSource
+from kvrouter.prompt.harmony import HarmonyFormat
 from kvrouter.prompt.loader import Loader
 from kvrouter.prompt.remote import Post, Question, RemoteTokenizer, Route, packed_answer
 from kvrouter.protocols.completions import CompletionRequest
@@ -85,13 +86,18 @@ class PromptReader:
         if remote.works:
             return f"exact: {remote.route.value} (the router's own is {own})"
         if remote.route is Route.HARMONY:
-            return f"text: {remote.route.value}"
+            return f"{own}; {remote.route.value}"
         return own
 
     def asks_workers(self, model: str) -> bool:
         """For the tokens of its chats."""
         remote = self._remotes.get(model)
         return remote is not None and remote.works and not self._loaders[model].renders_chats
+
+    def renders_harmony(self, model: str) -> bool:
+        """If so, /tokenize gives other tokens for its chats than are served."""
+        encoder = self.encoder(model)
+        return encoder is not None and isinstance(encoder.chat_format, HarmonyFormat)
 
     def messages_rules(self, model: str) -> MessagesRules:
         loader = self._loaders.get(model)

@@ -48,7 +48,7 @@ class Route(Enum):
     """What the model's workers offer."""
 
     NONE = "no route of the workers gives them"
-    HARMONY = "the workers give its tokens only if they are started with --enable-scale-out"
+    HARMONY = "the workers give gpt-oss's tokens only if they are started with --enable-scale-out"
     TOKENIZE = "from the workers' /tokenize"
     RENDER = "from the workers' /render routes"
 

@@ -21,10 +21,10 @@ MIN_PACKED_CHARS = 1000
 _ANCHORS = ("\n", "0")
 
 
-def _as_error(error: BaseException) -> BaseException:
+def as_error(error: BaseException) -> BaseException:
     """A Rust panic arrives as a BaseException, in a class that cannot be imported."""
     if type(error).__name__ == "PanicException":
-        return RuntimeError("the tokenizers library panicked")
+        return RuntimeError("a tokenizing library panicked")
     return error
 
 
@@ -35,7 +35,7 @@ class Tokenizer:
         try:
             self._load(files)
         except BaseException as error:
-            raise _as_error(error) from None
+            raise as_error(error) from None
 
     def _load(self, files: ModelFiles) -> None:
         import tokenizers
@@ -72,7 +72,7 @@ class Tokenizer:
                 return pack(self._loaded.encode_batch_fast([text], add_special_tokens=special)[0].ids)
             encoding = self._loaded.encode(text, add_special_tokens=special)
         except BaseException as error:
-            raise _as_error(error) from None
+            raise as_error(error) from None
         if len(text) < MIN_PACKED_CHARS:
             return pack(encoding.ids)
         # Doing without a list, which is built under the GIL, saves over 20% of the benchmark's new 8k prompt.

@@ -16,17 +16,18 @@ _HARMONY_TOKEN = "<|message|>"
 
 
 class Tokenized(Struct):
-    """The answer of /tokenize, of a /render route, or of Messages' route that counts tokens."""
+    """The answer of /tokenize, of a /render route, of Messages' route that counts tokens, or of a chat."""
 
     tokens: list[int] = []
     token_ids: list[int] = []
+    prompt_token_ids: list[int] | None = None
     token_strs: list[str] | None = None
     max_model_len: int = 0
     input_tokens: int = 0
 
     @property
     def ids(self) -> list[int]:
-        return self.tokens or self.token_ids
+        return self.tokens or self.token_ids or self.prompt_token_ids or []
 
     @property
     def is_harmony(self) -> bool:

@@ -34,6 +34,11 @@ def pick_templates(model: ModelTemplates, override: str | None) -> tuple[str, st
     return without_tools, with_tools
 
 
+def uses_harmony(config: Json) -> bool:
+    """By a model's config.json."""
+    return config.get("model_type") == "gpt_oss"
+
+
 def _has_own_renderer(model: ModelTemplates) -> bool:
     architectures = model.config.get("architectures") or ()
     return any(name.startswith(_OWN_RENDERERS) for name in architectures)
