@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from msgspec import structs
 
@@ -13,7 +13,7 @@ from kvrouter.blocks import Prompt, pack
 from kvrouter.dispatch.answer import Answer
 from kvrouter.dispatch.context import RequestContext
 from kvrouter.fleet.registry import Registry
-from kvrouter.prompt.encoder import Encoder
+from kvrouter.prompt.encoder import Encoder, common_length
 from kvrouter.prompt.reader import PromptReader
 from kvrouter.protocols.prompts import Chat, Completion, Inexact
 from kvrouter.protocols.request import ApiRequest
@@ -28,6 +28,7 @@ from kvrouter.vllm.routes import TOKENIZE
 # For a worker to state an answer's limit, which takes no generation.
 LIMIT_SECONDS = 3.0
 MAX_WAIT_SECONDS = 24 * 3600.0
+TAKES_NO_TOKEN_IDS = "the workers take no token ids on its route"
 
 # Posts a request to a route of any worker that is left, and gives the reply's body.
 Fetch = Callable[[bytes, ApiRequest], Awaitable[bytes]]
@@ -56,11 +57,7 @@ class Resumer:
             raise NotResumable("its tokens are not known")
         model = self._registry.models.get(first.queued.model, self._registry.any_model).base
         encoder = self._prompts.encoder(model) or Encoder()
-        source = await asyncio.to_thread(first.request.prompt)
-        assert isinstance(source, Chat | Completion)
-        if isinstance(source, Chat):
-            self._prompts.messages_rules(model).apply(source)
-        worker = _Worker(first.request, source, fetch)
+        worker = await WorkerQuestions.about(first.request, self._prompts, model, fetch)
 
         repeated = broken.last_word() if repeats_last_word and not broken.has_ended else ""
         generated = await _generated_tokens(broken, repeated, encoder, worker)
@@ -81,7 +78,7 @@ class Resumer:
             raise NotResumable("its tokens cannot be counted")
         on_own_route = await worker.takes_token_ids(token_ids[-1])
         if broken.needs_parsers and not on_own_route:
-            raise NotResumable("the workers take no token ids on its route")
+            raise NotResumable(TAKES_NO_TOKEN_IDS)
         rest = Rest(token_ids, *generated, limit - answer.output_tokens, repeated, on_own_route)
         request = await asyncio.to_thread(broken.continuation, rest)
         queued = _queued(first.queued, rest.generated, request)
@@ -90,13 +87,23 @@ class Resumer:
         )
 
 
-class _Worker:
+class WorkerQuestions:
     """The questions about one request that any of its workers can answer. Each may raise NotResumable."""
 
     def __init__(self, request: ApiRequest, source: Chat | Completion, fetch: Fetch) -> None:
         self._request = request
         self._source = source
         self._fetch = fetch
+
+    @classmethod
+    async def about(cls, request: ApiRequest, prompts: PromptReader, model: str, fetch: Fetch) -> Self:
+        source = await asyncio.to_thread(request.prompt)
+        assert isinstance(source, Chat | Completion)
+        if isinstance(source, Chat):
+            if prompts.renders_harmony(model):
+                raise NotResumable("vLLM's parser for gpt-oss cannot begin in the middle of a message")
+            prompts.messages_rules(model).apply(source)
+        return cls(request, source, fetch)
 
     async def confirm_prompt(self, token_ids: list[int]) -> int:
         """Returns the context's length, or 0 if that was not asked.
@@ -134,7 +141,7 @@ class _Worker:
             for mark in resuming.END_MARKS:
                 texts = (reasoning + mark, content) if in_reasoning else (reasoning, content + mark)
                 renderings.append((await self._tokenize(resuming.answered(prompt, *texts))).ids)
-            shown = _common(*renderings)
+            shown = renderings[0][: common_length(*renderings)]
             if shown in renderings or shown[: len(opening)] != opening:
                 raise NotResumable("the model's template does not write its answer as it was generated")
             return shown[len(opening) :]
@@ -174,7 +181,7 @@ async def _read_transcript(request: ApiRequest, answer: Answer) -> BrokenAnswer:
 
 
 async def _generated_tokens(
-    broken: BrokenAnswer, repeated: str, encoder: Encoder, worker: _Worker
+    broken: BrokenAnswer, repeated: str, encoder: Encoder, worker: WorkerQuestions
 ) -> _Generated:
     kept = broken.shown.removesuffix(repeated)
     if broken.in_reasoning:
@@ -184,14 +191,6 @@ async def _generated_tokens(
     # Events end where tokens do, unless vLLM holds back some characters to look for stop strings.
     pieces = [kept] if broken.stops else broken.content
     return _Generated(await asyncio.to_thread(encoder.tokenizer.encode_pieces, pieces))
-
-
-def _common(one: list[int], other: list[int]) -> list[int]:
-    """The ids that both begin with."""
-    size = 0
-    while size < min(len(one), len(other)) and one[size] == other[size]:
-        size += 1
-    return one[:size]
 
 
 def _queued(first: QueuedRequest, generated: list[int], request: ApiRequest) -> QueuedRequest:

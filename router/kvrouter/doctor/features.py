@@ -1,25 +1,20 @@
 """What one model's requests get in each API, found by trying a conversation with tools on a worker."""
 
-from contextlib import suppress
-
+from kvrouter.dispatch.resume import TAKES_NO_TOKEN_IDS, WorkerQuestions
 from kvrouter.doctor.finding import Finding
+from kvrouter.doctor.posting import post
 from kvrouter.fleet.entry import Role
 from kvrouter.fleet.monitor import Monitor
-from kvrouter.fleet.pages import UNANSWERED, TooLarge
 from kvrouter.http.headers import RequestHead
 from kvrouter.prompt.reader import PromptReader
+from kvrouter.protocols.completions import CompletionRequest
 from kvrouter.protocols.events import Usage
 from kvrouter.protocols.probes import API_NAMES, sample_with_tools
-from kvrouter.protocols.prompts import Chat, Completion
 from kvrouter.protocols.replies import read_error
 from kvrouter.protocols.request import ApiRequest
+from kvrouter.protocols.resuming.seam import NotResumable
 from kvrouter.protocols.routes import ROUTES
 from kvrouter.router import Router
-from kvrouter.vllm import resuming
-from kvrouter.vllm.rendering.questions import question, read_tokenized
-from kvrouter.vllm.routes import TOKENIZE
-
-REQUEST_SECONDS = 120
 
 
 class FeatureChecks:
@@ -35,7 +30,7 @@ class FeatureChecks:
     async def _check(self, path: str) -> Finding:
         subject = f"{self._model} ({self._monitor.ranks[0].worker.cache.kind} cache), {API_NAMES[path]}"
         request = ROUTES[path].read(RequestHead("", path=path), sample_with_tools(self._model, path))
-        reply = await self._post(path, request.body.data)
+        reply = await self._fetch(path.encode(), request)
         counted = [event.prompt_tokens for event in request.read_reply(reply) if isinstance(event, Usage)]
         if not counted:
             said = read_error(400, reply).message if b"message" in reply else "it gives no usage"
@@ -43,7 +38,10 @@ class FeatureChecks:
         prompt = (await self._router.requests.dry_run(path, request.body.data)).prompt
         is_exact = counted == [prompt.exact]
         can_slice = is_exact and self._monitor.ranks[0].worker.report.caches_prefixes
-        can_resume = is_exact and await self._can_resume(request, prompt.token_ids(prompt.exact))
+        why_no_resume = ""
+        if is_exact:
+            why_no_resume = await self._why_no_resume(request, prompt.token_ids(prompt.exact))
+        can_resume = is_exact and not why_no_resume
         features = {
             "exact hit": can_slice,
             "slice": can_slice,
@@ -53,16 +51,16 @@ class FeatureChecks:
         row = ", ".join(f"{name}: {'yes' if has else 'no'}" for name, has in features.items())
         if can_slice and can_resume:
             return Finding("ok", subject, row)
-        return Finding("warn", subject, row, self._why_not(prompt.exact, counted[0], can_slice))
+        if can_slice:
+            return Finding("warn", subject, row, f"A broken stream is not resumed: {why_no_resume}.")
+        return Finding("warn", subject, row, self._why_no_hit(prompt.exact, counted[0]))
 
-    def _why_not(self, own_tokens: int, counted: int | None, can_slice: bool) -> str:
+    def _why_no_hit(self, own_tokens: int, counted: int | None) -> str:
         if not own_tokens:
             return f"Its prompts are matched as {self._prompts.status().get(self._model, 'text')}."
         if own_tokens != counted:
             return f"The worker counts {counted} tokens, and the router {own_tokens}. Check --chat-template."
-        if not can_slice:
-            return "The worker has no prefix cache."
-        return "To resume, /tokenize must confirm the tokens, and this route must take token ids."
+        return "The worker has no prefix cache."
 
     def _has_pair(self) -> bool:
         roles = [worker.role for worker in self._router.registry.models[self._model].workers]
@@ -71,21 +69,17 @@ class FeatureChecks:
         either = roles.count(Role.ANY)
         return bool(prefillers + either and decoders + either and prefillers + decoders + either > 1)
 
-    async def _can_resume(self, request: ApiRequest, token_ids: list[int]) -> bool:
-        source = request.prompt()
-        assert isinstance(source, Chat | Completion)
-        if isinstance(source, Chat):
-            self._prompts.messages_rules(self._model).apply(source)
-        if read_tokenized(await self._post(TOKENIZE, question(self._model, source))).ids != token_ids:
-            return False
-        if isinstance(source, Completion):
-            return True
-        trial = resuming.token_ids_request(request, token_ids[-1])
-        return resuming.took_token_ids(trial, await self._post(request.path, trial.body.data))
+    async def _why_no_resume(self, request: ApiRequest, token_ids: list[int]) -> str:
+        """Empty if it can be resumed."""
+        try:
+            worker = await WorkerQuestions.about(request, self._prompts, self._model, self._fetch)
+            await worker.confirm_prompt(token_ids)
+        except NotResumable as why:
+            return str(why)
+        if isinstance(request, CompletionRequest) or await worker.takes_token_ids(token_ids[-1]):
+            return ""
+        return TAKES_NO_TOKEN_IDS
 
-    async def _post(self, path: str, body: bytes) -> bytes:
-        """The reply's body, whatever its status."""
-        reply = bytearray()
-        with suppress(*UNANSWERED, TooLarge):
-            await self._monitor.pages.post(path, b"", body, reply.extend, REQUEST_SECONDS)
-        return bytes(reply)
+    async def _fetch(self, target: bytes, request: ApiRequest) -> bytes:
+        reply = await post(self._monitor, target.decode(), request.body.data)
+        return reply.body

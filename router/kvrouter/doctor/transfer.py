@@ -11,7 +11,8 @@ from kvrouter.config.addresses import is_loopback
 from kvrouter.dispatch.answer import Answer
 from kvrouter.dispatch.context import RequestContext
 from kvrouter.doctor.finding import Finding
-from kvrouter.doctor.worker import REQUEST_SECONDS, fresh_tokens
+from kvrouter.doctor.posting import REQUEST_SECONDS
+from kvrouter.doctor.worker import fresh_tokens
 from kvrouter.fleet.entry import Role
 from kvrouter.fleet.worker import Worker
 from kvrouter.http.errors import HttpError

@@ -6,6 +6,7 @@ import time
 
 from kvrouter.config.settings import Settings
 from kvrouter.doctor.finding import Finding
+from kvrouter.doctor.posting import post
 from kvrouter.fleet.entry import Role
 from kvrouter.fleet.models import base_model_of
 from kvrouter.fleet.monitor import Monitor
@@ -21,7 +22,6 @@ from kvrouter.vllm.models import base_card, context_length_of
 from kvrouter.vllm.rendering.questions import read_tokenized
 from kvrouter.vllm.routes import TOKENIZE, VERSION, read_version
 
-REQUEST_SECONDS = 120
 EVENT_SECONDS = 3
 # Twice the usual step budget.
 LONG_PROMPT_TOKENS = 16_384
@@ -72,13 +72,17 @@ class WorkerChecks:
         if not ours.exact:
             remedy = "Give --tokenizer and --chat-template."
             return Finding("warn", self.url, f"chats are matched as {why}", remedy)
-        theirs = read_tokenized(await self._post(TOKENIZE, chat)).ids
+        path = TOKENIZE
+        remedy = "Give the worker's own --chat-template, --tokenizer and models.NAME.chat_template_kwargs."
+        if self._prompts.renders_harmony(model):
+            path = CHAT
+            chat = sample_chat(model, max_tokens=1, return_token_ids=True)
+            remedy = "Use the router's time zone, and unset VLLM_SYSTEM_START_DATE and VLLM_GPT_OSS_*."
+        reply = await post(self._monitor, path, chat)
+        theirs = read_tokenized(reply.body).ids
         if not theirs:
-            return Finding("warn", self.url, f"{TOKENIZE} does not answer, so tokens cannot be compared")
+            return Finding("warn", self.url, f"{path} gives no tokens, so they cannot be compared")
         if theirs != ours.token_ids(ours.length):
-            remedy = (
-                "Give the worker's own --chat-template, --tokenizer and models.NAME.chat_template_kwargs."
-            )
             return Finding("FAIL", self.url, "its tokens for a chat are not the router's", remedy)
         return Finding("ok", self.url, "its tokens equal the router's")
 
@@ -123,7 +127,8 @@ class WorkerChecks:
         counts = rank.worker.cache.counts
         stored = counts["stored"]
         began = time.monotonic()
-        if not await self._post(COMPLETIONS, request.body.data, rank.worker.data_parallel.header):
+        reply = await post(self._monitor, COMPLETIONS, request.body.data, rank.worker.data_parallel.header)
+        if not reply.succeeded:
             return None
         ended = time.monotonic()
         while counts["stored"] == stored and time.monotonic() < ended + EVENT_SECONDS:
@@ -136,12 +141,3 @@ class WorkerChecks:
             return await self._monitor.pages.get(path)
         except (*UNANSWERED, TooLarge):
             return b""
-
-    async def _post(self, path: str, body: bytes, headers: bytes = b"") -> bytes:
-        """Empty if it fails."""
-        reply = bytearray()
-        try:
-            await self._monitor.pages.post(path, headers, body, reply.extend, REQUEST_SECONDS)
-        except (*UNANSWERED, TooLarge):
-            return b""
-        return bytes(reply)

@@ -52,10 +52,10 @@ _WITH_TOOLS: dict[str, Json] = {
 }
 
 
-def sample_chat(model: str) -> bytes:
+def sample_chat(model: str, **more: object) -> bytes:
     """A body both for chat completions and for the route that tokenizes."""
     messages = [{"role": role, "content": _TEXT} for role in ("user", "assistant", "user")]
-    return msgspec.json.encode({"model": model, "messages": messages})
+    return msgspec.json.encode({"model": model, "messages": messages, **more})
 
 
 def sample_with_tools(model: str, path: str) -> bytes:
