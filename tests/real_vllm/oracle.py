@@ -26,12 +26,14 @@ def load(model, tokenizer, mode):
 
 class Server:
     def __init__(self, model, tokenizer, mode, template):
-        config, renderer = load(model, tokenizer, mode)
+        config, renderer = load(model, tokenizer, "auto" if mode == "harmony" else mode)
         options = {"chat_template_content_format": "auto", "request_logger": None, "enable_auto_tools": True}
         self.online = OnlineRenderer(
             config, renderer, chat_template=template, tool_parser="hermes", **options
         )
         self.online.parser = None  # it would only adjust the sampling
+        # vLLM sets this by the model's type, and then uses nothing of the model's but its template.
+        self.online.use_harmony = mode == "harmony"
         self.template = template
         # Its constructor wants an engine, which the conversion does not use.
         self.messages = object.__new__(AnthropicServingMessages)

@@ -4,12 +4,14 @@ import json
 import os
 import shutil
 import subprocess
+import sys
+from datetime import date
 from pathlib import Path
 
 import msgspec
 import pytest
 
-from kvrouter.dispatch.resume import _Worker
+from kvrouter.dispatch.resume import WorkerQuestions
 from kvrouter.prompt import reader as reader_module
 from kvrouter.prompt import remote
 from kvrouter.prompt.encoder import load_encoder
@@ -17,13 +19,20 @@ from kvrouter.prompt.files import TokenizerSource
 from kvrouter.prompt.reader import PromptReader
 from kvrouter.protocols.routes import ROUTES
 from tests.prompt.corpus import PARTS_PROBE, STRING_PROBE
-from tests.prompt.generated import requests
-from tests.prompt.models import THINKING_TEMPLATE, body
+from tests.prompt.generated import harmony_requests, requests
+from tests.prompt.models import THINKING_TEMPLATE, body, write_gpt_oss
 from tests.real_vllm.test_tokens import our_ids, sdist_templates
 from tests.real_vllm.workers import MODEL, vllm_python
 from tests.support.stage import until
 
 PATHS = ("/v1/chat/completions", "/v1/messages", "/v1/responses")
+HARMONY_START = 200006
+# Kimi K3's tokenizer builds its prompts. This stands in for it, and shows all that vLLM gives it.
+KIMI_PROBE = (
+    # vLLM also tries it in plain Jinja, with no tools and another tojson.
+    "{% if tools is defined %}{{ [messages, tools] | tojson(sort_keys=true) }}{% endif %}"
+    "{{ thinking }}|{{ thinking_effort }}|{{ tool_choice }}|{{ response_format }}|{{ add_generation_prompt }}"
+)
 SYSTEM_FIRST = "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('late') }}{% endfor %}"
 TEMPLATES = {
     "strings": STRING_PROBE,
@@ -81,6 +90,45 @@ def test_generated_requests_with_the_templates_of_the_sdist(oracle, path):
     assert compared > 200
 
 
+@pytest.mark.parametrize("name", ["strings", "system first"])
+@pytest.mark.parametrize("path", PATHS)
+def test_generated_requests_to_gpt_oss(oracle, tmp_path, path, name):
+    encoder = load_encoder(TokenizerSource(write_gpt_oss(tmp_path), TEMPLATES[name]))
+    bodies = harmony_requests(path, 100)
+    day = None
+    while day != date.today():  # the prompts hold the date, which may change between the two renders
+        day = date.today()
+        theirs = oracle([(path, each) for each in bodies], TEMPLATES[name], "harmony")
+        ours = [our_ids(encoder, path, each) for each in bodies]
+    refusals = compare(bodies, ours, theirs)
+    assert not refusals, refusals[:3]
+
+
+@pytest.mark.parametrize("path", PATHS)
+async def test_without_the_harmony_library_gpt_oss_is_rendered_by_a_worker(
+    oracle, tmp_path, monkeypatch, path
+):
+    answers = []
+
+    async def post(route, data):
+        (ids,) = oracle([(route.removesuffix("/render"), json.loads(data))], STRING_PROBE, "harmony")
+        answers.append(ids)
+        return msgspec.json.encode({"error": ids} if isinstance(ids, str) else {"token_ids": ids})
+
+    monkeypatch.setitem(sys.modules, "openai_harmony", None)
+    monkeypatch.setattr(remote, "DEADLINE_SECONDS", 60)
+    monkeypatch.setattr(reader_module, "DEADLINE_SECONDS", 60)
+    reader = PromptReader()
+    reader.prepare("m", TokenizerSource(write_gpt_oss(tmp_path)), post)
+    await until(lambda: not reader.loading)
+    for number, each in enumerate(harmony_requests(path, 20)):
+        prompt = await reader.read(ROUTES[path](body(each | {"cache_salt": str(number)})), "m", "")
+        assert prompt.token_ids(prompt.exact) == answers[-1]
+        assert answers[-1][0] == HARMONY_START
+    reader.close()
+    assert reader.counts["worker"] == 20
+
+
 @pytest.fixture(scope="module")
 def tekken(tmp_path_factory):
     """Mistral's own tokenizer, from the library that vLLM renders with."""
@@ -92,13 +140,15 @@ def tekken(tmp_path_factory):
     return str(folder)
 
 
-@pytest.mark.parametrize("mode", ["deepseek_v32", "deepseek_v4", "mistral", "auto"])
+@pytest.mark.parametrize("mode", ["deepseek_v32", "deepseek_v4", "mistral", "kimi_k3", "auto"])
 @pytest.mark.parametrize("path", PATHS)
 async def test_a_worker_gives_the_same_tokens_through_tokenize(oracle, tekken, monkeypatch, path, mode):
-    """Three of vLLM's renderers in Python, and a template whose tokenizer the router lacks."""
+    """Four of vLLM's renderers in Python, and a template whose tokenizer the router lacks."""
     setup = {"mode": mode, "tokenizer": tekken if mode == "mistral" else MODEL}
     if mode == "auto":
         setup["template"] = THINKING_TEMPLATE
+    if mode == "kimi_k3":
+        setup["template"] = KIMI_PROBE
 
     async def post(route, data):
         if route.endswith("/render"):
@@ -140,7 +190,7 @@ async def test_a_broken_answer_gets_the_marks_around_its_reasoning_back(
         return msgspec.json.encode({"tokens": ids})
 
     request = ROUTES[PATHS[0]](body({"messages": [{"role": "user", "content": "Why?"}], **fields}))
-    generated = await _Worker(request, request.prompt(), fetch).tokenize_answer(
+    generated = await WorkerQuestions(request, request.prompt(), fetch).tokenize_answer(
         reasoning, content, in_reasoning=not content
     )
     vocabulary = load_encoder(TokenizerSource(MODEL)).tokenizer
