@@ -13,11 +13,14 @@ LOOP_BODY_BYTES = 128 << 10
 T = TypeVar("T")
 
 
-async def off_loop_if_large(size: int, job: Callable[[], T]) -> T:
-    """For work on a body of this size. The limit on open requests' bytes bounds the threads' queue."""
-    if size <= LOOP_BODY_BYTES:
-        return job()
-    return await asyncio.to_thread(job)
+async def off_loop_if_large(size: int, job: Callable[[], T], or_if: Callable[[], bool] | None = None) -> T:
+    """For work on a body of this size. The limit on open requests' bytes bounds the threads' queue.
+
+    `or_if` tells whether the work is slow all the same. It is asked only of a small body, so it may read it.
+    """
+    if size > LOOP_BODY_BYTES or (or_if and or_if()):
+        return await asyncio.to_thread(job)
+    return job()
 
 
 class Turns:

@@ -1,6 +1,5 @@
 """Keeps a tenant's requests from all that other tenants have left on the workers."""
 
-import asyncio
 from functools import partial
 from hashlib import blake2b, sha256
 
@@ -8,7 +7,7 @@ from kvrouter.config.settings import Settings
 from kvrouter.dispatch.request_ids import belongs_to
 from kvrouter.http.errors import HttpError
 from kvrouter.protocols.request import ApiRequest
-from kvrouter.turns import LOOP_BODY_BYTES
+from kvrouter.turns import off_loop_if_large
 
 
 class Isolation:
@@ -29,10 +28,8 @@ class Isolation:
             )
         scope = partial(_scoped, tenant)
         salted = self._salted and request.takes_salt
-        if request.size > LOOP_BODY_BYTES or request.may_name_media:
-            await asyncio.to_thread(request.confine, scope, salted=salted)
-        else:
-            request.confine(scope, salted=salted)
+        confine = partial(request.confine, scope, salted=salted)
+        await off_loop_if_large(request.size, confine, or_if=lambda: request.may_name_media)
 
 
 def _scoped(tenant: str, name: bytes) -> str:

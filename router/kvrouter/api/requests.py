@@ -1,6 +1,5 @@
 """Turns a client's HTTP request into one that can be scheduled."""
 
-import asyncio
 from functools import partial
 
 from xxhash import xxh3_64_intdigest
@@ -22,7 +21,7 @@ from kvrouter.protocols.request import ApiRequest
 from kvrouter.protocols.routes import ROUTES
 from kvrouter.scheduling.contract import SLO
 from kvrouter.scheduling.request import QueuedRequest
-from kvrouter.turns import LOOP_BODY_BYTES, off_loop_if_large
+from kvrouter.turns import off_loop_if_large
 from kvrouter.vllm.models import base_card, context_length_of
 
 # Room for the longest hub id; a name is echoed in its 404.
@@ -131,9 +130,7 @@ class RequestReader:
 
 async def _parsed(api: type[ApiRequest], head: RequestHead, data: bytes) -> ApiRequest:
     """Raises BodyError."""
-    if api.slow_to_read or len(data) > LOOP_BODY_BYTES:
-        return await asyncio.to_thread(api.read, head, data)
-    return api.read(head, data)
+    return await off_loop_if_large(len(data), partial(api.read, head, data), or_if=lambda: api.slow_to_read)
 
 
 def _is_too_long(tokens: int, model: Model) -> bool:

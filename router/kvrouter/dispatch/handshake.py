@@ -38,6 +38,10 @@ class Attempt(Struct):
     id: str
     headers: bytes
 
+    async def answer_body(self, transfer_params: object = None) -> bytes:
+        request = self.context.request
+        return await off_loop_if_large(request.size, partial(request.answer_body, self.id, transfer_params))
+
 
 class Handshake:
     def __init__(self, sender: Sender, connector: Connector, tls: Callable[[str], ssl.SSLContext]) -> None:
@@ -184,14 +188,14 @@ class Handshake:
     async def _send_without_params(self, attempt: Attempt, decoder: Worker) -> Connection:
         context = attempt.context
         headers = attempt.headers + context.enter_leg("decode", decoder)
-        data = await _answer_body(attempt, None)
+        data = await attempt.answer_body()
         return await self._sender.call(decoder, b"POST", context.target, headers, data)
 
     async def _send_with_params(self, attempt: Attempt, decoder: Worker, params: object) -> Connection:
         """At most once: a decoder that failed may have read, and so freed, the blocks."""
         context = attempt.context
         headers = attempt.headers + context.enter_leg("decode", decoder)
-        data = await _answer_body(attempt, params)
+        data = await attempt.answer_body(params)
         return await self._sender.send_once(decoder, context.target, headers, data)
 
     async def _get_json(self, url: str) -> Any:
@@ -223,11 +227,6 @@ class Handshake:
                     await reply.readable()
                     await read_prefill(reply)
                     return
-
-
-async def _answer_body(attempt: Attempt, params: object) -> bytes:
-    request = attempt.context.request
-    return await off_loop_if_large(request.size, partial(request.answer_body, attempt.id, params))
 
 
 def _connector_failed(plan: Split, error: Exception) -> WorkerFailed:

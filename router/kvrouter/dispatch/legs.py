@@ -72,8 +72,7 @@ class Legs:
                 await self._tunnel(attempt, worker, answer)
             else:
                 headers = attempt.headers + context.enter_leg("whole", worker)
-                build = partial(context.request.answer_body, attempt.id)
-                data = await off_loop_if_large(context.request.size, build)
+                data = await attempt.answer_body()
                 reply = await self._sender.call(worker, context.method, context.target, headers, data)
                 await _pass_on(reply, attempt, worker, answer, context.cached_tokens)
         except (UpstreamError, ErrorReply) as error:
