@@ -5,14 +5,17 @@ import gzip
 import json
 import ssl
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import msgspec
 
+from benchmarks.cpu import slicing
+from benchmarks.cpu.canned import CannedServer
 from benchmarks.cpu.checkout import THIS_CHECKOUT
-from benchmarks.cpu.stalls import POLL_SECONDS, StreamingRouter, streaming_router
+from benchmarks.cpu.stalls import POLL_SECONDS, StreamingRouter, canned_server
 from benchmarks.cpu.traffic import text
 from kvrouter.errors import InputError
 from kvrouter.http.upstream import Pool
@@ -35,6 +38,10 @@ TEMPLATE = (
     "{% for call in message.tool_calls or [] %}{{ call | tojson }}{% endfor %}<|im_end|>{% endfor %}"
 )
 _HELLO = b'"messages":[{"role":"user","content":"Hello"}]'
+_JSON = b"content-type: application/json\r\n"
+_FORM = b"content-type: multipart/form-data; boundary=b\r\n"
+_TRANSCRIPTIONS = "/v1/audio/transcriptions"
+_BLOCKS = 1000
 
 
 @dataclass
@@ -43,7 +50,8 @@ class _Case:
     build: Callable[[], bytes]
     path: str = CHAT
     status: int = 200
-    headers: bytes = b""
+    headers: bytes = _JSON
+    legs: int = 1  # that the workers must get
 
 
 def _body(*fields: bytes) -> bytes:
@@ -86,10 +94,21 @@ def _image(size: int) -> bytes:
     return _messages(b"[%b]" % part, 1)
 
 
-def _cases() -> Iterator[_Case]:
+def _token_ids() -> bytes:
+    return _body(_list(b"prompt", b"31000", 1_000_000))
+
+
+def _audio(files: int) -> bytes:
+    """It asks for a stream, so the router adds fields and writes the form again."""
+    part = b'--b\r\nContent-Disposition: form-data; name="%b"\r\n\r\n%b\r\n'
+    file = part % (b"file", bytes(LARGEST // files - 100))
+    return b"".join([part % (b"model", b"m"), part % (b"stream", b"true"), *[file] * files, b"--b--\r\n"])
+
+
+def _whole_cases() -> Iterator[_Case]:
     yield _Case("1,901 one-letter messages", partial(_messages, b'"a"', 1901))
     yield _Case("A chat of about a million tokens", _long_chat)
-    yield _Case("A million token ids", lambda: _body(_list(b"prompt", b"31000", 1_000_000)), COMPLETIONS)
+    yield _Case("A million token ids", _token_ids, COMPLETIONS)
     yield _Case("4,096 prompts in a batch", lambda: _body(_list(b"prompt", b'"a b c"', 4096)), COMPLETIONS)
     yield _Case("600,000 messages", partial(_messages, b'"a"', 600_000))
     yield _Case("99,000 messages, by Messages", partial(_messages, b'"a"', 99_000), MESSAGES)
@@ -100,17 +119,29 @@ def _cases() -> Iterator[_Case]:
     yield _Case("A schema of 340,000 lists", partial(_one_schema, b"[]", 340_000))
     yield _Case("A schema of 1.2 million numbers", partial(_one_schema, b"0.123", 1_200_000))
     yield _Case("4 million brackets and commas", partial(_one_schema, b"[]", 1_390_000))
-    yield _Case("2 million fields", partial(_fields, 2_000_000), status=400)
+    yield _Case("2 million fields", partial(_fields, 2_000_000), status=400, legs=0)
     yield _Case("One text with escapes", partial(_one_text, 31 * MIB, "wörd €\\n".encode()))
     yield _Case("One image with a uuid", partial(_image, 31 * MIB))
     yield _Case("The largest text", partial(_one_text, LARGEST))
-    gzipped = b"content-encoding: gzip\r\n"
+    gzipped = _JSON + b"content-encoding: gzip\r\n"
     yield _Case("The same, in gzip", lambda: gzip.compress(_one_text(LARGEST), 1), headers=gzipped)
+    yield _Case("The largest audio file", partial(_audio, 1), _TRANSCRIPTIONS, headers=_FORM)
+    yield _Case("The same, as 900 files", partial(_audio, 900), _TRANSCRIPTIONS, headers=_FORM)
+
+
+def _split_cases() -> Iterator[_Case]:
+    yield _Case("Split: a million token ids", _token_ids, COMPLETIONS, legs=2)
+    yield _Case("Split: the largest text", partial(_one_text, LARGEST), legs=2)
+
+
+def _sliced_cases() -> Iterator[_Case]:
+    yield _Case("Sliced: a million token ids", _token_ids, COMPLETIONS, legs=2)
+    yield _Case("Sliced: a chat of about a million tokens", _long_chat, legs=2)
 
 
 async def _post(url: str, case: _Case, body: bytes, statuses: list[int]) -> None:
     reply = await Pool(url, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)).acquire()
-    headers = b"content-type: application/json\r\nauthorization: Bearer %b\r\n" % KEY.encode()
+    headers = b"authorization: Bearer %b\r\n" % KEY.encode()
     try:
         reply.send(b"POST", case.path.encode(), headers + case.headers, body)
         await reply.read_all(MIB)
@@ -128,24 +159,44 @@ async def _wait_for_tokenizer(router: StreamingRouter) -> None:
     raise InputError(f"kvrouter would be measured without tokenizing: {status}")
 
 
+def _fleets(worker: str, prefiller: str) -> Iterator[tuple[str, Iterator[_Case]]]:
+    """A config for each way to run a request, and the cases that are sent under it."""
+    yield f"worker_urls: [{worker}]\n", _whole_cases()
+    yield f"prefill: [{prefiller}]\ndecode: [{worker}]\nvllm_pd_disaggregation: true\n", _split_cases()
+    yield f"worker_urls: [{worker}]\npolicy: {slicing.__file__}:SliceOnce\n", _sliced_cases()
+
+
 async def _rows(name: str, checkout: Path, tokenizer: str) -> AsyncIterator[list[str]]:
-    async with streaming_router(tokenizer=tokenizer) as router:
-        # The worker shares this process with the stream's client, which joining a huge body would stall.
-        router.worker.kept_chunks = 1
-        # A tenant's body gets a salt, and so takes the longest path.
-        config = f"client_keys: [{{key: {KEY}, tenant: t}}]\n"
-        config += f"models: {{m: {{chat_template: {json.dumps(TEMPLATE)}}}}}\n"
-        router.configure([], config)
-        await router.start(checkout, KEY)
-        await _wait_for_tokenizer(router)
-        for case in _cases():
-            body = case.build()
-            statuses: list[int] = []
-            stall = await router.measure(partial(_post, router.url, case, body, statuses))
-            if checkout == THIS_CHECKOUT and statuses != [case.status]:
-                raise RuntimeError(f"{case.name}: the router answered {statuses[0]}")
-            times = [f"{stall.added_gap * 1000:.0f}", f"{stall.longest_turn * 1000:.0f}", f"{stall.cpu:.2f}"]
-            yield [case.name, name, f"{len(body) / 1e6:.2f}", str(statuses[0]), *times]
+    # A tenant's body gets a salt, and so takes the longest path.
+    config = f"client_keys: [{{key: {KEY}, tenant: t}}]\n"
+    config += f"models: {{m: {{chat_template: {json.dumps(TEMPLATE)}}}}}\n"
+    async with canned_server(_BLOCKS, tokenizer) as worker, canned_server(_BLOCKS, tokenizer) as prefiller:
+        # They share this process with the stream's client, which joining a huge body would stall.
+        worker.kept_chunks = 1
+        prefiller.kept_chunks = 1
+        for fleet, cases in _fleets(worker.url, prefiller.url):
+            async with AsyncExitStack() as stack:
+                router = StreamingRouter(stack, worker)
+                router.write_config(fleet + config)
+                await router.start(checkout, KEY)
+                await _wait_for_tokenizer(router)
+                for case in cases:
+                    cells = await _measure(router, prefiller, case, checked=checkout == THIS_CHECKOUT)
+                    yield [case.name, name, *cells]
+
+
+async def _measure(
+    router: StreamingRouter, prefiller: CannedServer, case: _Case, *, checked: bool
+) -> list[str]:
+    body = case.build()
+    statuses: list[int] = []
+    posts_before = router.worker.posts + prefiller.posts
+    stall = await router.measure(partial(_post, router.url, case, body, statuses))
+    legs = router.worker.posts + prefiller.posts - posts_before
+    if checked and (statuses != [case.status] or legs != case.legs):
+        raise RuntimeError(f"{case.name}: the router answered {statuses[0]}, after {legs} legs")
+    times = [f"{stall.added_gap * 1000:.0f}", f"{stall.longest_turn * 1000:.0f}", f"{stall.cpu:.2f}"]
+    return [f"{len(body) / 1e6:.2f}", str(statuses[0]), *times]
 
 
 async def bodies(tokenizer: str, other: Path | None) -> Table:

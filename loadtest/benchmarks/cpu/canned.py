@@ -36,6 +36,8 @@ vllm:cache_config_info{block_size="%d",num_gpu_blocks="%d"} 1
 """
     + b'vllm:request_queue_time_seconds_bucket{engine="0",le="0.3",model_name="m"} 0.0\n' * 700
 )
+# Room for the fields that the router adds at the end of a body.
+_TAIL_BYTES = 1024
 _LIMIT = re.compile(rb'"max_tokens":(\d+)')
 _INCLUDE_USAGE = re.compile(rb'"include_usage": ?true')
 _STREAM_HEAD = (
@@ -61,11 +63,12 @@ class Prefill(NamedTuple):
 class CannedServer:
     """It has no cache and no events, and answers at once."""
 
-    kept_chunks = sys.maxsize  # of a request's body
+    kept_chunks = sys.maxsize  # of a request's body, besides its last bytes
 
     def __init__(self, models: list[dict[str, str]], blocks: int) -> None:
         self.chunk_seconds = STEP_SECONDS
         self.asked: Counter[bytes] = Counter()  # by path
+        self.posts = 0
         self.pages = {
             b"/health": reply(b""),
             b"/metrics": reply(_METRICS % (BLOCK_SIZE, blocks)),
@@ -151,16 +154,20 @@ class _Connection(asyncio.Protocol):
     def on_url(self, url: bytes) -> None:
         self._path = url
         self._chunks: list[bytes] = []
+        self._tail = b""
 
     def on_body(self, body: bytes) -> None:
         if len(self._chunks) < self._worker.kept_chunks:
             self._chunks.append(body)
+        else:
+            self._tail = (self._tail + body[-_TAIL_BYTES:])[-_TAIL_BYTES:]
 
     def on_message_complete(self) -> None:
-        body = b"".join(self._chunks)
+        body = b"".join(self._chunks) + self._tail
         if not body:
             self._transport.write(self._worker.page(self._path))
             return
+        self._worker.posts += 1
         prefill = self._worker.prefill(self._path, body)
         if prefill.seconds > 0.001:
             asyncio.get_running_loop().call_later(prefill.seconds, self._answer, body, prefill.tokens)

@@ -61,8 +61,11 @@ class StreamingRouter:
         self._arrivals: list[float] = []
 
     def configure(self, urls: list[str], more: str = "") -> None:
+        self.write_config(f"worker_urls: [{', '.join([self.worker.url, *urls])}]\n{more}")
+
+    def write_config(self, text: str) -> None:
         draft = self._config.with_suffix(".draft")
-        draft.write_text(f"worker_urls: [{', '.join([self.worker.url, *urls])}]\n{more}")
+        draft.write_text(text)
         draft.replace(self._config)
 
     async def start(self, checkout: Path, client_key: str = "") -> None:
@@ -114,12 +117,20 @@ class StreamingRouter:
 
 
 @asynccontextmanager
+async def canned_server(blocks: int, tokenizer: str) -> AsyncIterator[CannedServer]:
+    server = CannedServer([{"id": "m", "root": tokenizer}], blocks)
+    await server.start()
+    try:
+        yield server
+    finally:
+        await server.stop()
+
+
+@asynccontextmanager
 async def streaming_router(
     blocks: int = 1000, tokenizer: str = "/no/tokenizer"
 ) -> AsyncIterator[StreamingRouter]:
     """It is yet to be configured and started."""
     async with AsyncExitStack() as stack:
-        worker = CannedServer([{"id": "m", "root": tokenizer}], blocks)
-        await worker.start()
-        stack.push_async_callback(worker.stop)
+        worker = await stack.enter_async_context(canned_server(blocks, tokenizer))
         yield StreamingRouter(stack, worker)
