@@ -15,9 +15,25 @@ HUGE_BYTES = 32 << 20
 POLL_SECONDS = 0.05
 # While the kernel works on one step, other threads cannot map memory.
 STEP_BYTES = 4 << 20
+# A block of this size or more has pages of its own.
+MAPPED_BYTES = 4 << 20
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
-_madvise = ctypes.CDLL(None).madvise
+_libc = ctypes.CDLL(None)
+_madvise = _libc.madvise
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def map_large_blocks() -> None:
+    """So that a large buffer grows by moving its pages.
+
+    Left alone, glibc comes to keep blocks of up to 32 MiB in its heap, where growing one may copy it all.
+    """
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_MMAP_THRESHOLD, MAPPED_BYTES)
+        # Setting one stops glibc from adjusting the other, which it would keep at this ratio.
+        _libc.mallopt(_M_TRIM_THRESHOLD, 2 * MAPPED_BYTES)
 
 
 def free_in_background(data: bytes) -> None:

@@ -18,6 +18,7 @@ from msgspec import NODEFAULT, inspect
 from kvrouter.config.load import load_settings
 from kvrouter.config.reload import Reloader
 from kvrouter.config.settings import Settings
+from kvrouter.freeing import map_large_blocks
 from kvrouter.listeners import Listeners, listen
 from kvrouter.plugins import load_connector, load_policy
 from kvrouter.processes import STOP_SIGNALS, Sibling, supervise
@@ -139,6 +140,7 @@ async def _serve(
         gc.set_threshold(20_000, 2, 50)
         # After each system call the loop waits this long for a tokenizing thread to give up the GIL.
         sys.setswitchinterval(0.0002)
+        map_large_blocks()
         urls = listeners.urls(secure=bool(settings.tls_cert_path))
         log.info("Listening on %s", ", with the dashboard on ".join(urls))
         await stop.wait()

@@ -1,9 +1,14 @@
 """A huge body is written and freed in steps."""
 
 import asyncio
+import platform
 import random
 import ssl
+import subprocess
+import sys
 import threading
+
+import pytest
 
 from kvrouter import freeing
 from kvrouter.http.upstream import WRITE_BYTES, Connection, Pool
@@ -39,6 +44,23 @@ async def test_a_large_body_is_written_in_pieces_while_the_worker_takes_them():
     await turns(10)
     assert b"".join(transport.written[1:]) == body
     assert max(map(len, transport.written)) == WRITE_BYTES
+
+
+MAKES_A_BLOCK = """
+from kvrouter import freeing
+freeing.map_large_blocks()
+bytearray(30 << 20)  # by default, freeing this makes glibc keep smaller blocks in its heap
+block = bytes(8 << 20)
+with open("/proc/self/maps") as maps:
+    heap = [line.split()[0].split("-") for line in maps if "[heap]" in line]
+assert heap
+assert not any(int(start, 16) <= id(block) < int(end, 16) for start, end in heap)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes glibc's allocator")
+def test_a_large_block_stays_out_of_the_heap():
+    subprocess.run([sys.executable, "-c", MAKES_A_BLOCK], check=True)
 
 
 def test_a_huge_body_is_freed_by_a_thread_once_its_last_view_has_gone(monkeypatch):
