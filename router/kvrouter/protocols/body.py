@@ -44,10 +44,7 @@ class Body:
         if data.startswith(BOM_UTF8):
             self.json = memoryview(data)[len(BOM_UTF8) :]
         self._too_large: bool | None = None
-        try:
-            self.fields = large_json.split_object(self.json)
-        except UNREADABLE as error:
-            raise BodyError(str(error)) from None
+        self.fields = split_fields(self.json)
 
     @property
     def too_large_to_decode(self) -> bool:
@@ -106,6 +103,14 @@ class Body:
         if len(self.data) > WHOLE_BYTES:
             return large_json.encode_object(merged)
         return _encode(merged)
+
+
+def split_fields(data: Buffer) -> dict[str, msgspec.Raw]:
+    """Of an object. Raises BodyError."""
+    try:
+        return large_json.split_object(data)
+    except UNREADABLE as error:
+        raise BodyError(str(error)) from None
 
 
 def as_flag(value: object) -> bool | None:

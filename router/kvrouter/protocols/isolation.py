@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Raw
 
 from kvrouter.pieces import Buffer, contains, joined
-from kvrouter.protocols.body import MAX_SETTING_BYTES, REMOVE, UNREADABLE, Body
+from kvrouter.protocols.body import MAX_SETTING_BYTES, REMOVE, UNREADABLE, Body, split_fields
 from kvrouter.protocols.errors import BodyError
 from kvrouter.protocols.large_json import WHOLE_BYTES, encode_object, split_array
 
@@ -97,7 +97,7 @@ def _scoped_parts(value: Raw, scope: Scope, depth: int = 0) -> Raw:
         return Raw(joined(_scoped_array(value, scope, depth)))
     if not _opens_with(value, b"{"):
         return value
-    fields = Body(joined([value])).fields
+    fields = split_fields(value)
     for name in _PART_FIELDS:
         if name in fields:
             fields[name] = _scoped_parts(fields[name], scope, depth + 1)

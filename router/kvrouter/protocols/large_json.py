@@ -78,7 +78,7 @@ def decode(data: Buffer, depth: int = 0) -> Any:
                 name, value = _member(run)
                 members[name] = decode(value, depth + 1)
         return members
-    if bytes(view[:1]) == b'"' and bytes(view[-1:]) == b'"':
+    if len(view) > 1 and bytes(view[:1]) == b'"' and bytes(view[-1:]) == b'"':
         return _decode_string(view[1:-1])
     return _decode(view)
 
@@ -128,14 +128,21 @@ def encode_numbers(numbers: Sequence[int]) -> Raw:
 
 
 def _decode_string(content: memoryview) -> str:
-    texts = []
+    whole = ""
+    for text in _decode_pieces(content):
+        is_wide = not (whole.isascii() and text.isascii())
+        if is_wide and len(whole) + len(text) > MAX_WIDE_CHARS:
+            raise TooLarge
+        # CPython extends a local string in place, where a join would fill all of its pages in one call.
+        whole += text
+    return whole
+
+
+def _decode_pieces(content: memoryview) -> Iterator[str]:
     while content:
         text, size = _decode_start(content)
-        texts.append(text)
+        yield text
         content = content[size:]
-    if sum(map(len, texts)) > MAX_WIDE_CHARS and not all(map(str.isascii, texts)):
-        raise TooLarge
-    return "".join(texts)
 
 
 def _decode_start(content: memoryview) -> tuple[str, int]:

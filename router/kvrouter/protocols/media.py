@@ -1,9 +1,10 @@
 """Stand-ins for images, audio and video, of about their size. The router never fetches media."""
 
 import msgspec
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from kvrouter.blocks import TOKEN_BYTES
+from kvrouter.pieces import PIECE_BYTES
 from kvrouter.protocols.media_headers import Base64File, audio_seconds, image_pixels
 
 # Only the model's own processor knows the true counts. Most make a token of 28 or 32 pixels square.
@@ -76,7 +77,21 @@ def digest(value: object) -> str:
     """16 hex digits. Clients move cache_control from turn to turn, so it is left out."""
     if isinstance(value, dict):
         value = {key: item for key, item in value.items() if key != "cache_control"}
-    return xxh3_64_hexdigest(msgspec.json.encode(value, order="sorted"))
+    return xxh3_64_hexdigest(msgspec.json.encode(_abridged(value), order="sorted"))
+
+
+def _abridged(value: object) -> object:
+    """With each long string replaced by its hash, which is taken in short steps."""
+    if isinstance(value, dict):
+        return {key: _abridged(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_abridged(item) for item in value]
+    if not isinstance(value, str) or len(value) <= PIECE_BYTES:
+        return value
+    hashed = xxh3_64()
+    for start in range(0, len(value), PIECE_BYTES):
+        hashed.update(value[start : start + PIECE_BYTES].encode())
+    return hashed.hexdigest()
 
 
 def stand_in(hex_digest: str, tokens: int = MEDIA_TOKENS) -> bytes:
