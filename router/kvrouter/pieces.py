@@ -21,10 +21,13 @@ def pieces(data: Buffer, overlap: int = 0) -> Iterator[bytes]:
 
 def joined(parts: Iterable[Buffer]) -> bytes:
     whole = BytesIO()
-    for part in parts:
-        for piece in pieces(part):
-            whole.write(piece)
-    return taken_from(whole)
+    try:
+        for part in parts:
+            for piece in pieces(part):
+                whole.write(piece)
+    finally:
+        data = taken_from(whole)  # or an error's traceback would carry it to the event loop
+    return data
 
 
 def taken_from(buffer: BytesIO) -> bytes:

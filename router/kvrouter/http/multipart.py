@@ -1,7 +1,9 @@
 """Multipart forms, read with the parser that Starlette's servers use. No I/O."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from io import BytesIO
+from itertools import pairwise
 
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
@@ -20,7 +22,7 @@ class FormError(ValueError):
 @dataclass
 class _Part:
     headers: Headers = field(default_factory=list)
-    data: bytes = b""
+    data: Buffer = b""
 
     @property
     def name(self) -> bytes | None:
@@ -42,22 +44,26 @@ class Form:
         self._parts = _parse(self._boundary, data)
         self._unchanged: bytes | None = data
 
-    def values(self, name: bytes) -> list[bytes]:
-        return [part.data for part in self._parts if part.name == name]
+    def values(self, name: bytes) -> Iterator[bytes]:
+        """As they are now. Each is copied only when it is reached."""
+        contents = [part.data for part in self._parts if part.name == name]
+        return (joined([content]) for content in contents)
 
     def get(self, name: bytes) -> str:
         """The start of a text field. Of a repeated one, the last value."""
         for part in reversed(self._parts):
             if part.name == name:
-                return part.data[:MAX_TEXT_BYTES].decode(errors="replace")
+                return bytes(memoryview(part.data)[:MAX_TEXT_BYTES]).decode(errors="replace")
         return ""
 
     def set(self, name: bytes, value: bytes) -> None:
-        if not self.values(name):
-            self._parts.append(_Part([(b"Content-Disposition", b'form-data; name="%b"' % name)]))
-        for part in self._parts:
-            if part.name == name:
-                part.data = value
+        """A repeated field is left once, since a long value in each of its parts would multiply the form."""
+        first = next((part for part in self._parts if part.name == name), None)
+        if first is None:
+            first = _Part([(b"Content-Disposition", b'form-data; name="%b"' % name)])
+            self._parts.append(first)
+        first.data = value
+        self._parts = [part for part in self._parts if part is first or part.name != name]
         self._unchanged = None
 
     def encode(self) -> bytes:
@@ -71,7 +77,9 @@ class Form:
 
 def _parse(boundary: bytes, data: bytes) -> list[_Part]:
     parts: list[_Part] = []
-    contents: list[BytesIO] = []
+    # One buffer for all parts: many that are each short of huge would be freed together, on the event loop.
+    contents = BytesIO()
+    starts: list[int] = []
     name = bytearray()
     value = bytearray()
 
@@ -79,7 +87,7 @@ def _parse(boundary: bytes, data: bytes) -> list[_Part]:
         if len(parts) == MAX_PARTS:
             raise FormError(f"the form has over {MAX_PARTS} parts")
         parts.append(_Part())
-        contents.append(BytesIO())
+        starts.append(contents.tell())
 
     def end_header() -> None:
         parts[-1].headers.append((bytes(name), bytes(value)))
@@ -87,7 +95,7 @@ def _parse(boundary: bytes, data: bytes) -> list[_Part]:
         value.clear()
 
     def add_content(chunk: bytes, start: int, end: int) -> None:
-        contents[-1].write(chunk[start:end])
+        contents.write(chunk[start:end])
 
     parser = MultipartParser(
         boundary,
@@ -104,6 +112,8 @@ def _parse(boundary: bytes, data: bytes) -> list[_Part]:
             parser.write(piece)
     except FormParserError as error:
         raise FormError(str(error)) from None
-    for part, content in zip(parts, contents, strict=True):
-        part.data = taken_from(content)
+    finally:
+        view = memoryview(taken_from(contents))  # a form that is refused may be huge too
+    for part, (start, end) in zip(parts, pairwise([*starts, len(view)]), strict=True):
+        part.data = view[start:end]
     return parts
