@@ -1,16 +1,20 @@
 """What must hold of our parsers, whatever the bytes. Each target has a few valid inputs to start from."""
 
 import json
-from contextlib import suppress
+import re
+from contextlib import contextmanager, suppress
+from unittest.mock import patch
 
 import msgspec
 
+from kvrouter import pieces
 from kvrouter.http import sse
 from kvrouter.http.headers import RequestHead
 from kvrouter.index.cache import WorkerCache
 from kvrouter.index.tiers import Changes
+from kvrouter.protocols import large_json
 from kvrouter.protocols.audio import AudioRequest
-from kvrouter.protocols.body import Body
+from kvrouter.protocols.body import UNREADABLE, Body
 from kvrouter.protocols.errors import BodyError
 from kvrouter.protocols.events import Failed
 from kvrouter.protocols.large_reply import LargeReplyReader
@@ -22,6 +26,7 @@ from kvrouter.vllm.kv_events import decode_batch
 from tests.support.scripted import CLEARED, DONE, event, removed, stored, token
 
 _STREAMED = ("/v1/chat/completions", "/v1/messages", "/v1/responses", "/cohere/v2/chat")
+_STRING = re.compile(rb'"(?:[^"\\]|\\.)*"(?:\s*:)?')
 
 
 def _read(reader, data, size):
@@ -83,6 +88,42 @@ def body(data):
         assert not _leaks(json.loads(clean.data, object_pairs_hook=tuple))
 
 
+@contextmanager
+def pieces_of(size):
+    """JSON of over this size is then large."""
+    with (
+        patch.object(pieces, "PIECE_BYTES", size),
+        patch.multiple(large_json, PIECE_BYTES=size, WHOLE_BYTES=size),
+    ):
+        yield
+
+
+def _outcome(read, data):
+    try:
+        return read(data)
+    except UNREADABLE:
+        return UNREADABLE
+
+
+def json_in_pieces(data):
+    """The first byte sets the size of the pieces. They must give what one call gives."""
+    size, data = 16 + sum(data[:1]) % 64, data[1:]
+    whole = _outcome(msgspec.json.decode, data)
+    fields = _outcome(msgspec.json.Decoder(dict[str, msgspec.Raw]).decode, data)
+    items = _outcome(msgspec.json.Decoder(list[msgspec.Raw]).decode, data)
+    # A name has to fit in a piece.
+    if any(len(name) > size for name in _STRING.findall(data) if name.endswith(b":")):
+        return
+    with pieces_of(size), suppress(large_json.TooLarge):
+        # A long value is not checked here, so these two may accept more.
+        if fields is not UNREADABLE:
+            assert list(large_json.split_object(data).items()) == list(fields.items())
+        if items is not UNREADABLE:
+            assert list(large_json.split_array(data)) == items
+        # Unlike equality, this tells 1 from true, and one order of keys from another.
+        assert repr(_outcome(large_json.decode, data)) == repr(whole)
+
+
 def form(data):
     head = RequestHead("", named={b"content-type": b"multipart/form-data; boundary=b"})
     with suppress(BodyError):
@@ -113,6 +154,10 @@ TARGETS = {
     body: [
         b'{"prompt":[1,2],"n":1,"stream":true,"max_tokens":2,"min_tokens":1,"kv_transfer_params":{}}',
         b'{"sampling_params":{"extra_args":{"ec_transfer_param\\u0073":1}},"vllm_xargs":{"a":"\\"["}}',
+    ],
+    json_in_pieces: [
+        b'\x00{"a":[1,{"b":"\\\\\\"],\\ud83d\\ude00\xe2\x82\xac and more"},[[]]], "c" : -0.5,"a":[true,"{"]}',
+        b'\x03 ["a long string, with a \\n in it",{"k":{"k":[null,1e3,"the same again"]}}] ',
     ],
     form: [_PART % (b"model", b"m") + _PART % (b"vllm_xargs", b'{"kv_transfer_params":1}') + b"--b--\r\n"],
 }

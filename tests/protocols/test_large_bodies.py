@@ -2,6 +2,8 @@
 
 import json
 import random
+import sys
+import tracemalloc
 
 import msgspec
 import pytest
@@ -9,15 +11,29 @@ from msgspec import Raw
 
 from kvrouter import pieces
 from kvrouter.http.headers import RequestHead
+from kvrouter.http.multipart import Form
 from kvrouter.protocols import large_json
+from kvrouter.protocols.audio import AudioRequest
 from kvrouter.protocols.body import Body
 from kvrouter.protocols.chat import ChatRequest
 from kvrouter.protocols.completions import CompletionRequest
 from kvrouter.protocols.errors import BodyError
+from kvrouter.protocols.media import digest
+from tests.fuzz.targets import json_in_pieces
 
 PIECE = 64
 LONG = "a" * (2 << 20)
 WORDS = ("a", "\\", '"', '\\"', ",", "]", "{", ":", " ", "\n", "é", "€", "😀")
+DAMAGE = (
+    b"",
+    b" " * 90,
+    b'"a":0,',
+    rb"\ud83d",
+    rb"\ude00",
+    b"\xff",
+    b"\0",
+    *(bytes([c]) for c in b'[]{},:"\\'),
+)
 
 
 @pytest.fixture
@@ -58,6 +74,33 @@ def test_pieces_give_the_same_values_wherever_they_are_cut(tiny_pieces):
         assert json.loads(Body(data).edited({"b": [1]})) == json.loads(data) | {"b": [1]}
 
 
+def damaged(rng, data):
+    """Perhaps still valid, and perhaps with a key twice."""
+    for _ in range(rng.randrange(3)):
+        start = rng.randrange(len(data) + 1)
+        end = start + rng.choice([0, 0, 1, 5, len(data)])
+        data = data[:start] + rng.choice(DAMAGE) + data[end:]
+    return data
+
+
+def awkward_json(rng):
+    text = json.dumps(random_value(rng, 3), ensure_ascii=rng.random() < 0.5, indent=rng.choice([None, 1]))
+    opening, closing = rng.choice([("", ""), ("[", "]"), ('{"a":1,"b":2,"a":', "}")])
+    depth = rng.choice([1, 1, 15, 20])
+    return damaged(rng, (opening * depth + text + closing * depth).encode())
+
+
+def test_pieces_accept_and_refuse_what_one_call_does():
+    rng = random.Random(0)
+    for _ in range(200):
+        json_in_pieces(rng.randbytes(1) + awkward_json(rng))
+
+
+def test_a_lone_quote_is_not_a_string():
+    with pytest.raises(msgspec.DecodeError):
+        large_json.decode(b'"' + b" " * len(LONG))
+
+
 @pytest.mark.parametrize(
     "shape", ['{"a":"X"', '{"a":"X}', '{"a":"X",}', '{"a" "X"}', '{"a":["X"}', '{"a":"X"},{"b":1}', '["X"]']
 )
@@ -78,6 +121,67 @@ def test_no_call_decodes_much_of_a_large_body(monkeypatch):
     assert read({"messages": messages}).prompt().messages == messages
     assert sum(sizes) > 4_000_000
     assert max(sizes) < 2 * pieces.PIECE_BYTES
+
+
+def peak_bytes(job):
+    tracer = sys.gettrace()
+    sys.settrace(None)  # under coverage's tracer, CPython extends no string in place
+    tracemalloc.start()
+    try:
+        job()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+        sys.settrace(tracer)
+
+
+def test_a_long_string_is_never_copied_whole():
+    data = json.dumps(LONG * 4).encode()
+    assert peak_bytes(lambda: large_json.decode(data)) < 1.25 * len(data)
+
+
+@pytest.mark.parametrize("shape", ["éX", "Xé"])
+def test_a_long_string_beyond_ascii_is_not_decoded(shape):
+    with pytest.raises(large_json.TooLarge):
+        large_json.decode(json.dumps(shape.replace("X", "a" * large_json.MAX_WIDE_CHARS)).encode())
+
+
+def test_large_media_are_hashed_to_their_end_without_a_copy():
+    first, second = ([{"image_url": {"url": LONG + end}}] for end in "ab")
+    assert digest(first) != digest(second)
+    assert peak_bytes(lambda: digest(first)) < len(LONG) / 2
+
+
+def test_the_parts_of_a_form_are_freed_as_one(monkeypatch):
+    freed = []
+    monkeypatch.setattr(pieces, "free_in_background", freed.append)
+    part = b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n%b\r\n'
+    data = part % b"one" + part % b"" + part % b"two" + b"--b--\r\n"
+    form = Form(b"multipart/form-data; boundary=b", data)
+    assert freed == [b"onetwo"]
+    assert list(form.values(b"file")) == [b"one", b"", b"two"]
+
+
+def test_cleaning_a_repeated_field_does_not_multiply_a_form():
+    part = b'--b\r\nContent-Disposition: form-data; name="vllm_xargs"\r\n\r\n%b\r\n'
+    long = b'{"kv_transfer_params":1,"a":"%b"}' % (b"a" * 10_000)
+    data = part % b"{}" * 100 + part % long + b"--b--\r\n"
+    head = RequestHead("", named={b"content-type": b"multipart/form-data; boundary=b"})
+    sent = AudioRequest.read(head, data).answer_body("id")
+    assert len(sent) < len(data)
+    assert b"kv_transfer_params" not in sent
+
+
+def test_what_was_joined_before_an_error_is_freed_in_the_background_too(monkeypatch):
+    def parts():
+        yield b"start"
+        raise BodyError("it is malformed")
+
+    freed = []
+    monkeypatch.setattr(pieces, "free_in_background", freed.append)
+    with pytest.raises(BodyError):
+        pieces.joined(parts())
+    assert freed == [b"start"]
 
 
 def test_a_million_token_ids_are_decoded_but_many_lists_are_not():
