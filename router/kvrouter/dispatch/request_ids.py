@@ -5,6 +5,7 @@ tell where to ask, and for whom, with nothing stored.
 """
 
 import os
+from functools import lru_cache
 from hashlib import blake2b
 
 from kvrouter.fleet.worker import Worker
@@ -26,8 +27,12 @@ def server_tag(worker: Worker) -> str:
     So it is mixed with the server's start time, which all replicas know and no tenant does. Without one the
     tag holds for this router alone, and other replicas ask each worker in turn.
     """
-    secret = worker.cache.state.started or _OWN_SECRET
-    return blake2b(f"{worker.entry.url} {secret}".encode(), digest_size=_TAG_DIGITS // 2).hexdigest()
+    return _tag(worker.entry.url, worker.cache.state.started or _OWN_SECRET)
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _tag(url: str, secret: object) -> str:
+    return blake2b(f"{url} {secret}".encode(), digest_size=_TAG_DIGITS // 2).hexdigest()
 
 
 def opaque_name(worker: Worker) -> str:

@@ -42,19 +42,26 @@ class _Inflater:
 
 async def read_body(exchange: Exchange, limit: int, allowance: Allowance) -> bytes:
     """Raises HttpError. What its headers rule out is refused before any of it is read."""
+    inflater = _inflater_for(exchange.head.named.get(b"content-encoding", b""))
+    if exchange.received and not inflater:
+        # Most bodies come with their headers, and need no buffer.
+        data = exchange.take()
+        _check_size(len(data), limit)
+        allowance.hold(len(data))
+        return data
     body = BytesIO()
     try:
-        await _read_into(body, exchange, limit, allowance)
+        await _read_into(body, exchange, inflater, limit, allowance)
     finally:
         data = taken_from(body)  # an upload that broke off may be huge too
     return data
 
 
-async def _read_into(body: BytesIO, exchange: Exchange, limit: int, allowance: Allowance) -> None:
-    headers = exchange.head.named
-    inflater = _inflater_for(headers.get(b"content-encoding", b""))
+async def _read_into(
+    body: BytesIO, exchange: Exchange, inflater: _Inflater | None, limit: int, allowance: Allowance
+) -> None:
     if not exchange.received:
-        declared = int(headers.get(b"content-length") or 0)
+        declared = int(exchange.head.named.get(b"content-length") or 0)
         _check_size(declared, limit)
         allowance.check_room(declared)
     received = 0

@@ -6,6 +6,10 @@ from kvrouter.protocols.body import REMOVE, Body, as_flag
 from kvrouter.protocols.request import ApiRequest
 
 _NEED_PROMPT_LOGITS = ("prompt_logprobs", "prompt_logprob_token_ids", "routed_experts_prompt_start")
+# All that `_is_one_sequence` reads. Most requests have none.
+_SEQUENCE_FIELDS = frozenset(
+    ("n", "best_of", "use_beam_search", "echo", "prompt_embeds", "min_tokens", *_NEED_PROMPT_LOGITS)
+)
 
 
 class GenerationRequest(ApiRequest):
@@ -39,6 +43,8 @@ class GenerationRequest(ApiRequest):
     def _is_one_sequence(self) -> bool:
         """One handle serves one sequence, and a decoder has no logits for the prompt."""
         body = self.body
+        if _SEQUENCE_FIELDS.isdisjoint(body.fields):
+            return True
         if body.setting("n", 1) != 1 or body.setting("best_of", 1) != 1 or body.setting("use_beam_search"):
             return False
         if body.setting("echo") or "prompt_embeds" in body.fields:

@@ -31,7 +31,10 @@ def context_length_of(card: ModelCard) -> int | None:
 
 def base_card(cards: list[ModelCard]) -> ModelCard:
     """The first that is not an adapter's."""
-    return next((card for card in cards if not card.get("parent")), cards[0])
+    for card in cards:
+        if not card.get("parent"):
+            return card
+    return cards[0]
 
 
 def is_adapter(card: ModelCard, base: ModelCard) -> bool:
