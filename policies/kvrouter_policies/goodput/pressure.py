@@ -1,6 +1,6 @@
 """Whether one model's conversations are evicting one another."""
 
-from collections import Counter
+from collections import defaultdict
 from math import exp
 
 from kvrouter import Request
@@ -21,13 +21,13 @@ class Pressure:
         self._tokens = 0.0
         # Of later turns.
         self._turns = 0.0
-        self._continuing: Counter[int] = Counter()  # prompt tokens, by priority
+        self._continuing: defaultdict[int, float] = defaultdict(float)  # prompt tokens, by priority
         self._evicted = 0.0
 
     @property
     def mean_tokens(self) -> float:
         """Of a later turn's prompt."""
-        return self._continuing.total() / max(self._turns, 1)
+        return sum(self._continuing.values()) / max(self._turns, 1)
 
     def count(self, request: Request, now: float) -> None:
         self._fade(now)
@@ -41,7 +41,7 @@ class Pressure:
 
     def is_high(self, now: float) -> bool:
         turns = self._turns * exp((self.counted_at - now) / MEMORY_SECONDS)
-        continuing = self._continuing.total()
+        continuing = sum(self._continuing.values())
         if turns < MIN_TURNS or continuing < MIN_CONTINUING_SHARE * self._tokens:
             return False
         return self._evicted > MIN_EVICTED_SHARE * continuing
@@ -49,7 +49,7 @@ class Pressure:
     def is_from_below(self, priority: int) -> bool:
         """Whether most of it comes from lower classes, for whose sake this one does not wait."""
         lower = sum(tokens for each, tokens in self._continuing.items() if each < priority)
-        return lower > self._continuing.total() / 2
+        return lower > sum(self._continuing.values()) / 2
 
     def _fade(self, now: float) -> None:
         factor = exp((self.counted_at - now) / MEMORY_SECONDS)

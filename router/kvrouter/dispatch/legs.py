@@ -1,5 +1,7 @@
 """Sends a plan's legs over HTTP, and tells its driver how each goes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from msgspec import structs
@@ -10,9 +12,10 @@ from kvrouter.dispatch.driver import Driver
 from kvrouter.dispatch.failures import RETRIED_STATUSES, ErrorReply, NotStoredHere, WorkerFailed
 from kvrouter.dispatch.handshake import Attempt, Handshake
 from kvrouter.dispatch.headers import for_worker
-from kvrouter.dispatch.relay import relay
+from kvrouter.dispatch.relay import as_error, relay
 from kvrouter.dispatch.request_ids import new_request_id, opaque_name
-from kvrouter.dispatch.sender import Sender, read_error
+from kvrouter.dispatch.sender import Sender, read_error, read_prefill
+from kvrouter.fleet.flight import Flight
 from kvrouter.fleet.worker import Worker
 from kvrouter.http.errors import UpstreamError
 from kvrouter.http.headers import JSON_HEADERS
@@ -20,7 +23,10 @@ from kvrouter.http.tunnel import Refused, tunnel
 from kvrouter.http.upstream import Connection
 from kvrouter.protocols.audio import RealtimeRequest
 from kvrouter.protocols.completions import COMPLETIONS, CompletionRequest
-from kvrouter.scheduling.plans import Slice, Split, Whole
+from kvrouter.protocols.errors import BodyError
+from kvrouter.protocols.events import Failed
+from kvrouter.protocols.request import ApiRequest
+from kvrouter.scheduling.plans import PrefixCopy, Slice, Split, Whole
 from kvrouter.turns import off_loop_if_large
 
 
@@ -31,32 +37,28 @@ class Legs:
 
     async def send_slice(self, plan: Slice, context: RequestContext, driver: Driver) -> None:
         """Raises WorkerFailed."""
-        prompt = context.queued.prompt
-        token_ids = memoryview(prompt.tokens).cast("I")[: plan.prefill.flight.prompt_tokens]
-        build = partial(
-            CompletionRequest.for_one_token,
-            context.queued.model,
-            token_ids,
-            cache_salt=prompt.salt or None,
-            priority=context.request.priority,
-        )
-        request = await off_loop_if_large(token_ids.nbytes, build)
-        own = structs.replace(context, request=request, target=COMPLETIONS.encode())
+        own = await _for_prefix(context, plan.prefill.flight)
         worker = plan.prefill.worker
-        try:
-            prefilled = await self._handshake.prefill(
-                _attempt(own, driver, worker), worker, request.body.data
-            )
-        except WorkerFailed as failure:
-            if isinstance(error := failure.cause, ErrorReply) and error.body:
-                error.body = context.request.reshaped_error(error.status, error.body)
-            raise
-        if context.cached_tokens is None:
-            context.cached_tokens = prefilled.cached_tokens
-        if context.cached_tokens is None:
-            # A worker that states no hit for a completion still states one for a response.
-            flight = plan.prefill.flight
-            context.cached_tokens = round(flight.prompt_tokens - flight.new_tokens)
+        with _errors_in_shape_of(context.request):
+            attempt = _attempt(own, driver, worker)
+            prefilled = await self._handshake.prefill(attempt, worker, own.request.body.data)
+        _note_hit(context, prefilled.cached_tokens, plan.prefill.flight)
+
+    async def send_copy(self, plan: PrefixCopy, context: RequestContext, driver: Driver) -> None:
+        """Raises WorkerFailed."""
+        own = await _for_prefix(context, plan.prefill.flight)
+        worker = plan.answer.worker
+        with _errors_in_shape_of(context.request):
+            try:
+                reply, cached_tokens = await self._handshake.split(_attempt(own, driver, worker), plan)
+                with self._depending_on_prefiller(reply, plan):
+                    outcome = own.request.read_prefill(await _read_whole(reply))
+            except (UpstreamError, ErrorReply, BodyError) as error:
+                raise WorkerFailed(worker, error) from None
+            if isinstance(outcome, Failed):
+                raise WorkerFailed(worker, as_error(outcome))
+        _note_hit(context, cached_tokens or None, plan.prefill.flight)
+        driver.copied()
 
     async def send_answer(
         self, plan: Whole | Split, context: RequestContext, driver: Driver, answer: Answer
@@ -82,12 +84,16 @@ class Legs:
         reply, cached_tokens = await self._handshake.split(attempt, plan)
         if attempt.context.cached_tokens is not None:
             cached_tokens = attempt.context.cached_tokens
-        decoder = plan.answer.worker
-        # If the prefiller dies, the decoder would wait in vain for its KV.
+        with self._depending_on_prefiller(reply, plan):
+            await _pass_on(reply, attempt, plan.answer.worker, answer, cached_tokens)
+
+    @contextmanager
+    def _depending_on_prefiller(self, reply: Connection, plan: Split) -> Iterator[None]:
+        """If the prefiller dies, the decoder would wait in vain for its KV."""
         dependents = self._sender.pools[plan.prefill.worker].dependents
-        dependents[reply] = partial(decoder.ledger.awaits_prefill, plan.answer.flight)
+        dependents[reply] = partial(plan.answer.worker.ledger.awaits_prefill, plan.answer.flight)
         try:
-            await _pass_on(reply, attempt, decoder, answer, cached_tokens)
+            yield
         finally:
             dependents.pop(reply, None)
 
@@ -98,6 +104,49 @@ class Legs:
             await tunnel(self._sender.pools[worker], attempt.context.target, headers, answer.writer, opened)
         except Refused as refusal:
             raise ErrorReply(refusal.status, JSON_HEADERS, answer.api.error_body(refusal)) from None
+
+
+async def _for_prefix(context: RequestContext, flight: Flight) -> RequestContext:
+    """A call of the router's own, which prefills as much of the prompt as this flight has."""
+    prompt = context.queued.prompt
+    token_ids = memoryview(prompt.tokens).cast("I")[: flight.prompt_tokens]
+    build = partial(
+        CompletionRequest.for_one_token,
+        context.queued.model,
+        token_ids,
+        cache_salt=prompt.salt or None,
+        priority=context.request.priority,
+    )
+    request = await off_loop_if_large(token_ids.nbytes, build)
+    return structs.replace(context, request=request, target=COMPLETIONS.encode())
+
+
+@contextmanager
+def _errors_in_shape_of(request: ApiRequest) -> Iterator[None]:
+    try:
+        yield
+    except WorkerFailed as failure:
+        if isinstance(error := failure.cause, ErrorReply) and error.body:
+            error.body = request.reshaped_error(error.status, error.body)
+        raise
+
+
+def _note_hit(context: RequestContext, stated: int | None, flight: Flight) -> None:
+    """The client's hit is that of its first call. Later ones hit what that one computed."""
+    if context.cached_tokens is None:
+        context.cached_tokens = stated
+    if context.cached_tokens is None:
+        # A worker that states no hit for a completion still states one for a response.
+        context.cached_tokens = round(flight.prompt_tokens - flight.new_tokens)
+
+
+async def _read_whole(reply: Connection) -> bytes:
+    try:
+        await reply.readable()
+    except BaseException:
+        reply.close()
+        raise
+    return await read_prefill(reply)
 
 
 def _attempt(context: RequestContext, driver: Driver, worker: Worker) -> Attempt:
