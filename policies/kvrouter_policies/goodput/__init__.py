@@ -34,14 +34,11 @@ class Goodput(Policy):
             return
         if request.begins:
             line.count_start(now)
-        is_under_pressure = line.pressure.is_high(now)
-        if is_under_pressure:
-            line.pending.add(request)
-        self._deadlines.add(request, now, protected=is_under_pressure and not request.begins)
+        self._enqueue(request, line, now)
 
     def on_return(self, request: Request, now: float) -> None:
         if self._is_paced(request, now):
-            self._deadlines.add(request, now, protected=request.continues)
+            self._enqueue(request, self._line_for(request, now), now)
         else:
             self._unpaced.append(request)
 
@@ -59,7 +56,7 @@ class Goodput(Policy):
         for line in self._lines.values():
             if line.waiting and line.is_due(now):
                 for request in line.admit(waiting, now):
-                    self._deadlines.add(request, now, protected=request.arrival < now)
+                    self._enqueue(request, line, now)
                 yield from line.answer(now)
         if self._deadlines.jobs:
             yield from self._deadlines.schedule(waiting, now)
@@ -69,6 +66,11 @@ class Goodput(Policy):
 
     def _is_paced(self, request: Request, now: float) -> bool:
         return request.may_wait and self._demand.needs_pacing(request, now)
+
+    def _enqueue(self, request: Request, line: Line, now: float) -> None:
+        if line.pressure.is_high(now):
+            line.pending.add(request)
+        self._deadlines.add(request, line.pressure, now)
 
     def _line_for(self, request: Request, now: float) -> Line:
         if request.base_model not in self._lines:

@@ -9,8 +9,8 @@ from heapq import heappop, heappush
 from math import exp
 
 from kvrouter import Refuse, Request, Wait
-from kvrouter_policies.goodput.gate import Reason
 from kvrouter_policies.goodput.pressure import MEMORY_SECONDS, Pressure
+from kvrouter_policies.goodput.reasons import Reason
 
 # Of what the caches can keep. It is over 1, since conversations that have ended pass for live a while longer.
 MAX_LIVE_SHARE = 1.1
@@ -75,8 +75,9 @@ class Line:
         while self.waiting and (not self.pressure.is_high(now) or self._has_room(self.waiting[0])):
             request = self.waiting.pop(0)
             self.count_start(now)
-            self.pending.add(request)
             yield request
+        if self.waiting:
+            self.pressure.prolong(now)
 
     def answer(self, now: float) -> Iterator[Wait | Refuse]:
         """Those that cannot start within their queue timeout are told when to come back."""

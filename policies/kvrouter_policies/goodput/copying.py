@@ -4,6 +4,7 @@ from math import inf
 
 from kvrouter import Request, Worker
 from kvrouter_policies.goodput.costs import MAX_WEIGHED
+from kvrouter_policies.goodput.room import lack_of_room
 
 # A copy is two more calls, each with the whole prefix. It must save this many times its time, and so much.
 MIN_GAIN = 2.0
@@ -23,6 +24,8 @@ def seconds_with_copy(request: Request, worker: Worker, source: Worker | None) -
     """Of the copy, and of the prefill that is left after it. Infinite if a copy does not pay."""
     if source is None or worker not in request.decoders or source not in request.sources:
         return inf
+    if lack_of_room(source, request):
+        return inf  # the copy would wait there, and block its queue
     copy = worker.copy_seconds(request, source)
     if copy == inf:
         return inf

@@ -12,10 +12,13 @@ from kvrouter_policies.goodput import handover
 from kvrouter_policies.goodput.copying import seconds_with_copy
 from kvrouter_policies.goodput.costs import MISS_SECONDS, PREFILL_HARM
 from kvrouter_policies.goodput.demand import Demand
-from kvrouter_policies.goodput.gate import Hold, Reason, Slice, lack_of_room, offer
+from kvrouter_policies.goodput.gate import Hold, Slice, offer
 from kvrouter_policies.goodput.job import Job
 from kvrouter_policies.goodput.lane import Lane
 from kvrouter_policies.goodput.layout import Layout
+from kvrouter_policies.goodput.pressure import Pressure
+from kvrouter_policies.goodput.reasons import Reason
+from kvrouter_policies.goodput.room import lack_of_room
 from kvrouter_policies.goodput.shedding import REVIEW_SECONDS, Shedding
 from kvrouter_policies.goodput.spill import Spill
 from kvrouter_policies.goodput.yielding import yielding_of
@@ -38,14 +41,13 @@ class Deadlines:
         self._planned_at = -inf
         self._typical_prefill = 0.0
 
-    def add(self, request: Request, now: float, *, protected: bool = False) -> None:
-        """A `protected` request is never shed."""
+    def add(self, request: Request, pressure: Pressure, now: float) -> None:
         if job := self.jobs.get(request):
             job.served_at = now
             self._layout.put_back(job, now)
             return
         job = Job(request, now)
-        job.protected = protected
+        job.pressure = pressure
         job.set_costs(now)
         job.set_rank(now)
         job.work = job.cost
@@ -94,9 +96,10 @@ class Deadlines:
             if self.jobs.get(job.request) is not job:
                 continue
             is_being_served = job.request not in waiting or now - job.served_at < REVIEW_SECONDS
-            if now >= job.shed_at and not (is_being_served or job.protected):
+            is_protected = job.is_protected(now)
+            if now >= job.shed_at and not (is_being_served or is_protected):
                 yield self._serve_or_refuse(job, now)
-            elif not job.starved and (job.protected or not shedding.is_overloaded(job, now)):
+            elif not job.starved and (is_protected or not shedding.is_overloaded(job, now)):
                 self._layout.promote(job, now)
             next_review = now + REVIEW_SECONDS
             if now < job.shed_at:
@@ -177,6 +180,8 @@ class Deadlines:
             return Hold(Reason.DECODER, personal=True)
         if not job.late:
             self._demand.count_timely(job.request, now)
+        elif job.pressure:
+            job.pressure.count_late(job.request, now)
         self._shedding.count_sent(job, now)
         self.forget(job.request)
         lane.measured_at = -inf

@@ -1,12 +1,12 @@
 """Whether a worker can take a job now: all that is left of it, a slice, or for a named reason nothing."""
 
 from dataclasses import dataclass
-from enum import StrEnum
 from math import inf
 
-from kvrouter import Request, Worker
-from kvrouter_policies.goodput.costs import turnover
+from kvrouter import Worker
 from kvrouter_policies.goodput.job import Job, claimed_job
+from kvrouter_policies.goodput.reasons import Reason
+from kvrouter_policies.goodput.room import lack_of_room
 from kvrouter_policies.goodput.streams import Streams
 
 # With no more prefill queued than this and a step, a worker could run dry before the policy is asked again.
@@ -25,18 +25,6 @@ OVERTAKEN_SHARE = 0.3
 OVERTAKEN_STEPS = 12
 # A worker is full when one more request would make its plain TPOT this share of a target.
 FULL_SHARE = 0.87
-
-
-class Reason(StrEnum):
-    QUEUE = "queue"  # more urgent requests go first
-    PREFILL = "prefill"  # its worker is busy with other prompts
-    SLACK = "slack"
-    MEMORY = "memory"
-    SLOT = "slot"
-    CACHE = "cache"  # another worker is idle, but lacks its prefix
-    DECODER = "decoder"  # none has room for its answer
-    NEW_CONVERSATION = "new conversation"  # those under way fill the fleet
-    SHED = "shed"
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,31 +46,6 @@ class Yielding:
 
     reserve: float  # the share of the worker's memory and slots
     ttft: float  # their tightest target
-
-
-def free_tokens(worker: Worker) -> float:
-    """By the time that a request sent now would be admitted."""
-    return worker.free_kv_tokens + turnover(worker) * worker.kv_tokens
-
-
-def lack_of_room(worker: Worker, request: Request, reserve: float = 0.0) -> Reason | None:
-    if not (worker.in_flight and request.generates):
-        return None
-    # Beside other clients' queue, a request that is held only loses its turn.
-    if worker.foreign_backlog_seconds():
-        return None
-    if slots := worker.slots:
-        # One or more wait on the worker. That keeps it full, and shows whether the limit still holds.
-        allowed = slots * (1 - reserve) if reserve else slots * (1 + turnover(worker))
-        if worker.in_flight >= allowed:
-            return Reason.SLOT
-    tokens = request.prompt_tokens
-    if not request.warmable_tokens:
-        tokens = min(tokens, worker.kv_tokens // 4)  # it may be a batch, whose prompts take turns
-    lacking = tokens + reserve * worker.kv_tokens - free_tokens(worker)
-    if lacking > 0 and lacking > worker.shared_tokens(request):
-        return Reason.MEMORY
-    return None
 
 
 def offer(job: Job, worker: Worker, yielding: Yielding, now: float) -> Hold | Slice | None:

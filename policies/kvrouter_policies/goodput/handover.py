@@ -4,7 +4,8 @@ from math import inf
 
 from kvrouter import Request, Send, Worker
 from kvrouter_policies.goodput.costs import MAX_WEIGHED, output_tokens
-from kvrouter_policies.goodput.gate import FULL_SHARE, lack_of_room
+from kvrouter_policies.goodput.gate import FULL_SHARE
+from kvrouter_policies.goodput.room import lack_of_room
 from kvrouter_policies.goodput.streams import hopeless_below
 
 # Of the time that the request allows for a step: the longest step of a worker that gathers answers.

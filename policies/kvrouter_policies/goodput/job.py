@@ -8,6 +8,7 @@ from math import inf
 from kvrouter import SLO, Claim, Request, Worker
 from kvrouter_policies.goodput.copying import best_source, seconds_with_copy
 from kvrouter_policies.goodput.costs import MAX_WEIGHED
+from kvrouter_policies.goodput.pressure import Pressure
 
 # Among the late, a second of waiting makes up for this much prefill. By cost alone, more would be shed.
 LATE_AGE_WEIGHT = 0.1
@@ -46,7 +47,7 @@ class Job:
         self.costed_at = -inf
         self.work = 0.0  # its cost when it came
         self.starved = request.resumed
-        self.protected = False  # from shedding
+        self.pressure: Pressure | None = None  # of its model, unless it is another replica's
         self.late = False
         self.rank = (0, Urgency.TIMELY, 0.0)
         self.reason = ""  # for which it was last held
@@ -67,6 +68,13 @@ class Job:
         """Whether it is in time, but has used up half of the time that it could wait."""
         spare = self.deadline - self.request.arrival - self.cost - 2 * step
         return not self.late and now - self.request.arrival > spare / 2
+
+    def is_among_agents(self, now: float) -> bool:
+        return self.pressure is not None and self.pressure.is_from_agents(now)
+
+    def is_protected(self, now: float) -> bool:
+        """To shed a later turn would waste all before it. Under pressure, new conversations wait instead."""
+        return self.pressure is not None and self.pressure.is_high(now)
 
     def set_costs(self, now: float) -> None:
         request = self.request

@@ -5,8 +5,10 @@ from math import inf
 from operator import attrgetter
 
 from kvrouter import Worker
-from kvrouter_policies.goodput.gate import FULL_SHARE, Reason, free_tokens
+from kvrouter_policies.goodput.gate import FULL_SHARE
 from kvrouter_policies.goodput.job import Job, claimed_job
+from kvrouter_policies.goodput.reasons import Reason
+from kvrouter_policies.goodput.room import free_tokens
 
 # Of a worker's time, the least that prefill is expected to get.
 MIN_PREFILL_SHARE = 0.1

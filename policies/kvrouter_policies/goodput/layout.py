@@ -6,9 +6,9 @@ from math import inf
 from kvrouter import Request, Worker
 from kvrouter_policies.goodput.backlog import Backlog
 from kvrouter_policies.goodput.costs import MISS_SECONDS, PREFILL_HARM, output_tokens
-from kvrouter_policies.goodput.gate import Reason
 from kvrouter_policies.goodput.job import Job
 from kvrouter_policies.goodput.lane import Lane
+from kvrouter_policies.goodput.reasons import Reason
 
 RECOST_SECONDS = 1.0
 # Of an answer's decode time. While long prefills are late, the others are packed on the busiest workers,
@@ -19,7 +19,9 @@ LONG_SECONDS = 0.5
 PACK_SECONDS = 1.0
 # A copy leaves a second one in the caches, which evicts others' blocks. It must gain so much more.
 COPY_SECONDS = 2.0
-CROWDING_WEIGHT = 0.0
+# Times a prefill, on a worker whose live conversations just fill its cache: its blocks evict theirs.
+CROWDING_HARM = 3.0
+MAX_CROWDING = 2.0
 
 
 class Layout:
@@ -142,6 +144,7 @@ class Layout:
         seconds_left = inf if job.late else job.deadline - now
         # While a worker is idle, no request needs to queue behind a prefill.
         harm = PREFILL_HARM if all(lane.in_flight or lane.jobs for lane in lanes) else 0.0
+        is_among_agents = job.is_among_agents(now)
         finishes = {}
         scores = {}
         for lane in lanes:
@@ -150,7 +153,8 @@ class Layout:
             scores[lane] = finishes[lane] + harm * cost + load_weight * lane.tpot
             if lane.worker in job.copies:
                 scores[lane] += COPY_SECONDS
-            scores[lane] += CROWDING_WEIGHT * _crowding(job, lane.worker)
+            if is_among_agents:
+                scores[lane] += CROWDING_HARM * cost * _crowding(lane.worker)
             if finishes[lane] > seconds_left or lane.too_slow_for(job):
                 scores[lane] += MISS_SECONDS
         best = min(lanes, key=scores.__getitem__)
@@ -174,5 +178,5 @@ class Layout:
         return SPREAD_WEIGHT
 
 
-def _crowding(job: Job, worker: Worker) -> float:
-    return (job.tokens - worker.hit(job.request).total) * 60e-6 * worker.live_tokens / worker.cache_tokens
+def _crowding(worker: Worker) -> float:
+    return min(worker.live_tokens / worker.cache_tokens, MAX_CROWDING)
