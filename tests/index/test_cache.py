@@ -114,7 +114,8 @@ def test_only_one_full_attention_group_counts():
 
 def test_offloaded_blocks_keep_their_own_credit():
     placeholder = stored(X[:48], medium="CPU", token_ids=[], block_size=0)
-    cache = feed(new_cache(), stored(X), placeholder, stored(X, medium="STORAGE"), removed(X, 1))
+    described = [stored(X[: 16 * (block + 1)], block, medium="STORAGE") for block in range(4)]
+    cache = feed(new_cache(), stored(X), placeholder, *described, removed(X, 1))
     assert cache.match(prompt_of(X)) == Hit(gpu=16, cpu=32, storage=16)
     assert feed(cache, removed(X, medium="CPU")).match(prompt_of(X)) == Hit(gpu=16, storage=48)
     assert feed(cache, CLEARED).match(prompt_of(X)) == Hit()

@@ -9,7 +9,7 @@ from kvrouter import SLO, Policy, Refuse, Send, Wait, Warm
 from kvrouter.plugins import load_policy
 from kvrouter.scheduling.reasons import MAX_REASONS
 from kvrouter.testing import check_policy
-from kvrouter.vllm.kv_events import Medium, Stored
+from kvrouter.vllm.kv_events import Medium, Removed, Stored
 from kvrouter_loadtest.emulator import emulated_fleet
 from kvrouter_policies.goodput import Goodput
 from tests.routing.core import Core
@@ -93,8 +93,9 @@ def test_a_policy_sees_the_hit_in_each_tier():
     core = Core("colocated")
     (worker,) = core.workers
     tokens = prompt_of(ids(64)).tokens
-    worker.cache.apply(Stored([1], None, tokens[: len(tokens) // 4], 16))
-    worker.cache.apply(Stored([1, 2, 3], None, tokens[: len(tokens) * 3 // 4], 16, medium=Medium.CPU))
+    worker.cache.apply(Stored([1, 2, 3], None, tokens[: len(tokens) * 3 // 4], 16))
+    worker.cache.apply(Stored([1, 2, 3], None, b"", 0, Medium.CPU))
+    worker.cache.apply(Removed([2, 3]))
     hit = worker.hit(type("Request", (), {"prompt": prompt_of(ids(64))}))
     assert (hit.gpu, hit.cpu, hit.storage) == (16, 32, 0)
 

@@ -8,20 +8,18 @@ from math import lcm
 import msgspec
 
 from kvrouter.blocks import TOKEN_BYTES, Prompt, chain, root_key
-from kvrouter.index.checkpoints import MAX_GROUPS, Checkpoints, Group, GroupShape
+from kvrouter.index.checkpoints import Checkpoints, GroupShape
+from kvrouter.index.offload import Chunking, OffloadTiers
 from kvrouter.index.orphans import UnconfirmedPrompts
 from kvrouter.index.tiers import Guesses, Tier
 from kvrouter.vllm.cache_kinds import CacheKind
 from kvrouter.vllm.kv_events import Cleared, Event, Medium, Removed, Stored
-from kvrouter.vllm.metrics import MAX_BLOCK_SIZE, MAX_CAPACITY_TOKENS
 
 # How long a dispatch is believed without an event to confirm it.
 GUESS_SECONDS = 30.0
 # For a worker whose /metrics gives no sizes.
 DEFAULT_BLOCK_SIZE = 16
 DEFAULT_CAPACITY_TOKENS = 1 << 19
-# No worker reports the size of an offload tier.
-MAX_OFFLOADED_BLOCKS = 1 << 20
 MAX_SERVED = 1024
 
 
@@ -51,6 +49,7 @@ class CacheState(msgspec.Struct):
     allocated: int = 0  # blocks filled so far: the clock by which modelled blocks age
     other_groups: dict[int, GroupShape] = {}  # of a hybrid model
     follows_groups: bool = False  # earlier releases store blocks without their checkpoints
+    chunking: Chunking = msgspec.field(default_factory=Chunking)  # of its offload tiers
 
 
 class WorkerCache:
@@ -60,6 +59,7 @@ class WorkerCache:
         self.capacity_is_assumed = True
         self._pool_blocks = 0
         self._described_kind = CacheKind.FULL
+        self._has_unknown_group = False
         self.counts: Counter[str] = Counter()
         self.epoch = 0  # it grows whenever all blocks are forgotten, or a cache group is found
         self._blocks_since_expiry = 0
@@ -73,8 +73,16 @@ class WorkerCache:
     @property
     def retained_tokens(self) -> int:
         """How much it can keep. Offload tiers are written through, so that is its largest, not their sum."""
-        offloaded = max(len(self.tiers[Medium.CPU].held), len(self.tiers[Medium.STORAGE].held))
-        return max(self.capacity_tokens, offloaded * self.state.block_size)
+        if not self.offloads:
+            return self.capacity_tokens
+        cpu = self.offload.retained_blocks(Medium.CPU)
+        storage = self.offload.retained_blocks(Medium.STORAGE)
+        return max(self.capacity_tokens, max(cpu, storage) * self.state.block_size)
+
+    @property
+    def can_load(self) -> bool:
+        """A hybrid model's hit needs the offloaded blocks of its other groups too, which are not followed."""
+        return self.offloads and not (self.needs_checkpoints or self._has_unknown_group)
 
     @property
     def alignment(self) -> int:
@@ -82,8 +90,13 @@ class WorkerCache:
         return lcm(self.state.block_size, *[shape.block_size for shape in self.state.other_groups.values()])
 
     def sizes(self) -> dict[str, int]:
-        reported = {medium.name.lower(): len(self.tiers[medium].held) for medium in Medium}
-        return {**reported, "pending": len(self._pending), "modelled": len(self.modelled)}
+        return {
+            "gpu": len(self.tiers[Medium.GPU].held),
+            "cpu": self.offload.held_blocks(Medium.CPU),
+            "storage": self.offload.held_blocks(Medium.STORAGE),
+            "pending": len(self._pending),
+            "modelled": len(self.modelled),
+        }
 
     def clear(self) -> None:
         self.epoch += 1
@@ -98,6 +111,7 @@ class WorkerCache:
         self.modelled = modelled
         self.checkpoints = checkpoints
         self._update_kind()
+        self.offload = OffloadTiers(tiers, self.state.chunking, self.state.block_size)
         self.offloads = bool(tiers[Medium.CPU].held or tiers[Medium.STORAGE].held)
         # All that counts as being on the GPU, close at hand for a scan of a large fleet.
         self.credited = tiers[Medium.GPU].held, self._pending.held, modelled.held
@@ -106,6 +120,7 @@ class WorkerCache:
         """Forget its blocks and its sequence numbers, as when the worker is a new process."""
         self.counts[outcome] += 1
         self.largest_store = 0
+        self._has_unknown_group = False
         self.state = CacheState(self.state.model, self.state.block_size, self.state.started)
         self.clear()
 
@@ -180,25 +195,19 @@ class WorkerCache:
         return self.alignment
 
     def match(self, prompt: Prompt) -> Hit:
-        if not self.offloads:
-            return Hit(self.cached_tokens(prompt))
+        cached = self.cached_tokens(prompt)
+        if not (self.offloads and self.can_load):
+            return Hit(cached)
         size = self.state.block_size
-        _, cpu, storage = self.tiers
         keys = prompt.keys(self.state.model, size)
-        limit = (prompt.length - 1) // size
-        blocks = self.depth(keys, limit)
-        if self.needs_checkpoints:
-            blocks = self.checkpoints.depth(keys, blocks, size)
-        in_cpu = 0
-        in_storage = 0
-        for key in keys[blocks:limit]:
-            if key in cpu.held:
-                in_cpu += 1
-            elif key in storage.held:
-                in_storage += 1
-            else:
-                break
-        return Hit(blocks * size, in_cpu * size, in_storage * size)
+        on_gpu = cached // size
+        in_cpu, in_storage = self.offload.match(keys, on_gpu)
+        if not (in_cpu or in_storage):
+            return Hit(cached)
+        room = (prompt.length - 1) // size - on_gpu
+        in_cpu = min(in_cpu, room)
+        in_storage = min(in_storage, room - in_cpu)
+        return Hit(cached, in_cpu * size, in_storage * size)
 
     def credit_modelled(self, keys: Sequence[int]) -> None:
         """Count blocks that no event will confirm, whichever replica dispatched them."""
@@ -231,6 +240,8 @@ class WorkerCache:
         reported = self._reported_depth(keys, depth)
         if self.needs_checkpoints:
             self._expect_checkpoints(prompt, depth, reported)
+        if self.offloads:
+            self.offload.note_dispatch(prompt, keys)
         exact_keys = prompt.exact_keys(state.model, state.block_size)
         if reported < len(exact_keys):
             self._unconfirmed.add(prompt.tokens[: prompt.exact * TOKEN_BYTES], exact_keys, now)
@@ -246,23 +257,16 @@ class WorkerCache:
         return keys[depth:]
 
     def _expect_checkpoints(self, prompt: Prompt, depth: int, reported: int) -> None:
-        """The engine keeps one before a prompt's last token, and one where it parts from a cached prompt."""
         size = self.state.block_size
-        keys = prompt.keys(self.state.model, size)
-        stride = self.alignment // size
         last = (prompt.length - 1) // size
-        hit = self.cached_tokens(prompt) // size
         # Only a full-attention group shows the engine where two prompts part.
         lacks_full_attention = bool(self.state.other_groups) and not self.state.exact
-        places = [last]
-        if self.checkpoints.fits_every_window(last * size):
-            places += range(hit, last)
-        elif reported < depth < last and not lacks_full_attention:  # of a reported block, events will tell
-            places.append(depth)
-        for place in places:
-            aligned = place - place % stride
-            if aligned > hit:
-                self.checkpoints.expect(keys[aligned - 1])
+        fork = None
+        if reported < depth < last and not lacks_full_attention:  # of a reported block, events will tell
+            fork = depth
+        keys = prompt.keys(self.state.model, size)
+        hit = self.cached_tokens(prompt) // size
+        self.checkpoints.expect_prefill(keys, range(hit, last), fork, size)
 
     def _reported_depth(self, keys: Sequence[int], limit: int) -> int:
         """How many of the first `limit` events have named."""
@@ -321,6 +325,7 @@ class WorkerCache:
     def _resize(self, block_size: int) -> None:
         if block_size != self.state.block_size:
             self.state.block_size = block_size
+            self.state.chunking = Chunking()
             groups = self.checkpoints.groups
             self.clear()
             if not self.state.exact:
@@ -329,19 +334,18 @@ class WorkerCache:
     def _is_indexed(self, group: int | None) -> bool:
         return group is None or self.state.group in (None, group)
 
-    def _key_of(self, label: int) -> int | None:
-        for tier in self.tiers:
-            if (key := tier.labels.get(label)) is not None:
-                return key
-        return None
-
     def _remove(self, event: Removed) -> str:
         if event.group in self.checkpoints.groups and event.medium is Medium.GPU:
             self.checkpoints.groups[event.group].remove(event.hashes)
             return "removed"
         if not self._is_indexed(event.group):
             return "ignored"
-        self.tiers[event.medium].remove(event.hashes)
+        if self.offloads:
+            self.offload.note_removal(event)
+        if event.medium is Medium.GPU:
+            self.tiers[Medium.GPU].remove(event.hashes)
+        else:
+            self.offload.remove(event)
         return "removed"
 
     def _store(self, event: Stored) -> str:
@@ -353,25 +357,19 @@ class WorkerCache:
         if event.medium is Medium.GPU:
             return self._store_on_gpu(event)
         self.offloads = True
-        if event.has_tokens and event.block_size == self.state.block_size:
-            return self._store_offloaded(event)
-        return self._store_placeholder(event)
+        return self.offload.store(event, self.state.model, self.capacity)
 
     def _store_checkpoints(self, event: Stored) -> str:
-        if event.kind is None or event.group is None or event.medium is not Medium.GPU:
-            return "ignored"
-        if not (0 < event.block_size <= MAX_BLOCK_SIZE and 0 <= event.window <= MAX_CAPACITY_TOKENS):
+        if event.kind is None:
+            self._has_unknown_group = True
+        shape = GroupShape.of(event)
+        if shape is None or event.group is None or not self.checkpoints.has_room_for(event.group):
             return "ignored"
         known = self.state.other_groups.get(event.group)
-        if known is None and len(self.state.other_groups) >= MAX_GROUPS:
-            return "ignored"
         # A partial block reports a smaller size.
-        if known is None or event.block_size > known.block_size:
-            self._add_group(event.group, GroupShape(event.kind, event.block_size, event.window))
-        group = self.checkpoints.groups[event.group]
-        keys = group.store(event.hashes, self.tiers[Medium.GPU].labels)
-        group.blocks.trim(self._most_blocks())
-        self.checkpoints.expected.discard(keys)
+        if known is None or shape.block_size > known.block_size:
+            self._add_group(event.group, shape)
+        self.checkpoints.store(event.group, event.hashes, self.tiers[Medium.GPU].labels, self._most_blocks())
         return "stored"
 
     def _add_group(self, number: int, shape: GroupShape) -> None:
@@ -380,10 +378,7 @@ class WorkerCache:
             self.clear()  # nothing would ever say at which of these blocks a hit can end
         state.follows_groups = True
         state.other_groups[number] = shape
-        group = Group(shape)
-        for label, prefix in self.tiers[Medium.GPU].anchored().items():
-            group.anchor(label, prefix, state.block_size)
-        self.checkpoints.groups[number] = group
+        self.checkpoints.add_group(number, shape, self.tiers[Medium.GPU].anchored(), state.block_size)
         self.epoch += 1
         self._update_kind()
 
@@ -416,13 +411,15 @@ class WorkerCache:
         new = chain_end not in tier.labels or self.needs_checkpoints
         tier.store(event.hashes, keys, copies=new)
         if self.needs_checkpoints:
-            for group in self.checkpoints.groups.values():
-                group.place(event.hashes, tier.labels)
-                group.blocks.trim(self._most_blocks())
+            self.checkpoints.place(event.hashes, tier.labels, self._most_blocks())
+        if event.salt or event.adapter:
+            self.offload.sees_other_roots = True
+        if self.offloads:
+            self.offload.place(event.hashes)
         tier.trim(self._most_blocks())
         if tier.held is not self.credited[0]:
             # Trimming has replaced it with a smaller copy.
-            self.adopt(self.tiers, self.modelled, self.checkpoints)
+            self.credited = tier.held, self._pending.held, self.modelled.held
         if not state.exact:
             state.exact = True
             state.follows_groups = True
@@ -433,39 +430,21 @@ class WorkerCache:
         self.withdraw(keys)
         return "stored"
 
-    def _store_offloaded(self, event: Stored) -> str:
-        if (keys := self._place(event)) is None:
-            return "orphaned"
-        self.tiers[event.medium].store(event.hashes, keys, copies=False)
-        self.tiers[event.medium].trim(MAX_OFFLOADED_BLOCKS)
-        return "stored"
-
-    def _store_placeholder(self, event: Stored) -> str:
-        """An offload event without tokens names blocks that an earlier event described."""
-        known = {label: key for label in event.hashes if (key := self._key_of(label)) is not None}
-        if not known:
-            return "orphaned"
-        tier = self.tiers[event.medium]
-        tier.store(list(known), list(known.values()), copies=False)
-        tier.trim(MAX_OFFLOADED_BLOCKS)
-        return "stored"
-
     def _parent_key(self, event: Stored) -> int | None:
         if event.parent is None:
             return root_key(self.state.model, event.adapter, event.salt)
-        return self._key_of(event.parent)
+        return self.offload.key_of(event.parent)
 
     def _anchor(self, event: Stored) -> int | None:
         """Place an event with an unknown parent by a prompt that it continues. Returns the parent's key."""
-        if event.parent is None or event.medium is not Medium.GPU:
+        if event.parent is None:
             return None
         gpu = self.tiers[Medium.GPU]
         prefix = self._unconfirmed.prefix_of(event.tokens, event.block_size, gpu.held)
         if prefix is None:
             return None
         gpu.anchor(event.parent, prefix)
-        for group in self.checkpoints.groups.values():
-            group.anchor(event.parent, prefix, event.block_size)
+        self.checkpoints.anchor(event.parent, prefix, event.block_size)
         self.withdraw(prefix)
         self.counts["anchored"] += 1
         return prefix[-1]

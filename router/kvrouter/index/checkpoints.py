@@ -6,12 +6,14 @@ recurrent state or a window of blocks at only a few places. A hit ends at the la
 
 from collections.abc import Mapping, Sequence
 from itertools import islice
-from math import ceil
+from math import ceil, lcm
 
 from msgspec import Struct
 
 from kvrouter.index.tiers import Guesses, Tier
 from kvrouter.vllm.cache_kinds import CacheKind
+from kvrouter.vllm.kv_events import Medium, Stored
+from kvrouter.vllm.metrics import MAX_BLOCK_SIZE, MAX_CAPACITY_TOKENS
 
 MAX_GROUPS = 64
 MAX_UNPLACED_BLOCKS = 16_384  # of one group
@@ -23,6 +25,15 @@ class GroupShape(Struct, frozen=True):
     kind: CacheKind
     block_size: int
     window: int = 0  # in tokens
+
+    @staticmethod
+    def of(event: Stored) -> "GroupShape | None":
+        """None if the event's group cannot be followed."""
+        if event.kind is None or event.medium is not Medium.GPU:
+            return None
+        if not (0 < event.block_size <= MAX_BLOCK_SIZE and 0 <= event.window <= MAX_CAPACITY_TOKENS):
+            return None
+        return GroupShape(event.kind, event.block_size, event.window)
 
     @property
     def span(self) -> int:
@@ -113,7 +124,47 @@ class Checkpoints:
                 return place
         return reported
 
-    def fits_every_window(self, tokens: int) -> bool:
+    def has_room_for(self, number: int) -> bool:
+        return number in self.groups or len(self.groups) < MAX_GROUPS
+
+    def add_group(
+        self, number: int, shape: GroupShape, anchored: Mapping[int, Sequence[int]], block_size: int
+    ) -> None:
+        group = Group(shape)
+        for label, prefix in anchored.items():
+            group.anchor(label, prefix, block_size)
+        self.groups[number] = group
+
+    def store(self, number: int, hashes: Sequence[int], known: Mapping[int, int], capacity: int) -> None:
+        group = self.groups[number]
+        keys = group.store(hashes, known)
+        group.blocks.trim(capacity)
+        self.expected.discard(keys)
+
+    def place(self, hashes: Sequence[int], known: Mapping[int, int], capacity: int) -> None:
+        for group in self.groups.values():
+            group.place(hashes, known)
+            group.blocks.trim(capacity)
+
+    def anchor(self, label: int, prefix: Sequence[int], block_size: int) -> None:
+        for group in self.groups.values():
+            group.anchor(label, prefix, block_size)
+
+    def expect_prefill(self, keys: Sequence[int], computed: range, fork: int | None, block_size: int) -> None:
+        """The engine keeps one before a prompt's last token, and one where it parts from a cached prompt."""
+        alignment = lcm(block_size, *[group.shape.block_size for group in self.groups.values()])
+        stride = alignment // block_size
+        places = [computed.stop]
+        if self._fits_every_window(computed.stop * block_size):
+            places += computed
+        elif fork is not None:
+            places.append(fork)
+        for place in places:
+            aligned = place - place % stride
+            if aligned > computed.start:
+                self.expect(keys[aligned - 1])
+
+    def _fits_every_window(self, tokens: int) -> bool:
         """All blocks of so short a prompt are kept."""
         return bool(self.groups) and all(tokens <= group.shape.span for group in self.groups.values())
 

@@ -5,6 +5,7 @@ from enum import IntEnum
 from typing import Any
 
 import msgspec
+from xxhash import xxh3_64_intdigest
 
 from kvrouter.blocks import TOKEN_BYTES, pack
 from kvrouter.vllm.cache_kinds import CacheKind, kind_of_spec
@@ -32,6 +33,7 @@ class Stored(msgspec.Struct, gc=False):
     # If this is a piece of a larger event: that one's length, and its last hash if it began at the root.
     whole_blocks: int = 0
     chain_end: int | None = None
+    owner: int = 0  # a digest of its `ownership`, where several stores share a medium
 
     @property
     def has_tokens(self) -> bool:
@@ -43,6 +45,7 @@ class Removed(msgspec.Struct, gc=False):
     hashes: Sequence[int]
     medium: Medium = Medium.GPU
     group: int | None = None
+    owner: int = 0
 
 
 class Cleared:
@@ -111,7 +114,7 @@ def decode_event(event: Any) -> Event:
             case "BlockStored":
                 return _stored(event)
             case "BlockRemoved":
-                return Removed(labels(event["block_hashes"]), _medium(event), _group(event))
+                return Removed(labels(event["block_hashes"]), _medium(event), _group(event), _owner(event))
             case "AllBlocksCleared":
                 return Cleared()
     except MALFORMED:
@@ -146,6 +149,7 @@ def _stored(event: dict[str, Any]) -> Stored:
         block_size=int(event.get("block_size") or 0),
         medium=_medium(event),
         group=_group(event),
+        owner=_owner(event),
     )
     if (parent := event.get("parent_block_hash")) is not None:
         stored.parent = label(parent)
@@ -181,6 +185,13 @@ def _read_extra_keys(stored: Stored, extra_keys: Sequence[Any], *, has_lora_name
 def _medium(event: dict[str, Any]) -> Medium:
     name = event.get("medium") or "GPU"
     return _MEDIA.get(name.upper(), Medium.STORAGE)
+
+
+def _owner(event: dict[str, Any]) -> int:
+    name = event.get("ownership")
+    if not name:
+        return 0
+    return xxh3_64_intdigest(name.encode()) & _LABEL_MASK
 
 
 def _group(event: dict[str, Any]) -> int | None:
