@@ -9,7 +9,16 @@ from itertools import count
 
 import msgspec
 import torch
-from vllm.config import CacheConfig, DeviceConfig, KVEventsConfig, ModelConfig, SchedulerConfig, VllmConfig
+from vllm.config import (
+    CacheConfig,
+    DeviceConfig,
+    KVEventsConfig,
+    KVTransferConfig,
+    ModelConfig,
+    SchedulerConfig,
+    VllmConfig,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_utils
@@ -18,16 +27,20 @@ from vllm.v1.kv_cache_interface import (
     FullAttentionSpec,
     KVCacheConfig,
     KVCacheGroupSpec,
+    KVCacheTensor,
     MambaSpec,
     SlidingWindowSpec,
 )
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
+from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadMetadata, SimpleCPUOffloadWorkerMetadata
 from vllm.v1.structured_output import StructuredOutputManager
 
 CONTEXT = 1024
 STEP_BUDGET = 256
 ANSWER_TOKEN = 7
+BLOCK_BYTES = 1 << 16
+MAX_STEPS = 1000
 
 
 def spec_of(kind, block_size, window=None):
@@ -65,16 +78,43 @@ def config_of(model, groups, blocks, retention):
     return config
 
 
+def offloading_config(connector, blocks, **extra):
+    extra["cpu_bytes_to_use"] = blocks * BLOCK_BYTES
+    return KVTransferConfig(kv_connector=connector, kv_role="kv_both", kv_connector_extra_config=extra)
+
+
+def finished_transfers(jobs):
+    """In place of a connector's worker side, which needs a GPU: each copy ends in the step that began it."""
+    output = KVConnectorOutput()
+    if isinstance(jobs, SimpleCPUOffloadMetadata):
+        output.finished_recving = set(jobs.load_event_to_reqs.get(jobs.load_event, ()))
+        if jobs.store_event >= 0:
+            output.kv_connector_worker_meta = SimpleCPUOffloadWorkerMetadata({jobs.store_event: 1})
+    else:
+        output.finished_recving = {job.req_id for job in jobs.load_jobs.values()}
+        completed = dict.fromkeys([*jobs.load_jobs, *jobs.store_jobs], 1)
+        output.kv_connector_worker_meta = OffloadingWorkerMetadata(completed)
+    return output
+
+
 class Engine:
-    def __init__(self, model, groups, blocks, retention):
+    def __init__(self, model, groups, blocks, retention, offload):
         config = config_of(model, groups, blocks, retention)
         specs = [KVCacheGroupSpec([f"layer{n}"], spec_of(*group)) for n, group in enumerate(groups)]
         layout = KVCacheConfig(blocks, [], specs)
+        if offload:
+            config.kv_transfer_config = offloading_config(**offload)
+            layout.kv_cache_tensors = [KVCacheTensor(blocks * BLOCK_BYTES, ["layer0"], 0, BLOCK_BYTES)]
         layout.prefix_cache_retention_interval = retention
         kv_cache_utils.update_kv_cache_capacity(config, layout)
         block_size, hash_size = kv_cache_utils.resolve_kv_cache_block_sizes(layout, config)
         self.scheduler = Scheduler(
-            config, layout, StructuredOutputManager(config), block_size=block_size, hash_block_size=hash_size
+            config,
+            layout,
+            StructuredOutputManager(config),
+            block_size=block_size,
+            hash_block_size=hash_size,
+            log_stats=True,
         )
         self.scheduler.kv_event_publisher = self
         self.hasher = kv_cache_utils.get_request_block_hasher(hash_size, sha256)
@@ -85,24 +125,42 @@ class Engine:
     def publish(self, batch):
         self.batches.append(msgspec.msgpack.encode(batch).hex())
 
-    def run(self, prompt, max_tokens):
+    def run(self, prompt, max_tokens, salt):
         name = str(next(self.numbers))
         sampling = SamplingParams(max_tokens=max_tokens, ignore_eos=True)
-        request = Request(name, prompt, sampling, None, block_hasher=self.hasher)
+        request = Request(name, prompt, sampling, None, cache_salt=salt, block_hasher=self.hasher)
         self.scheduler.add_request(request)
         self.batches = []
+        self.counters = {"lookups": 0, "gpu_hit": 0}
         hit = None
-        while not request.is_finished():
-            step = self.scheduler.schedule()
-            assert step.total_num_scheduled_tokens, "the request does not fit in the cache"
-            if hit is None:
+        for _ in range(MAX_STEPS):
+            step = self.step(request)
+            if hit is None and step.scheduled_new_reqs:
                 hit = step.scheduled_new_reqs[0].num_computed_tokens
+            if request.is_finished():
+                break
+        assert request.is_finished(), "the request does not fit in the cache"
+        if self.scheduler.connector:
+            self.step(request)  # it stores the rest, and lets go of its blocks
+        answer = list(request.output_token_ids)
+        return {"hit": hit, "answer": answer, "batches": self.batches, **self.counters}
+
+    def step(self, request):
+        step = self.scheduler.schedule()
+        output = ModelRunnerOutput(req_ids=[], req_id_to_index={}, sampled_token_ids=[])
+        if step.total_num_scheduled_tokens:
             sampled = []
-            if request.num_computed_tokens >= len(prompt):
+            if request.num_computed_tokens >= request.num_prompt_tokens:
                 sampled.append(ANSWER_TOKEN)
+            name = request.request_id
             output = ModelRunnerOutput(req_ids=[name], req_id_to_index={name: 0}, sampled_token_ids=[sampled])
-            self.scheduler.update_from_output(step, output)
-        return {"hit": hit, "answer": list(request.output_token_ids), "batches": self.batches}
+        if self.scheduler.connector:
+            output.kv_connector_output = finished_transfers(step.kv_connector_metadata)
+        for outputs in self.scheduler.update_from_output(step, output).values():
+            if stats := outputs.scheduler_stats:
+                self.counters["lookups"] += stats.prefix_cache_stats.queries
+                self.counters["gpu_hit"] += stats.prefix_cache_stats.hits
+        return step
 
 
 def main(model_folder, output):

@@ -14,7 +14,7 @@ from kvrouter.fleet.flight import Leg
 from kvrouter.fleet.worker import Worker
 from kvrouter.scheduling.placement import close_plan, open_plan
 from kvrouter.scheduling.request import QueuedRequest
-from kvrouter.vllm.kv_events import decode_batch
+from kvrouter.vllm.kv_events import Medium, decode_batch
 from kvrouter.vllm.metrics import read_metrics
 from tests.real_vllm.workers import vllm_python
 from tests.support.stage import prompt_of
@@ -63,25 +63,25 @@ def ask(tmp_path_factory):
 class Followed:
     """A new engine, and the router's worker that follows it."""
 
-    def __init__(self, ask, groups, retention=0, blocks=POOL_BLOCKS):
+    def __init__(self, ask, groups, retention=0, blocks=POOL_BLOCKS, offload=None):
         self.ask = ask
         self.worker = Worker(Entry("w", Role.ANY), lambda: 0.0)
-        labels = ask(groups=groups, blocks=blocks, retention=retention)
+        labels = ask(groups=groups, blocks=blocks, retention=retention, offload=offload)
         spelled = ",".join(f'{name}="{value}"' for name, value in labels.items())
         report = read_metrics(f"vllm:cache_config_info{{{spelled}}} 1\n".encode())
         self.worker.cache.describe("m", report.block_size, report.capacity_tokens, 1.0)
         self.worker.cache.describe_layout(report.cache_kind, report.pool_blocks)
 
-    def run(self, tokens, max_tokens):
-        reply = self.ask(prompt=tokens, max_tokens=max_tokens)
+    def run(self, tokens, max_tokens, salt=""):
+        reply = self.ask(prompt=tokens, max_tokens=max_tokens, salt=salt or None)
         for batch in reply["batches"]:
             for event in decode_batch(0, bytes.fromhex(batch)).events:
                 self.worker.cache.apply(event)
         return reply
 
-    def serve(self, tokens, max_tokens=1):
-        flight = self.worker.open(None, prompt_of(tokens), Leg.WHOLE, streamed=True, timed=False)
-        reply = self.run(tokens, max_tokens)
+    def serve(self, tokens, max_tokens=1, salt=""):
+        flight = self.worker.open(None, prompt_of(tokens, salt=salt), Leg.WHOLE, streamed=True, timed=False)
+        reply = self.run(tokens, max_tokens, salt)
         self.worker.close(flight, True)
         self.worker.cache.expire(0.0)
         return reply
@@ -135,6 +135,64 @@ def test_predicted_hits_are_the_engines(ask, name, retention):
     assert cache.kind == kind
     assert sum(hit > 0 for hit in real) > REQUESTS / 3
     assert cache.counts["removed"] > POOL_BLOCKS
+
+
+SMALL_POOL_BLOCKS = 80
+TIER_BLOCKS = 240
+OFFLOADING = {"connector": "OffloadingConnector", "blocks": TIER_BLOCKS}
+TIERS = {
+    "placeholders": OFFLOADING,
+    "placeholders of chunks": OFFLOADING | {"blocks_per_chunk": 4},
+    "described blocks": OFFLOADING | {"self_describing_kv_events": True},
+    "described chunks": OFFLOADING | {"self_describing_kv_events": True, "blocks_per_chunk": 3},
+    "ARC": OFFLOADING | {"eviction_policy": "arc"},
+    "a threshold": OFFLOADING | {"store_threshold": 2},
+    "answers too": OFFLOADING | {"offload_prompt_only": False, "blocks_per_chunk": 2},
+    "simple": {"connector": "SimpleCPUOffloadConnector", "blocks": TIER_BLOCKS},
+}
+
+
+def hits_with_a_tier(engine, seed):
+    """The predicted hit and the engine's reply, for each request of two tenants who send the same texts."""
+    rng = random.Random(seed)
+    systems = [text(rng, length) for length in (0, 40, 128, 300)]
+    history = []
+    for _ in range(REQUESTS):
+        tokens = next_prompt(rng, systems, history)
+        salt = rng.choice(["", "", "a tenant"])
+        hit = engine.worker.cache.match(prompt_of(tokens, salt=salt))
+        reply = engine.serve(tokens, rng.choice([1, 3, 20]), salt)
+        history.append((tokens, reply["answer"]))
+        yield hit, reply
+
+
+@pytest.mark.parametrize("name", TIERS)
+def test_predicted_hits_in_a_tier_are_the_engines(ask, name):
+    engine = Followed(ask, [FULL], blocks=SMALL_POOL_BLOCKS, offload=TIERS[name])
+    lookups = 0
+    gpu_hits = 0
+    loads = 0
+    misplaced = 0
+    for hit, reply in hits_with_a_tier(engine, name):
+        # Of a prompt that it loads whole, the engine computes one token again, and not a block.
+        assert hit.total == reply["hit"] // 16 * 16
+        misplaced += hit.gpu != reply["gpu_hit"]
+        loads += hit.cpu > 0
+        lookups += reply["lookups"]
+        gpu_hits += reply["gpu_hit"]
+        assert engine.worker.audit.take_counters(lookups, gpu_hits, 0.0) is None
+    # The simple connector frees copied blocks head first, which leaves holes in the GPU's chains.
+    assert misplaced <= (REQUESTS / 50 if name == "simple" else 0)
+    assert loads > REQUESTS / 10
+    assert engine.worker.cache.offload.size_blocks(Medium.CPU) == pytest.approx(TIER_BLOCKS, abs=1)
+
+
+@pytest.mark.parametrize("name", ["like gpt-oss", "attention first"])
+def test_no_hit_is_predicted_that_a_hybrid_model_with_a_tier_lacks(ask, name):
+    engine = Followed(ask, MODELS[name][1], blocks=150, offload=OFFLOADING | {"blocks": 400})
+    for hit, reply in hits_with_a_tier(engine, name):
+        assert hit.total <= reply["hit"]
+    assert engine.worker.cache.sizes()["cpu"]
 
 
 @pytest.mark.parametrize("name", WITHOUT_FULL_ATTENTION)
