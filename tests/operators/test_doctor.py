@@ -5,6 +5,7 @@ import pytest
 from tests.index.test_audit import WRONG_TEMPLATE
 from tests.support.command import kvrouter
 from tests.support.ports import free_port
+from tests.support.scripted import answer, removed, stored
 
 
 async def doctor(*flags):
@@ -55,6 +56,26 @@ async def test_missing_events_and_an_endpoint_that_connects(stage):
     connecting.publisher.config["endpoint"] = connecting.publisher.endpoint
     _, report = await doctor("--worker-urls", silent.url, connecting.url)
     assert "Start vLLM with --kv-events-config" in report and "connects instead of binding" in report
+
+
+async def test_a_tier_that_reports_nothing_and_one_that_is_too_small(stage):
+    async def offloading(reports):
+        async def script(exchange):
+            prompt = exchange.json.get("prompt")
+            if isinstance(prompt, list):
+                events = [stored(prompt)]
+                if reports and len(prompt) > 1000:
+                    events += [stored(prompt, medium="CPU", token_ids=[]), removed(prompt, 60, medium="CPU")]
+                await worker.publisher.publish(*events)
+            await answer(exchange)
+
+        worker = await stage.worker(script, events={"replay": True})
+        worker.series["kv_offload_cpu_cache_usage_perc"] = 0
+        return worker.url
+
+    _, report = await doctor("--worker-urls", await offloading(False), await offloading(True))
+    assert report.count("reports none of them") == 1, report
+    assert report.count("--kv-offloading-size") == 1, report
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,14 @@ from kvrouter.fleet.models import base_model_of
 from kvrouter.fleet.monitor import Monitor
 from kvrouter.fleet.pages import UNANSWERED, TooLarge
 from kvrouter.fleet.rank import Rank
+from kvrouter.index.offload_problems import offload_problem, unseen_tier
 from kvrouter.prompt.reader import PromptReader
 from kvrouter.protocols.chat import CHAT
 from kvrouter.protocols.completions import COMPLETIONS, CompletionRequest
 from kvrouter.protocols.probes import sample_chat
 from kvrouter.router import Router
 from kvrouter.vllm import advice
+from kvrouter.vllm.kv_events import Medium
 from kvrouter.vllm.models import base_card, context_length_of
 from kvrouter.vllm.rendering.questions import read_tokenized
 from kvrouter.vllm.routes import TOKENIZE, VERSION, read_version
@@ -25,6 +27,8 @@ from kvrouter.vllm.routes import TOKENIZE, VERSION, read_version
 EVENT_SECONDS = 3
 # Twice the usual step budget.
 LONG_PROMPT_TOKENS = 16_384
+# Several of LMCache's chunks.
+OFFLOADED_PROMPT_TOKENS = 1024
 # For a worker that does not name its own.
 DEFAULT_CONTEXT_TOKENS = 2048
 # A step budget that is advised fills this share of the ITL target.
@@ -57,6 +61,9 @@ class WorkerChecks:
         tokens = await self._check_tokens(model)
         events = [await self._check_events(rank, model) for rank in monitor.ranks]
         findings = [serves, tokens, *events]
+        for rank in monitor.ranks:
+            if rank.worker.report.offloader or rank.worker.cache.offloads:
+                findings.append(await self._check_offload(rank, model))
         itl_ms = self._settings.slo_itl_ms
         if itl_ms and monitor.entry.role != Role.PREFILL and events[0].verdict == "ok":
             findings.append(await self._check_step_budget(first, model, itl_ms / 1000))
@@ -104,6 +111,30 @@ class WorkerChecks:
         else:
             remedy = advice.OPEN_EVENT_PORT
         return Finding("FAIL", name, f"no KV event arrives from {source.endpoint}", remedy)
+
+    async def _check_offload(self, rank: Rank, model: str) -> Finding:
+        worker = rank.worker
+        cache = worker.cache
+        if cache.state.exact and unseen_tier(cache, worker.report):
+            await self._provoke_offload(rank, model)
+        if problem := unseen_tier(cache, worker.report) or offload_problem(cache, worker.report):
+            return Finding("warn", worker.name, problem.text, problem.remedy)
+        blocks = cache.offload.size_blocks(Medium.CPU)
+        if blocks and cache.retained_tokens < 2 * cache.capacity_tokens and not cache.capacity_is_assumed:
+            # It is written through, so it begins with a copy of what the GPU has.
+            text = f"its CPU tier holds only {blocks / cache.capacity:.1f} times the GPU's cache"
+            return Finding("warn", worker.name, text, advice.ENLARGE_TIER)
+        return Finding("ok", worker.name, "its offloaded blocks are reported")
+
+    async def _provoke_offload(self, rank: Rank, model: str) -> None:
+        worker = rank.worker
+        context_tokens = context_length_of(base_card(worker.models)) or DEFAULT_CONTEXT_TOKENS
+        # The engine reports a finished store only in a later step, so there are two prompts.
+        for _ in range(2):
+            await self._prefill(rank, model, min(OFFLOADED_PROMPT_TOKENS, context_tokens - 2))
+        deadline = time.monotonic() + EVENT_SECONDS
+        while unseen_tier(worker.cache, worker.report) and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
 
     async def _check_step_budget(self, rank: Rank, model: str, target: float) -> Finding:
         """A step's new blocks come as one event, so the largest shows the step budget."""

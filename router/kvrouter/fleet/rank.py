@@ -10,6 +10,7 @@ from kvrouter.fleet.worker import Worker
 from kvrouter.http.upstream import Pool
 from kvrouter.index.audit import Finding
 from kvrouter.index.feed import Feed
+from kvrouter.index.offload_problems import offload_problem
 from kvrouter.vllm.event_sources import EventSource
 from kvrouter.vllm.metrics import Report
 
@@ -27,6 +28,14 @@ class Rank:
         self.findings: Counter[Finding] = Counter()
         self._on_wrong_tokens = on_wrong_tokens
         self._warned_of_capacity = False
+        self._warned_of_offload = False
+
+    @property
+    def offload_problem(self) -> str | None:
+        problem = offload_problem(self.worker.cache, self.worker.report)
+        if problem is None:
+            return None
+        return f"{problem.text}. {problem.remedy}".rstrip()
 
     def take_report(self, report: Report, ended_before: int) -> None:
         worker = self.worker
@@ -38,6 +47,7 @@ class Rank:
             worker.cache.describe_layout(report.cache_kind, report.pool_blocks)
         self._warn_of_assumed_capacity()
         worker.take_report(report, ended_before)
+        self._warn_of_offload_problem()
         if finding := worker.audit.take_counters(report.cache_lookups, report.cache_hits, time.monotonic()):
             self._mend_index(finding, model)
 
@@ -54,6 +64,11 @@ class Rank:
                 self.worker.name,
                 cache.capacity_tokens,
             )
+
+    def _warn_of_offload_problem(self) -> None:
+        if not self._warned_of_offload and (problem := self.offload_problem):
+            self._warned_of_offload = True
+            log.warning("%s: %s", self.worker.name, problem)
 
     def _mend_index(self, finding: Finding, model: str) -> None:
         if finding is Finding.WRONG_TOKENS:

@@ -137,6 +137,10 @@ def _worker(monitor: Monitor, rank: Rank) -> dict[str, object]:
         "capacity_blocks": cache.capacity,
         "capacity_is_assumed": cache.capacity_is_assumed,
         "blocks": cache.sizes(),
+        "offload_capacity_blocks": {
+            medium.name.lower(): cache.offload.size_blocks(medium) for medium in cache.offload.sizes
+        },
+        "offload_problem": rank.offload_problem,
         "events": dict(cache.counts),
         "prefill_tokens_per_second": round(1000 / ledger.latency.prefill(1000, 1000**2 / 2)),
         "step_seconds": round(worker.step_seconds(), 5),

@@ -15,6 +15,15 @@ BIND_EVENT_ENDPOINT = (
 )
 OPEN_EVENT_PORT = "Open that port to the router, and check that --kv-events-config has it as tcp://*:PORT."
 
+# Offload tiers.
+PUBLISH_OFFLOAD_EVENTS = (
+    "Use vLLM 0.32 or later, with OffloadingConnector or SimpleCPUOffloadConnector. "
+    "With store_threshold or lazy_offload in kv_connector_extra_config, blocks only come later."
+)
+PUBLISH_LMCACHE_EVENTS = "Set enable_kv_events: true in LMCache's configuration."
+PUBLISH_TIER_EVENTS = 'Set "enable_kv_events": true on each of kv_connector_extra_config\'s secondary_tiers.'
+ENLARGE_TIER = "Raise --kv-offloading-size or cpu_bytes_to_use to twice the GPU's cache, or more."
+
 # KV transfers.
 ENABLE_TRANSFERS = "Start it with --kv-transfer-config, and name that connector with --kv-connector."
 MATCH_TRANSFER_SETTINGS = (

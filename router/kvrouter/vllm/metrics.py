@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 from kvrouter.vllm.cache_kinds import CacheKind
@@ -32,13 +33,22 @@ _SERIES = re.compile(
             | generation_tokens_total
             | prefix_cache_queries_total
             | prefix_cache_hits_total
+            | kv_offload_(?:cpu_cache_usage_perc|store_bytes_total|total_bytes_total)
+            | kv_offload_tiering_write_bytes_total
+            | simple_kv_offload_used_blocks
         )
+        | lmcache:num_stored_tokens_total
         | process_start_time_seconds
     )(\{.*\})?[ ]+(\S+)""",
     re.VERBOSE,
 )
 _ADAPTER_LISTS = re.compile(rb'(?:running|waiting)_lora_adapters="([^"]*)"')
 _TOO_MANY_SERIES = f"it has over {MAX_SERIES:,} series of load and cache"
+
+
+class Offloader(Enum):
+    VLLM = auto()
+    LMCACHE = auto()
 
 
 @dataclass(slots=True)
@@ -61,6 +71,8 @@ class Report:
     pool_blocks: int = 0  # which all of a hybrid model's cache groups share
     # A model with both full and sliding-window layers shows as such only in its events.
     cache_kind: CacheKind = CacheKind.FULL
+    offloader: Offloader | None = None
+    has_secondary_tier: bool = False  # behind the CPU's, and written to
 
 
 class _Series(NamedTuple):
@@ -164,6 +176,12 @@ def _report(found: list[_Series], rank_count: int) -> Report:
                 report.cache_hits += int(value)
             case b"process_start_time_seconds":
                 report.started = value
+            case b"vllm:kv_offload_tiering_write_bytes_total":
+                report.has_secondary_tier |= value > 0
+            case b"lmcache:num_stored_tokens_total":
+                report.offloader = Offloader.LMCACHE
+            case _ if b"kv_offload" in name:
+                report.offloader = report.offloader or Offloader.VLLM
     if usages:
         report.kv_usage = sum(usages) / len(usages)
     return report
@@ -176,6 +194,10 @@ def _add_cache_config(report: Report, labels: bytes, rank_count: int) -> None:
         report.cache_kind = CacheKind.RECURRENT
     elif _number(labels, b"sliding_window"):
         report.cache_kind = CacheKind.SLIDING_WINDOW
+    if re.search(rb'kv_offloading_size="\d', labels):
+        report.offloader = report.offloader or Offloader.VLLM
+        if b'kv_offloading_backend="lmcache"' in labels:
+            report.offloader = Offloader.LMCACHE
     # The size in tokens is this rank's, and right for hybrid models. The blocks are all ranks'.
     report.pool_blocks = (_number(labels, b"num_gpu_blocks") or 0) // rank_count
     if tokens := _number(labels, b"kv_cache_size_tokens"):
