@@ -187,7 +187,7 @@ class OffloadTiers:
         label = event.hashes[-1]
         is_lmcache = event.block_size > self._block_size  # it has one hash of its own for a chunk
         # The GPU's events know best: this one may lack the salt, and does not mention media.
-        keys = self._keys_by_labels(event) or self._keys_by_tokens(event, model)
+        keys: Sequence[int] = self._keys_by_labels(event) or self._keys_by_tokens(event, model)
         if not keys and is_lmcache:
             keys = self._keys_by_prompts(event)
         if not keys:
