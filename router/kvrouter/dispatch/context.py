@@ -26,7 +26,7 @@ class RequestContext(Struct):
     method: bytes = b"POST"
     tenant: str = ""
     trace: Trace | None = None
-    # The true hit, once a slice has made the workers' figures meaningless.
+    # The true hit, once a slice or a copy has made the workers' figures meaningless.
     cached_tokens: int | None = None
 
     def enter_leg(self, name: str, worker: Worker) -> bytes:

@@ -9,6 +9,7 @@ The driver hands out steps, and is told how each went. It does not care who send
                   '-------> Whole --streamed, counted--> finished: the end
 
     any plan --failed--> waiting, or GiveUp, or once the answer has begun, Resume --resume--> waiting
+    a PrefixCopy --failed--> waiting, always
     a resumed plan --diverged--> Resume
 
 `close` releases whatever it holds, at any time.
@@ -75,8 +76,12 @@ class Driver:
         """The copy's second leg has answered."""
         plan = self.request.plan
         assert isinstance(plan, PrefixCopy)
-        plan.answer.worker.ledger.set_tokens(plan.answer.flight, 1)
-        self._scheduler.release(self.request)
+        worker = plan.answer.worker
+        worker.ledger.set_tokens(plan.answer.flight, 1)
+        worker.outlier.outputs += 1
+        worker.counters.copies += 1
+        worker.transfers.sources.lift(plan.prefill.worker)
+        self._scheduler.release(self.request)  # not as completed: its one token is no answer's length
         self._wait()
 
     def streamed(self, deltas: int) -> None:
@@ -106,9 +111,14 @@ class Driver:
         plan = self.request.plan
         assert plan
         fault = classify(failure, plan)
+        self._retries.record_failure(fault, failure, plan)
+        if isinstance(plan, PrefixCopy):
+            # The call was the router's own and is made only once, so it costs the request no attempt.
+            self._scheduler.release(self.request)
+            self._wait()
+            return
         attempts = self.attempts
         attempts.add(fault, failure.worker)
-        self._retries.record_failure(fault, failure, plan)
         self._is_retry = fault is not Fault.NOT_STORED_HERE
         # A worker that failed otherwise may be the one that has the response, so a 404 would mislead.
         if self._is_retry or self._failure is None:

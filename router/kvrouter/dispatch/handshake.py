@@ -56,8 +56,8 @@ class Handshake:
         if self._releases:
             await asyncio.wait(self._releases, timeout=2)
 
-    async def split(self, attempt: Attempt, plan: Split) -> tuple[Connection, int | None]:
-        """The decode leg's reply, and the prefiller's hit if the decoder's would mislead.
+    async def split(self, attempt: Attempt, plan: Split) -> tuple[Connection, Prefilled | None]:
+        """The decode leg's reply, and the prefill leg's unless the decoder computes the prompt itself.
 
         Raises WorkerFailed, or for the decoder, UpstreamError.
         """
@@ -118,7 +118,7 @@ class Handshake:
 
     async def _one_after_the_other(
         self, attempt: Attempt, plan: Split, transfer: Transfer, data: bytes
-    ) -> tuple[Connection, int | None]:
+    ) -> tuple[Connection, Prefilled | None]:
         connector = self._connector
         decoder = plan.answer.worker
 
@@ -139,21 +139,21 @@ class Handshake:
             params = connector.decode_params(transfer, prefilled.transfer_params)
         except Exception as error:
             raise _connector_failed(plan, error) from None
+        if params is None and connector.pins:
+            return await self._decode_alone(attempt, plan), None  # it has no handle to pinned blocks
         if params is None:
-            reply = await self._send_without_params(attempt, decoder)
-            # With no handle to pinned blocks, the decoder does the prefill itself.
-            return reply, None if connector.pins else prefilled.cached_tokens or 0
+            return await self._send_without_params(attempt, decoder), prefilled
         try:
             if not decoder.healthy:
                 raise ConnectError("it went down during the prefill")
-            return await self._send_with_params(attempt, decoder, params), prefilled.cached_tokens or 0
+            return await self._send_with_params(attempt, decoder, params), prefilled
         except BaseException:
             self._release(attempt, decoder, params)
             raise
 
     async def _side_by_side(
         self, attempt: Attempt, plan: Split, data: bytes, params: object
-    ) -> tuple[Connection, int | None]:
+    ) -> tuple[Connection, Prefilled | None]:
         """Each leg would wait minutes for the other, so the failure of either ends both."""
         reply = await self._send_with_params(attempt, plan.answer.worker, params)
         prefill = asyncio.create_task(self.prefill(attempt, plan.prefill.worker, data))
@@ -175,7 +175,7 @@ class Handshake:
             # It stopped all the same, as on a stop token that the server adds to every request.
             reply.close()
             return await self._decode_alone(attempt, plan), None
-        return reply, prefilled.cached_tokens or 0
+        return reply, prefilled
 
     def _kept_no_kv(self, prefilled: Prefilled) -> bool:
         return self._connector.needs_length_cap and prefilled.stopped

@@ -48,16 +48,18 @@ class Legs:
         """Raises WorkerFailed."""
         own = await _for_prefix(context, plan.prefill.flight)
         worker = plan.answer.worker
-        with _errors_in_shape_of(context.request):
-            try:
-                reply, cached_tokens = await self._handshake.split(_attempt(own, driver, worker), plan)
-                with self._depending_on_prefiller(reply, plan):
-                    outcome = own.request.read_prefill(await _read_whole(reply))
-            except (UpstreamError, ErrorReply, BodyError) as error:
-                raise WorkerFailed(worker, error) from None
-            if isinstance(outcome, Failed):
-                raise WorkerFailed(worker, as_error(outcome))
-        _note_hit(context, cached_tokens or None, plan.prefill.flight)
+        try:
+            reply, at_source = await self._handshake.split(_attempt(own, driver, worker), plan)
+            with self._depending_on_prefiller(reply, plan):
+                at_worker = own.request.read_prefill(await _read_whole(reply))
+        except (UpstreamError, ErrorReply, BodyError) as error:
+            raise WorkerFailed(worker, error) from None
+        if isinstance(at_worker, Failed):
+            raise WorkerFailed(worker, as_error(at_worker))
+        if at_source:
+            _note_hit(context, at_source.cached_tokens, plan.prefill.flight)
+        else:
+            _note_hit(context, at_worker.cached_tokens, plan.answer.flight)
         driver.copied()
 
     async def send_answer(
@@ -81,9 +83,10 @@ class Legs:
             raise WorkerFailed(worker, error) from None
 
     async def _split(self, attempt: Attempt, plan: Split, answer: Answer) -> None:
-        reply, cached_tokens = await self._handshake.split(attempt, plan)
-        if attempt.context.cached_tokens is not None:
-            cached_tokens = attempt.context.cached_tokens
+        reply, prefilled = await self._handshake.split(attempt, plan)
+        cached_tokens = attempt.context.cached_tokens
+        if cached_tokens is None and prefilled:
+            cached_tokens = prefilled.cached_tokens or 0  # the decoder's own figure would mislead
         with self._depending_on_prefiller(reply, plan):
             await _pass_on(reply, attempt, plan.answer.worker, answer, cached_tokens)
 

@@ -21,6 +21,9 @@ from kvrouter.index.cache import Hit, WorkerCache
 from kvrouter.vllm.metrics import Report
 from kvrouter.vllm.ranks import DataParallel, Numbering
 
+# Of the memory of a worker that also decodes.
+MAX_PINNED_SHARE = 0.5
+
 
 class HasPrompt(Protocol):
     @property
@@ -70,6 +73,19 @@ class Worker:
     def hands_over(self) -> bool:
         """It drains, and other workers can copy its conversations as those come back."""
         return self.healthy and self.entry.draining and self.role is Role.ANY
+
+    def may_read(self, request: HasPrompt, source: "Worker") -> bool:
+        """Whether it may be sent to read the request's KV from there.
+
+        A read needs free blocks, and pinned ones are freed only by a read. If no worker with pins of its own
+        is given a read, those waits can form no cycle.
+        """
+        if self.transfers.is_barred(source) or self.pinned_tokens:
+            return False
+        if source.role is not Role.ANY:
+            return True
+        pinned = source.pinned_tokens
+        return not pinned or pinned + request.prompt.total_tokens <= MAX_PINNED_SHARE * source.kv_tokens
 
     def open(self, request: object, prompt: Prompt, leg: Leg, *, streamed: bool, timed: bool) -> Flight:
         """Take load, and credit the prompt's blocks."""
@@ -258,7 +274,7 @@ class Worker:
     def copy_seconds(self, request: HasPrompt, source: Any) -> float:
         tokens = source.copyable_tokens(request)
         hit = self.cache.match(request.prompt)
-        if tokens <= hit.total or self.pinned_tokens:
+        if tokens <= hit.total or not self.may_read(request, source):
             return math.inf
         at_source: float = source.backlog_seconds() + source.load_seconds(request) + 2 * source.step_seconds()
         return at_source + self._read_seconds(tokens - hit.gpu, source) + self.step_seconds()

@@ -35,10 +35,9 @@ def find_candidates(
     decoders = _preferred(allowed, (Role.DECODE, Role.ANY), avoided)
     reachable = tuple(worker for worker in prefillers if worker not in registry.unreachable_prefillers)
     if request.plain and reachable and decoders and not request.unsplit:
-        draining = [
-            worker for worker in model.listed_by if worker.hands_over and worker not in request.excluded
-        ]
-        return Candidates(() if always_split else workers, reachable, decoders, (*reachable, *draining))
+        draining = [worker for worker in model.listed_by if worker.hands_over and allows(worker)]
+        sources = (*reachable, *(worker for worker in draining if worker not in request.excluded))
+        return Candidates(() if always_split else workers, reachable, decoders, sources)
     # A prefiller answers only when nothing else is up: a busy decoder must not push its work there.
     if all(worker.role is Role.PREFILL for worker in healthy):
         return Candidates(prefillers)

@@ -3,16 +3,12 @@
 from collections.abc import Sequence
 
 from kvrouter.blocks import Prompt
-from kvrouter.fleet.entry import Role
 from kvrouter.fleet.flight import Leg
 from kvrouter.fleet.worker import Worker
 from kvrouter.scheduling import contract
 from kvrouter.scheduling.contract import Copy, Send, Warm
 from kvrouter.scheduling.plans import Placement, Plan, PrefixCopy, Slice, Split, Whole
 from kvrouter.scheduling.request import QueuedRequest
-
-# Of the memory of a worker that also decodes.
-MAX_PINNED_SHARE = 0.5
 
 
 def open_plan(request: QueuedRequest, decision: Send | Warm | Copy) -> Plan:
@@ -27,9 +23,12 @@ def open_plan(request: QueuedRequest, decision: Send | Warm | Copy) -> Plan:
         return _whole(request, _among(decision.worker, (*request.workers, *request.decoders)))
     prefiller = _among(decision.prefiller, request.prefillers)
     decoder = _among(decision.worker, request.decoders)
-    if decoder.transfers.is_barred(prefiller) or _may_deadlock(request, prefiller, decoder):
+    if not decoder.may_read(request, prefiller):
         return _whole(request, decoder)
-    return Split(*_transfer_legs(request, prefiller, decoder, request.prompt))
+    answer = _place(request, decoder, Leg.DECODE, request.prompt)
+    decoder.transfers.expect(answer.flight, prefiller.transfers)
+    decoder.counters.transfers[prefiller.name] += 1
+    return Split(answer, _place(request, prefiller, Leg.PREFILL, request.prompt))
 
 
 def close_plan(plan: Plan, completed: bool) -> None:
@@ -64,33 +63,12 @@ def _copy(request: QueuedRequest, copy: Copy) -> PrefixCopy | Slice:
     request.copied = True
     # The engine always computes a prompt's last token, so one more keeps the last block a hit.
     prefix = request.prompt.prefix(tokens + 1)
-    if worker.transfers.is_barred(source) or _may_deadlock(request, source, worker):
+    if not worker.may_read(request, source):
         return Slice(_place(request, worker, Leg.PREFILL, prefix))
-    worker.counters.copies += 1
-    return PrefixCopy(*_transfer_legs(request, source, worker, prefix))
-
-
-def _transfer_legs(
-    request: QueuedRequest, prefiller: Worker, decoder: Worker, prompt: Prompt
-) -> tuple[Placement, Placement]:
-    """The decode leg, and the prefill leg."""
-    answer = _place(request, decoder, Leg.DECODE, prompt)
-    decoder.transfers.expect(answer.flight, prefiller.transfers)
-    decoder.counters.transfers[prefiller.name] += 1
-    return answer, _place(request, prefiller, Leg.PREFILL, prompt)
-
-
-def _may_deadlock(request: QueuedRequest, prefiller: Worker, decoder: Worker) -> bool:
-    """A read needs free blocks, and pinned ones are freed only by a read.
-
-    If no worker with pins of its own is given a read, those waits can form no cycle.
-    """
-    if decoder.pinned_tokens:
-        return True
-    if prefiller.role is not Role.ANY:
-        return False
-    pinned = prefiller.pinned_tokens
-    return pinned > 0 and pinned + request.prompt_tokens > MAX_PINNED_SHARE * prefiller.kv_tokens
+    # Its one token shows when it comes, whether or not the client's answer is streamed.
+    read = worker.open(request, prefix, Leg.DECODE, streamed=True, timed=True)
+    worker.transfers.expect(read, source.transfers)
+    return PrefixCopy(Placement(worker, read), _place(request, source, Leg.PREFILL, prefix))
 
 
 def _among(chosen: contract.Worker, candidates: Sequence[Worker]) -> Worker:
@@ -100,6 +78,5 @@ def _among(chosen: contract.Worker, candidates: Sequence[Worker]) -> Worker:
 
 
 def _place(request: QueuedRequest, worker: Worker, leg: Leg, prompt: Prompt) -> Placement:
-    streamed = request.streamed or (leg is Leg.DECODE and prompt is not request.prompt)  # a copy's end shows
-    flight = worker.open(request, prompt, leg, streamed=streamed, timed=request.plain)
+    flight = worker.open(request, prompt, leg, streamed=request.streamed, timed=request.plain)
     return Placement(worker, flight)

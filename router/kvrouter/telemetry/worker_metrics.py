@@ -20,6 +20,7 @@ def worker_metrics(servers: Servers) -> Iterator[Metric]:
     workers = [rank.worker for rank in ranks]
     yield from _health(workers)
     yield from _load(workers)
+    yield from _live_sets(workers)
     yield from _traffic(workers)
     yield from _index(ranks)
 
@@ -51,9 +52,19 @@ def _load(workers: list[Worker]) -> list[Metric]:
     return [in_flight, prefill, backlog, memory, step]
 
 
+def _live_sets(workers: list[Worker]) -> list[Metric]:
+    conversations = _gauge("worker_live_conversations", "Conversations that run there, or may well go on.")
+    tokens = _gauge("worker_live_tokens", "Tokens of those conversations' latest prompts.")
+    for worker in workers:
+        conversations.add_metric([worker.name], worker.live_conversations)
+        tokens.add_metric([worker.name], worker.live_tokens)
+    return [conversations, tokens]
+
+
 def _traffic(workers: list[Worker]) -> list[Metric]:
     legs = _counter("worker_dispatches", "Whole requests, prefills and decodes sent to the worker.", "leg")
     transfers = _counter("worker_transfers", "Requests to be decoded after a KV transfer.", "prefiller")
+    copies = _counter("worker_prefix_copies", "Prefixes that were copied to the worker from another.")
     prompt = _counter("worker_prompt_tokens", "Prompt tokens sent to the worker, on any leg.")
     predicted = _counter("worker_predicted_cached_tokens", "Prefix cache hits that the index predicted.")
     lookups = _counter("worker_cache_lookup_tokens", "Prefix cache lookups, by the worker's own count.")
@@ -63,11 +74,12 @@ def _traffic(workers: list[Worker]) -> list[Metric]:
             legs.add_metric([worker.name, leg], worker.counters.legs[leg])
         for prefiller, count in worker.counters.transfers.items():
             transfers.add_metric([worker.name, prefiller], count)
+        copies.add_metric([worker.name], worker.counters.copies)
         prompt.add_metric([worker.name], worker.audit.prompt_tokens)
         predicted.add_metric([worker.name], worker.audit.predicted_tokens)
         lookups.add_metric([worker.name], worker.report.cache_lookups)
         hits.add_metric([worker.name], worker.report.cache_hits)
-    return [legs, transfers, prompt, predicted, lookups, hits]
+    return [legs, transfers, copies, prompt, predicted, lookups, hits]
 
 
 def _index(ranks: list[Rank]) -> list[Metric]:
