@@ -67,6 +67,7 @@ log = logging.getLogger("kvrouter")
 
 # How long the very first requests wait for the workers to say what they serve.
 DISCOVERY_SECONDS = 2.0
+CONVERSATION_EXPIRY_SECONDS = 1.0
 
 
 class Router:
@@ -227,7 +228,12 @@ class Router:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         self.configure(self._settings)
-        loops = [self._await_discovery(), self._watchdog.run(), self.servers.reap()]
+        loops = [
+            self._await_discovery(),
+            self._watchdog.run(),
+            self.servers.reap(),
+            self._expire_conversations(),
+        ]
         loops += [source.run() for source in self.discovery.sources]
         if self._gossip:
             loops += self._gossip.loops()
@@ -256,6 +262,12 @@ class Router:
             async with asyncio.timeout(DISCOVERY_SECONDS):
                 await self.wait_for_fleet()
         self.discovered.set()
+
+    async def _expire_conversations(self) -> None:
+        """Without traffic nothing else does, and a worker that drains would stay for its conversations."""
+        while True:
+            await asyncio.sleep(CONVERSATION_EXPIRY_SECONDS)
+            self._scheduler.conversations.expire()
 
 
 def _redis_link(settings: Settings) -> RedisLink | None:

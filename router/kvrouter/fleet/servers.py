@@ -1,4 +1,4 @@
-"""Keeps a monitor running for each server that is wanted. One that is not finishes its requests first."""
+"""Keeps a monitor running for each server that is wanted. One that is not finishes its work first."""
 
 import asyncio
 import logging
@@ -74,4 +74,12 @@ class Servers:
 
 
 def _is_idle(monitor: Monitor) -> bool:
-    return not any(rank.worker.ledger.own_requests or rank.pool.dependents for rank in monitor.ranks)
+    return not any(_is_needed(rank) for rank in monitor.ranks)
+
+
+def _is_needed(rank: Rank) -> bool:
+    worker = rank.worker
+    if worker.ledger.own_requests or rank.pool.dependents:
+        return True
+    # A conversation leaves the live set as its copy begins, so the pins count until that has been read.
+    return worker.hands_over and bool(worker.live_conversations or worker.pinned_tokens)
