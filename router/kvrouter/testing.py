@@ -13,7 +13,7 @@ from kvrouter.fleet.entry import Entry, Role
 from kvrouter.fleet.flight import Leg
 from kvrouter.fleet.registry import Registry
 from kvrouter.scheduling.contract import SLO, Policy, Request, Worker
-from kvrouter.scheduling.plans import Slice, Split, Whole
+from kvrouter.scheduling.plans import PrefixCopy, Slice, Split, Whole
 from kvrouter.scheduling.queue import Scheduler
 from kvrouter.scheduling.request import QueuedRequest
 
@@ -26,13 +26,15 @@ _SHAPES = ({"workers": 1}, {"workers": 20}, {"prefill": 2, "decode": 2}, {"any":
 
 @dataclass(eq=False)
 class Submitted:
-    """A request, and what has been decided of it. While it waits, none of the others is set."""
+    """A request, and what has been decided of it. While it waits, it has no `worker` and is not `refused`."""
 
     request: Request
     worker: Worker | None = None
     prefiller: Worker | None = None
     refused: bool = False
     warmed_tokens: list[int] = field(default_factory=list)
+    copied_from: Worker | None = None
+    copied_to: Worker | None = None
 
 
 class _StrictScheduler(Scheduler):
@@ -41,7 +43,7 @@ class _StrictScheduler(Scheduler):
 
 
 class Fleet:
-    """A policy's error, or breach of the contract, is raised here. Warming ends at the next `wait`."""
+    """A policy's error, or breach of the contract, is raised here. Each `wait` ends warmings and copies."""
 
     def __init__(
         self, policy: Policy, *, workers: int = 0, prefill: int = 0, decode: int = 0, any: int = 0
@@ -86,8 +88,11 @@ class Fleet:
         self._warming = []
         for submitted in warming:
             driver = self._drivers[submitted]
-            if driver.request.plan:  # or its client has left
+            plan = driver.request.plan
+            if plan:  # or its client has left
                 driver.prefilled()
+            if isinstance(plan, PrefixCopy):
+                driver.copied()
         self._scheduler.run()
         for worker in self._registry.workers:
             self._scheduler.claims(worker)
@@ -96,7 +101,7 @@ class Fleet:
         """Its prefill has ended, and its answer grows."""
         driver = self._drivers[submitted]
         plan = driver.request.plan
-        if not isinstance(plan, Whole | Split):
+        if plan is None or submitted.worker is None:
             raise ValueError("the request is on no worker")
         if isinstance(plan, Split) and not plan.prefill.flight.generated_tokens:
             driver.prefilled()
@@ -105,7 +110,7 @@ class Fleet:
     def finish(self, submitted: Submitted) -> None:
         """Its answer ends, or its client leaves."""
         driver = self._drivers[submitted]
-        if isinstance(driver.request.plan, Whole | Split):
+        if driver.request.plan and submitted.worker:
             driver.finished(served=True)
         driver.close()
 
@@ -121,6 +126,11 @@ class Fleet:
                 leg.flight.timed = False  # a test's clock must not teach the latency model
         if isinstance(step, Slice):
             submitted.warmed_tokens.append(step.prefill.flight.prompt_tokens)
+            self._warming.append(submitted)
+            return
+        if isinstance(step, PrefixCopy):
+            submitted.copied_from = step.prefill.worker
+            submitted.copied_to = step.answer.worker
             self._warming.append(submitted)
             return
         submitted.worker = step.answer.worker

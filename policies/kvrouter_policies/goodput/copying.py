@@ -12,12 +12,15 @@ MIN_SAVED_SECONDS = 0.1
 
 
 def best_source(request: Request) -> Worker | None:
-    """The one that has the most of its prompt, if any has some."""
+    """The one that has the most of its prompt, if any has some that can be copied."""
     if not request.sources:
         return None
     weighed = request.shortlist(request.sources, MAX_WEIGHED)
     source = max(weighed, key=lambda worker: (worker.hit(request).total, -worker.in_flight))
-    return source if source.hit(request).total else None
+    # Only known tokens can be copied. Of a hit that goes past an image, say, most might be left to compute.
+    if 0 < source.hit(request).total <= request.warmable_tokens:
+        return source
+    return None
 
 
 def seconds_with_copy(request: Request, worker: Worker, source: Worker | None) -> float:
