@@ -33,7 +33,7 @@ class Goodput(Policy):
             line.add(request)
             return
         if request.begins:
-            line.count_start(now)
+            line.pace.count_start(now)
         self._enqueue(request, line, now)
 
     def on_return(self, request: Request, now: float) -> None:

@@ -6,16 +6,12 @@ This is the one case in which a request waits beside an idle worker. To let it i
 from bisect import bisect_left, insort
 from collections.abc import Container, Iterator
 from heapq import heappop, heappush
-from math import exp
 
 from kvrouter import Refuse, Request, Wait
-from kvrouter_policies.goodput.pressure import MEMORY_SECONDS, Pressure
+from kvrouter_policies.goodput.pace import Pace
+from kvrouter_policies.goodput.pressure import Pressure
 from kvrouter_policies.goodput.reasons import Reason
 
-# Of what the caches can keep. It is over 1, since conversations that have ended pass for live a while longer.
-MAX_LIVE_SHARE = 1.1
-# Of the GPUs' KV memory, for the turns that run or wait. Beyond it, turns queue for memory.
-MAX_BUSY_SHARE = 0.6
 # Of a later turn's mean size. A smaller first prompt is taken for chat, and does not wait.
 MIN_SIZE_SHARE = 1 / 8
 # The openai client gives up on a longer Retry-After, so no place is kept for longer.
@@ -39,9 +35,7 @@ class Line:
         self._new: list[Request] = []
         self._kept: list[_Place] = []  # for clients that were told to come back
         self._kept_until: list[tuple[float, _Place]] = []
-        self._starts = 0.0  # fading
-        self._started_at = now
-        self._since = now
+        self.pace = Pace(now)
         self._reviewed_at = now
 
     def may_wait(self, request: Request, now: float) -> bool:
@@ -72,9 +66,9 @@ class Line:
     def admit(self, unsent: Container[Request], now: float) -> Iterator[Request]:
         self._reviewed_at = now
         self.pending = {request for request in self.pending if request in unsent}
-        while self.waiting and (not self.pressure.is_high(now) or self._has_room(self.waiting[0])):
+        while self.waiting and self._may_start(self.waiting[0], now):
             request = self.waiting.pop(0)
-            self.count_start(now)
+            self.pace.count_start(now)
             yield request
         if self.waiting:
             self.pressure.prolong(now)
@@ -89,7 +83,8 @@ class Line:
         for request in list(self.waiting):
             seconds_left = request.arrival + request.slo.max_wait - now
             if request in new or seconds_left < 0:
-                seconds = self._expected_wait(ahead + bisect_left(self._kept, _place(request)), now)
+                starts = ahead + bisect_left(self._kept, _place(request)) + 1
+                seconds = starts * self.pace.mean_gap(now)
                 if request.slo.has_target and seconds > seconds_left:
                     yield self._refuse(request, seconds, now)
                     continue
@@ -97,15 +92,10 @@ class Line:
                 yield Wait(request, Reason.NEW_CONVERSATION)
             ahead += 1
 
-    def count_start(self, now: float) -> None:
-        self._starts = self._starts * exp((self._started_at - now) / MEMORY_SECONDS) + 1
-        self._started_at = now
-
-    def _expected_wait(self, ahead: int, now: float) -> float:
-        """At the pace at which conversations have lately begun."""
-        starts = self._starts * exp((self._started_at - now) / MEMORY_SECONDS)
-        seconds = MEMORY_SECONDS * (1 - exp((self._since - now) / MEMORY_SECONDS))
-        return (ahead + 1) * seconds / max(starts, 1)
+    def _may_start(self, request: Request, now: float) -> bool:
+        if not self.pressure.is_high(now):
+            return True
+        return self.pace.has_room(request, self.pending, self.pressure.mean_tokens, now)
 
     def _refuse(self, request: Request, seconds: float, now: float) -> Refuse:
         self.remove(request)
@@ -119,20 +109,6 @@ class Line:
         index = bisect_left(self._kept, place)
         if self._kept[index : index + 1] == [place]:
             del self._kept[index]
-
-    def _has_room(self, request: Request) -> bool:
-        workers = {*request.workers, *request.prefillers}
-        live = sum(worker.live_tokens for worker in workers)
-        if not live:
-            return True
-        live += request.prompt_tokens + sum(each.prompt_tokens for each in self.pending if each.begins)
-        if live > MAX_LIVE_SHARE * sum(worker.cache_tokens for worker in workers):
-            return False
-        workers.update(request.decoders)
-        memory = sum(worker.kv_tokens for worker in workers)
-        busy = memory - sum(worker.free_kv_tokens for worker in workers)
-        busy += sum(each.prompt_tokens for each in self.pending)
-        return busy < MAX_BUSY_SHARE * memory
 
 
 def _place(request: Request) -> _Place:

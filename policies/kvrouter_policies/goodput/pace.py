@@ -1,0 +1,50 @@
+"""Whether a fleet has room for another conversation, and how often it has had lately."""
+
+from collections.abc import Collection
+from math import exp
+
+from kvrouter import Request
+
+# Of what the caches can keep. It is over 1, since conversations that have ended pass for live a while longer.
+MAX_LIVE_SHARE = 1.3
+# Of the GPUs' KV memory, for the turns that run or wait. Beyond it, turns queue for memory.
+MAX_BUSY_SHARE = 0.55
+# A conversation grows for minutes after it begins. Unless room were kept for that, a crowd would be let in,
+# and then nobody for longer than clients retry. So a recent start counts for so many later turns' size.
+GROWTH = 1.0
+# Starts fade with this time constant.
+MEMORY_SECONDS = 120.0
+
+
+class Pace:
+    def __init__(self, now: float) -> None:
+        self._since = now
+        self._starts = 0.0
+        self._started_at = now
+
+    def count_start(self, now: float) -> None:
+        self._starts = self._recent_starts(now) + 1
+        self._started_at = now
+
+    def mean_gap(self, now: float) -> float:
+        """Between two starts."""
+        observed = MEMORY_SECONDS * (1 - exp((self._since - now) / MEMORY_SECONDS))
+        return observed / max(self._recent_starts(now), 1)
+
+    def has_room(self, request: Request, unsent: Collection[Request], mean_tokens: float, now: float) -> bool:
+        """The `unsent` requests wait for a worker. `mean_tokens` is the size of a later turn."""
+        keepers = {*request.workers, *request.prefillers}
+        live = sum(worker.live_tokens for worker in keepers)
+        if not live:
+            return True
+        coming = request.prompt_tokens + GROWTH * self._recent_starts(now) * mean_tokens
+        if live + coming > MAX_LIVE_SHARE * sum(worker.cache_tokens for worker in keepers):
+            return False
+        workers = keepers.union(request.decoders)
+        memory = sum(worker.kv_tokens for worker in workers)
+        busy = memory - sum(worker.free_kv_tokens for worker in workers)
+        busy += sum(each.prompt_tokens for each in unsent)
+        return busy < MAX_BUSY_SHARE * memory
+
+    def _recent_starts(self, now: float) -> float:
+        return self._starts * exp((self._started_at - now) / MEMORY_SECONDS)
