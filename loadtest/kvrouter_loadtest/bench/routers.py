@@ -57,6 +57,7 @@ class Comparison:
         flags = ["--host", "127.0.0.1", "--prometheus-host", "127.0.0.1", "--log-level", "error"]
         flags += ["--worker-urls", *worker_urls]
         if router == "vllm-router":
+            # Its tier weights are on by default: a hit in CPU memory counts for 0.8.
             starts = [router_process([*flags, "--policy", "kv_aware", *event_flags], [router], "/health")]
         elif router == "smg":
             starts = [router_process([*flags, "--policy", "cache_aware"], [router, "launch"], "/health")]

@@ -6,6 +6,7 @@ import sys
 
 from kvrouter.errors import InputError
 from kvrouter_loadtest.commands.options.common import add_output_options, add_slo_options, count, rates
+from kvrouter_loadtest.commands.options.cpu_tier import add_cpu_tier_options
 from kvrouter_loadtest.commands.options.workload import add_workload_options
 
 RIVALS = ("vllm-router", "smg")
@@ -22,6 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--worker-urls", nargs="+", metavar="URL", help="real ones, with KV events and replay"
     )
     parser.add_argument("--timeout", type=count, default=600, metavar="S", help="a longer request fails")
+    add_cpu_tier_options(parser)
     add_workload_options(parser)
     add_slo_options(parser)
     add_output_options(parser, report=False)
@@ -32,6 +34,8 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"not on the path: {', '.join(missing)}")
     if "replicas" in args.routers and not args.redis_url:
         raise InputError("replicas need --redis-url")
+    if args.worker_urls and args.kv_offloading_size:
+        raise InputError("--kv-offloading-size is for emulated workers; give it to the real ones instead")
     from kvrouter_loadtest.commands.runners.compare import compare
 
     compare(args)

@@ -25,6 +25,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=400,
         help="each worker's link for KV transfers (default: %(default)s)",
     )
+    text = "the CPU tier's events carry their tokens, as with vLLM's option of this name"
+    parser.add_argument("--self-describing-kv-events", action="store_true", help=text)
     add_engine_options(parser)
     add_output_options(parser, report=False)
 
@@ -35,6 +37,8 @@ def run(args: argparse.Namespace) -> int:
     last = MAX_PORT + 1 - args.workers
     if not 0 <= args.port <= last:
         raise InputError(f"--port must be from 0 to {last}, as each worker takes one")
+    if args.self_describing_kv_events and not args.kv_offloading_size:
+        raise InputError("--self-describing-kv-events needs --kv-offloading-size")
     config = engine_from(args)
     # Imported here, so that --help stays quick.
     import uvloop

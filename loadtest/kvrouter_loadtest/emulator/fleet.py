@@ -101,6 +101,7 @@ async def emulated_fleet(
     *,
     events: EventEncoding | None = "map",
     replay: bool = True,
+    self_describing: bool = False,
     speed: float = 1.0,
     host: str = "127.0.0.1",
     port: int = 0,
@@ -108,7 +109,8 @@ async def emulated_fleet(
 ) -> AsyncIterator[Fleet]:
     """Workers on consecutive ports, or on free ones if `port` is 0. Their time runs `speed` times faster.
 
-    Any can prefill for any other, and each pulls KV over a link of its own. Raises InputError.
+    Any can prefill for any other, and each pulls KV over a link of its own. `self_describing` is vLLM's
+    `self_describing_kv_events`, for the CPU tier. Raises InputError.
     """
     config = config or EngineConfig()
     async with AsyncExitStack() as stack:
@@ -121,7 +123,9 @@ async def emulated_fleet(
         side_channel = SideChannel()
 
         def serve(listener: socket.socket) -> ServedWorker:
-            publisher = Publisher(_address(listener), config.block_size, events, replay) if events else None
+            publisher = None
+            if events:
+                publisher = Publisher(_address(listener), config.block_size, events, replay, self_describing)
             link = Link(pacer.clock, link_bytes_per_second)
             worker = Worker(config, pacer, renderer, side_channel, link, publisher)
             return ServedWorker(worker, listener, folder)

@@ -80,7 +80,9 @@ class WorkerMetrics:
         yield f"# TYPE process_start_time_seconds gauge\nprocess_start_time_seconds {self._started}"
         yield (
             f'# TYPE vllm:cache_config_info gauge\nvllm:cache_config_info{{block_size="{config.block_size}",'
-            f'enable_prefix_caching="True",engine="0",num_gpu_blocks="{config.num_blocks}"}} 1.0'
+            f'enable_prefix_caching="True",engine="0",kv_offloading_backend="native",'
+            f'kv_offloading_size="{config.kv_offloading_size or None}",'
+            f'num_gpu_blocks="{config.num_blocks}"}} 1.0'
         )
         gauges = {
             "num_requests_running": engine.num_running,
@@ -94,23 +96,28 @@ class WorkerMetrics:
         states = {"awake": 1, "weights_offloaded": 0, "discard_all": 0}
         yield from self._split("gauge", "engine_sleep_state", "sleep_state", states)
 
+        external = counters.pulled_tokens + counters.loaded_tokens
         sources = {
             "local_compute": counters.computed_tokens,
             "local_cache_hit": counters.hit_tokens,
-            "external_kv_transfer": counters.pulled_tokens,
+            "external_kv_transfer": external,
         }
         yield from self._split("counter", "prompt_tokens_by_source_total", "source", sources)
-        totals = {
+        totals: dict[str, float] = {
             "prompt_tokens": sum(sources.values()),
             "generation_tokens": self._generated,
             "prefix_cache_queries": sum(sources.values()),
             "prefix_cache_hits": counters.hit_tokens,
-            "external_prefix_cache_queries": counters.computed_tokens + counters.pulled_tokens,
-            "external_prefix_cache_hits": counters.pulled_tokens,
+            "external_prefix_cache_queries": counters.computed_tokens + external,
+            "external_prefix_cache_hits": external,
             "num_preemptions": counters.preemptions,
             "nixl_num_failed_transfers": counters.failed_pulls,
             "nixl_num_kv_expired_reqs": counters.expired_pins,
         }
+        if config.kv_offloading_size:
+            totals["kv_offload_load_bytes"] = counters.load_bytes
+            totals["kv_offload_load_time"] = counters.load_seconds / self._speed
+            totals["kv_offload_store_bytes"] = engine.offloaded_bytes
         for name, value in totals.items():
             yield self._family("counter", f"{name}_total", value)
 

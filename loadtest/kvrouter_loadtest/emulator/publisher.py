@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from array import array
 from collections import deque
 from contextlib import suppress
 from itertools import islice
@@ -12,7 +11,8 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from kvrouter_loadtest.engine import BlocksRemoved, CacheEvent
+from kvrouter_loadtest.emulator.events import EventShapes
+from kvrouter_loadtest.engine import CacheEvent
 
 # Maps from vLLM 0.24, arrays before.
 EventEncoding = Literal["map", "array"]
@@ -23,8 +23,10 @@ _END_OF_REPLAY = b"\xff" * 8
 
 
 class Publisher:
-    def __init__(self, host: str, block_size: int, encoding: EventEncoding, replay: bool) -> None:
-        self._block_size = block_size
+    def __init__(
+        self, host: str, block_size: int, encoding: EventEncoding, replay: bool, self_describing: bool = False
+    ) -> None:
+        self._shapes = EventShapes(block_size, self_describing)
         self._encoding = encoding
         self._next_seq = 0
         self.recent: deque[tuple[int, bytes]] = deque(maxlen=BUFFER_STEPS)
@@ -58,7 +60,7 @@ class Publisher:
     def publish(self, events: list[CacheEvent]) -> None:
         if self._context.closed:
             return
-        maps = [self._fields(event) for event in events]
+        maps = [fields for event in events for fields in self._shapes.translate(event)]
         encoded = maps if self._encoding == "map" else [list(fields.values()) for fields in maps]
         payload = msgspec.msgpack.encode([time.time(), encoded, 0])
         # A PUB socket drops what it cannot send, so there is nothing to wait for.
@@ -83,24 +85,6 @@ class Publisher:
                 for seq, payload in list(islice(self.recent, max(skip, 0), None)):
                     await router.send_multipart([client, b"", *topic, seq.to_bytes(8), payload])
                 await router.send_multipart([client, b"", *topic, _END_OF_REPLAY, b""])
-
-    def _fields(self, event: CacheEvent) -> dict[str, Any]:
-        """In the order of the array encoding."""
-        if isinstance(event, BlocksRemoved):
-            return {"type": "BlockRemoved", "block_hashes": event.hashes, "medium": "GPU", "group_idx": 0}
-        return {
-            "type": "BlockStored",
-            "block_hashes": event.hashes,
-            "parent_block_hash": event.parent,
-            "token_ids": array("I", event.tokens).tolist(),
-            "block_size": self._block_size,
-            "lora_id": None,
-            "medium": "GPU",
-            "lora_name": None,
-            "extra_keys": [[event.salt] if event.salt else None] + [None] * (len(event.hashes) - 1),
-            "group_idx": 0,
-            "kv_cache_spec_kind": "full_attention",
-        }
 
 
 def _bind(socket: zmq.Socket[Any], host: str) -> str:

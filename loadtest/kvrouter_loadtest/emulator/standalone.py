@@ -24,7 +24,12 @@ async def serve(args: argparse.Namespace, config: EngineConfig) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     link = args.gbps * 1e9 / 8 * LINK_EFFICIENCY
     async with emulated_fleet(
-        args.workers, config, host=args.host, port=args.port, link_bytes_per_second=link
+        args.workers,
+        config,
+        host=args.host,
+        port=args.port,
+        link_bytes_per_second=link,
+        self_describing=args.self_describing_kv_events,
     ) as fleet:
         # A collection would stall every stream.
         gc.freeze()
@@ -49,12 +54,15 @@ def _announce(args: argparse.Namespace, config: EngineConfig, fleet: Fleet) -> N
     ]
     command = shlex.join(["kvrouter", "serve", "--worker-urls", *fleet.urls])
     cache_tokens = config.num_blocks * config.block_size
+    cpu_tokens = config.num_cpu_blocks * config.block_size
+    tier = f"CPU tier:   {cpu_tokens:,} tokens a worker\n" if cpu_tokens else ""
     data = {
         "emulated": True,
         "model": MODEL_NAME,
         "max_model_len": config.max_model_len,
         "block_size": config.block_size,
         "cache_tokens": cache_tokens,
+        "cpu_cache_tokens": cpu_tokens,
         "tokenizer": fleet.tokenizer_folder,
         "workers": workers,
         "serve_command": command,
@@ -65,7 +73,7 @@ def _announce(args: argparse.Namespace, config: EngineConfig, fleet: Fleet) -> N
         Table(["URL", "KV events", "Replay"], [list(worker.values()) for worker in workers]),
         f"Model name: {MODEL_NAME}\n"
         f"KV cache:   {cache_tokens:,} tokens a worker, in blocks of {config.block_size}\n"
-        f"Tokenizer:  {fleet.tokenizer_folder}",
+        f"{tier}Tokenizer:  {fleet.tokenizer_folder}",
         f"\nTo route to them:\n\n  {command}\n\nCtrl-C stops them.",
     ]
     emit(args, "Emulated workers", data, parts)

@@ -9,10 +9,11 @@ from kvrouter_loadtest.engine.timing import StepCosts, step_costs
 
 # vLLM claims about 90% of the GPU and keeps some of it for activations and CUDA graphs.
 _USABLE_MEMORY = 0.85
-NO_KV_SIZE = (
-    "without the size of the KV, splits cannot be judged: calibrate with --kv-bytes-per-token, "
+KV_SIZE_ADVICE = (
+    "calibrate with --kv-bytes-per-token, "
     "or put the bytes a token from `kvrouter kv-size` in the profile's kv_bytes_per_token"
 )
+NO_KV_SIZE = f"without the size of the KV, splits cannot be judged: {KV_SIZE_ADVICE}"
 
 
 @dataclass(frozen=True, slots=True)

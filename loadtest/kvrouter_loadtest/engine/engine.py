@@ -71,6 +71,14 @@ class Engine:
         """Idle cached blocks count as free."""
         return 1 - self._cache.free_blocks / self._cache.num_blocks
 
+    @property
+    def offloaded_bytes(self) -> int:
+        """All that it has ever copied to the CPU tier."""
+        tier = self._scheduler.cpu_tier
+        if tier is None:
+            return 0
+        return tier.stored_blocks * self.config.block_size * self.config.model.kv_bytes_per_token
+
     def generated(self, sequence: Sequence) -> int:
         """How many tokens one of this engine's sequences has by now."""
         tokens = len(sequence.token_times)
@@ -219,10 +227,20 @@ class Engine:
 
         sequence.pin = Pin(self._clock, self.config.kv_lease_seconds, free)
 
+    def _start_load(self, sequence: Sequence) -> None:
+        size = sequence.loading_tokens * self.config.model.kv_bytes_per_token
+        started = self._clock.now
+
+        def end() -> None:
+            self.counters.load_bytes += size
+            self.counters.load_seconds += self._clock.now - started
+            self._enqueue(self._ended_pulls, sequence)
+
+        self._host_link.send(size, end)
+
     def _start_pull(self, sequence: Sequence) -> None:
         if sequence.loading_tokens:
-            size = sequence.loading_tokens * self.config.model.kv_bytes_per_token
-            self._host_link.send(size, lambda: self._enqueue(self._ended_pulls, sequence))
+            self._start_load(sequence)
             return
         pull = sequence.pull
         assert pull is not None

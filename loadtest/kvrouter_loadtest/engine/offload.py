@@ -20,11 +20,8 @@ class CpuTier:
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
+        self.stored_blocks = 0  # ever
         self._blocks: OrderedDict[int, None] = OrderedDict()
-
-    @property
-    def usage(self) -> float:
-        return len(self._blocks) / self.num_blocks
 
     def match(self, hashes: list[int], limit: int) -> int:
         """How many of the first `limit` blocks it has."""
@@ -37,6 +34,7 @@ class CpuTier:
         hashes = hashes[: self.num_blocks]
         known = self.match(hashes, len(hashes))
         new = hashes[known:]
+        self.stored_blocks += len(new)
         blocks.update(dict.fromkeys(reversed(new)))
         for block in reversed(hashes[:known]):
             blocks.move_to_end(block)

@@ -34,6 +34,9 @@ class Counters:
     preemptions: int = 0
     expired_pins: int = 0
     failed_pulls: int = 0
+    # Of the loads that have ended, those after a preemption too.
+    load_bytes: int = 0
+    load_seconds: float = 0.0
 
 
 class Scheduler:

@@ -8,6 +8,7 @@ import msgspec
 
 from kvrouter.errors import InputError
 from kvrouter_loadtest.commands.options.common import count, flag_of
+from kvrouter_loadtest.commands.options.cpu_tier import add_cpu_tier_options, with_cpu_tier
 from kvrouter_loadtest.engine import GPUS, H100, LLAMA_3_1_8B, MODELS, EngineConfig, GpuProfile, ModelProfile
 from kvrouter_loadtest.engine.calibration.file import read_profile
 from kvrouter_loadtest.engine.model_config import ModelConfig, known_model
@@ -42,6 +43,7 @@ def add_engine_options(parser: argparse.ArgumentParser, block_size: int = Engine
         '{"num_speculative_tokens": 4, "synthetic_acceptance_length": 3} (default: none)'
     )
     group.add_argument("--speculative-config", type=speculative_config, metavar="JSON", help=text)
+    add_cpu_tier_options(group)
 
 
 def speculative_config(text: str) -> SpeculativeConfig:
@@ -60,11 +62,13 @@ def gpu(text: str) -> GpuProfile:
     )
 
 
-def engine_from(args: argparse.Namespace) -> EngineConfig:
-    """Raises InputError."""
+def engine_from(args: argparse.Namespace, block_size: int = EngineConfig().block_size) -> EngineConfig:
+    """`block_size` holds unless a flag or a profile shapes the cache. Raises InputError."""
     config = _measured(args) if args.profile else _worked_out(args)
     config = replace(config, **{name: getattr(args, name) for name in _SETTINGS if getattr(args, name)})
     config = replace(config, speculative_config=args.speculative_config)
+    if not (args.block_size or args.profile or args.cache_tokens):
+        config = replace(config, block_size=block_size)
     if config.max_num_batched_tokens < config.decode_width:
         raise InputError(f"the step budget must hold a token and its drafts: {config.decode_width} tokens")
     if config.num_blocks < 2:
@@ -74,7 +78,7 @@ def engine_from(args: argparse.Namespace) -> EngineConfig:
         if args.max_num_seqs:
             raise InputError(f"--max-num-seqs is over the step budget of {config.max_num_batched_tokens:,}")
         config = replace(config, max_num_seqs=config.max_num_batched_tokens)
-    return config
+    return with_cpu_tier(config, args)
 
 
 def _measured(args: argparse.Namespace) -> EngineConfig:

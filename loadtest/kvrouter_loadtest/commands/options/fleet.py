@@ -1,7 +1,6 @@
 """The flags that describe simulated nodes and their links."""
 
 import argparse
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from kvrouter_loadtest.commands.options.common import count, gbps
@@ -39,7 +38,5 @@ def fleet_from(args: argparse.Namespace) -> "Fleet":
     """With no workers yet. Raises InputError."""
     from kvrouter_loadtest.simulator import Fleet
 
-    engine = engine_from(args)
-    if not (args.block_size or args.profile or args.cache_tokens):
-        engine = replace(engine, block_size=BLOCK_SIZE)
+    engine = engine_from(args, BLOCK_SIZE)
     return Fleet(engine, gpus_per_node=args.gpus_per_node, node_gbps=args.node_gbps, gbps=args.gbps)
