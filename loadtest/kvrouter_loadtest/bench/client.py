@@ -75,5 +75,7 @@ async def stream_request(
     usage = reader.usage
     cached = (usage.prompt_tokens_details or PromptDetails()).cached_tokens
     output = usage.completion_tokens or len(reader.times)
-    outcome = Outcome(arrival, tuple(reader.times), usage.prompt_tokens, cached, output, reader.error)
+    outcome = Outcome(
+        arrival, tuple(reader.times), usage.prompt_tokens, cached, output, reader.error, reader.retry_after
+    )
     return outcome, "".join(reader.pieces) or reader.explanation.decode(errors="replace")

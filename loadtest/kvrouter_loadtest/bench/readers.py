@@ -8,8 +8,11 @@ import httptools
 import msgspec
 from msgspec import Struct
 
+from kvrouter_loadtest.bench.retry_after import read_retry_after
+
 MAX_LINE_BYTES = 1 << 24
 MAX_EXPLANATION_BYTES = 2048
+_RETRY_HEADERS = (b"retry-after", b"retry-after-ms", b"x-should-retry")
 
 
 class _Delta(Struct):
@@ -54,6 +57,9 @@ class AnswerReader(asyncio.Protocol):
         self.error: str | None = None
         self.explanation = b""
         self.ended = asyncio.Event()
+        # A failure before any response is worth another try; one within a stream is not.
+        self.retry_after: float | None = 0.0
+        self._headers: dict[str, str] = {}
         self._status = 200
         self._finished_at: float | None = None
         self._parser = httptools.HttpResponseParser(self)
@@ -75,8 +81,16 @@ class AnswerReader(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         self.on_message_complete()
 
+    def on_header(self, name: bytes, value: bytes) -> None:
+        name = name.lower()
+        if name in _RETRY_HEADERS:
+            self._headers[name.decode()] = value.decode("latin-1")
+
     def on_headers_complete(self) -> None:
         self._status = self._parser.get_status_code()
+        self.retry_after = None
+        if self._status != 200:
+            self.retry_after = read_retry_after(self._status, self._headers)
 
     def on_message_complete(self) -> None:
         # Not every server sends [DONE].

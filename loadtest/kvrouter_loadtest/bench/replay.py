@@ -12,10 +12,14 @@ from typing import Literal
 from kvrouter.blocks import TOKEN_BYTES
 from kvrouter_loadtest.bench.client import TIMEOUT_SECONDS, stream_request
 from kvrouter_loadtest.reports.measures import Outcome
+from kvrouter_loadtest.workloads.conversation import Conversation
+from kvrouter_loadtest.workloads.retries import retry_delay
 from kvrouter_loadtest.workloads.vocabulary import to_text
 from kvrouter_loadtest.workloads.workload import Session, Turn, Workload
 
 PromptFormat = Literal["ids", "text", "chat", "messages", "responses"]
+# Such as a turn that is too long, which says nothing of the load. As in the simulator, the session goes on.
+_INVALID = "HTTP 400"
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,34 +52,65 @@ async def replay(
     dialect: Dialect | None = None,
     id_offset: int = 0,
     on_send: Callable[[float], object] | None = None,
+    on_end: Callable[[], object] | None = None,
 ) -> None:
     """Sends the turns that fall due within `duration`, and waits for their answers.
 
+    `on_outcome` gets a session's turns once it ends or is cancelled, since giving up changes them all.
     `id_offset` is added to every block id: the same reuse within the run, and none from another offset's.
-    `on_send` is told how late each request leaves.
+    `on_send` is told how late each turn first leaves, and `on_end` when its last try is over.
     """
     dialect = dialect or Dialect()
     started = time.monotonic()
+    deadline = started + duration
+    has_conversations = workload.has_conversations
 
-    async def run(session: Session) -> None:
+    async def ask(prompt: dict[str, object], turn: Turn, due: float) -> tuple[Outcome, str]:
+        """Every try counts from when the first was due."""
+        retries = 0
+        while True:
+            outcome, answer = await _send(url, model, dialect, prompt, turn.output_length, due)
+            if outcome.retry_after is None or not has_conversations:
+                return outcome, answer
+            delay = retry_delay(retries, outcome.retry_after)
+            if delay is None or time.monotonic() + delay >= deadline:
+                return outcome, answer
+            await _sleep_until(time.monotonic() + delay)
+            retries += 1
+
+    async def converse(conversation: Conversation) -> None:
+        session = conversation.session
         prompts = _Prompts(workload, session, dialect)
         due = started + session.start
         for turn in session.turns:
             due += turn.think_seconds
-            if due - started >= duration:
+            if due >= deadline:
                 return
             await _sleep_until(due)
             moved = replace(turn, hash_ids=tuple([hash_id + id_offset for hash_id in turn.hash_ids]))
             prompt = prompts.ask(moved)
             if on_send:
                 on_send(time.monotonic() - due)
-            outcome, answer = await _send(url, model, dialect, prompt, turn.output_length, due)
-            on_outcome(outcome)
-            # The session goes on after a failure, or refusing a turn would lighten the load that is offered.
-            if not outcome.served:
-                answer = ""
-            prompts.answered(turn, answer)
+            outcome, answer = await ask(prompt, turn, due)
             due = time.monotonic()
+            # Packed, a token's time takes a quarter of the memory.
+            conversation.turns.append(replace(outcome, token_times=array("d", outcome.token_times)))
+            conversation.ended_at = due
+            if on_end:
+                on_end()
+            if outcome.error not in (None, _INVALID):
+                conversation.gave_up = True
+                return
+            prompts.answered(turn, answer if outcome.served else "")
+
+    async def run(session: Session) -> None:
+        conversation = Conversation(session)
+        try:
+            await converse(conversation)
+        finally:
+            abandoned = [each for each in conversation.abandoned_turns() if each.arrival < deadline]
+            for outcome in [*conversation.turns, *abandoned]:
+                on_outcome(conversation.judge(outcome))
 
     async with asyncio.TaskGroup() as tasks:
         for session in sorted(workload.sessions, key=lambda session: session.start):

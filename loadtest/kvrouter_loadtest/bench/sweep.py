@@ -7,10 +7,9 @@ import resource
 import secrets
 import signal
 import time
-from array import array
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 from kvrouter.errors import InputError
@@ -54,6 +53,21 @@ class Sweep:
     def warn(self, message: str) -> None:
         self.warnings.append(message)
         warn(message)
+
+
+class _Traffic:
+    """A turn is in flight from its first try until its last is over."""
+
+    def __init__(self) -> None:
+        self.send_lags: list[float] = []
+        self.ended = 0
+
+    @property
+    def in_flight(self) -> int:
+        return len(self.send_lags) - self.ended
+
+    def end_one(self) -> None:
+        self.ended += 1
 
 
 async def sweep(
@@ -115,26 +129,26 @@ async def _run(result: Sweep, workload: Workload, rate: float, slo: Slo, stop: a
     if pause > LONG_PAUSE_SECONDS:
         warn(f"At {label} this workload has a pause of {pause:,.0f} s. --duration or --rate shortens a run.")
     outcomes: list[Outcome] = []
-    send_lags: list[float] = []
+    traffic = _Traffic()
     watch = LagWatch()
     load = asyncio.create_task(
         replay(
             workload,
             endpoint.url,
             endpoint.model,
-            # Packed, a token's time takes a quarter of the memory.
-            lambda outcome: outcomes.append(replace(outcome, token_times=array("d", outcome.token_times))),
+            outcomes.append,
             dialect=endpoint.dialect,
             # Not seeded: a run must not find the prompts of an earlier one in the cache.
             id_offset=secrets.randbelow(MAX_ID),
-            on_send=send_lags.append,
+            on_send=traffic.send_lags.append,
+            on_end=traffic.end_one,
         )
     )
-    await _follow(load, stop, label, workload.requests, outcomes, send_lags)
+    await _follow(load, stop, label, workload.requests, traffic)
     strain = watch.stop()
 
     errors = Counter(outcome.error for outcome in outcomes if outcome.error)
-    send_lag = Spread.of(send_lags).p99
+    send_lag = Spread.of(traffic.send_lags).p99
     limited = strain.excessive or send_lag > MAX_SEND_LAG_SECONDS
     if limited:
         result.warn(
@@ -152,7 +166,7 @@ async def _run(result: Sweep, workload: Workload, rate: float, slo: Slo, stop: a
         if share < MIN_OUTPUT_SHARE:
             result.warn(f"At {label} the answers had only {share:.0%} of the tokens that were asked for.")
     summary = summarize(outcomes, slo)
-    unfinished = len(send_lags) - len(outcomes)
+    unfinished = traffic.in_flight
     if summary.failed < summary.offered and math.isnan(summary.hit_rate):
         result.warn(
             f"At {label} the hit rate is unknown: no answer had cached_tokens. "
@@ -164,12 +178,7 @@ async def _run(result: Sweep, workload: Workload, rate: float, slo: Slo, stop: a
 
 
 async def _follow(
-    load: asyncio.Task[None],
-    stop: asyncio.Event,
-    label: str,
-    total: int,
-    outcomes: Sequence[Outcome],
-    sent: Sequence[float],
+    load: asyncio.Task[None], stop: asyncio.Event, label: str, total: int, traffic: _Traffic
 ) -> None:
     """Shows progress until the load ends or is stopped: a bar on a terminal, or else a line now and then."""
     logged = time.monotonic()
@@ -179,8 +188,8 @@ async def _follow(
             await asyncio.wait([load], timeout=_REFRESH_SECONDS)
             if stop.is_set():
                 load.cancel()
-            text = f"{label}: {len(outcomes):,} of {total:,} done, {len(sent) - len(outcomes):,} in flight"
-            bars.update(bar, description=text, completed=len(outcomes))
+            text = f"{label}: {traffic.ended:,} of {total:,} done, {traffic.in_flight:,} in flight"
+            bars.update(bar, description=text, completed=traffic.ended)
             if bars.disable and time.monotonic() - logged > _LOG_SECONDS:
                 logged = time.monotonic()
                 warn(text, style="")

@@ -22,6 +22,8 @@ class Outcome:
     output_tokens: int = 0
     # Why it failed or was refused.
     error: str | None = None
+    # Of a live failure that is worth another try: the wait that the endpoint asked for, or 0.
+    retry_after: float | None = None
 
     @property
     def served(self) -> bool:

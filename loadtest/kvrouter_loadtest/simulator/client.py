@@ -1,7 +1,6 @@
 """What a simulated client asks of the router, besides its prompt."""
 
 import math
-import random
 from dataclasses import dataclass, field
 
 from kvrouter import SLO
@@ -9,10 +8,7 @@ from kvrouter.blocks import Prompt
 from kvrouter.scheduling.request import QueuedRequest
 from kvrouter_loadtest.reports.measures import Slo
 from kvrouter_loadtest.simulator.worker import MODEL
-
-# As in both the openai and the anthropic client.
-MAX_RETRIES = 2
-FIRST_BACKOFF_SECONDS = 0.5
+from kvrouter_loadtest.workloads.retries import MAX_RETRY_AFTER_SECONDS
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,14 +19,7 @@ class Client:
     streamed: bool = True
     plain: bool = True  # so its requests can be sliced and split
     max_tokens: int | None = None
-    # The openai client gives up on a longer Retry-After. The anthropic client obeys any.
-    max_retry_after: float = 120.0
-
-    def retry_delay(self, retries: int, retry_after: float) -> float | None:
-        """After so many retries and one more failure. None if it gives up."""
-        if retries >= MAX_RETRIES or retry_after > self.max_retry_after:
-            return None
-        return retry_after or FIRST_BACKOFF_SECONDS * 2**retries * random.uniform(0.75, 1)
+    max_retry_after: float = MAX_RETRY_AFTER_SECONDS
 
     def request(self, prompt: Prompt, now: float, session: int) -> QueuedRequest:
         targets = SLO(

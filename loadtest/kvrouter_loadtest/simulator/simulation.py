@@ -17,10 +17,11 @@ from kvrouter.scheduling.queue import TICK_SECONDS
 from kvrouter_loadtest.engine import VirtualClock
 from kvrouter_loadtest.reports.measures import Outcome, Slo
 from kvrouter_loadtest.simulator.client import Client
-from kvrouter_loadtest.simulator.conversation import GAVE_UP, Conversation
 from kvrouter_loadtest.simulator.exchange import Exchange
 from kvrouter_loadtest.simulator.fleet import Fleet, Network
 from kvrouter_loadtest.simulator.replicas import Replica
+from kvrouter_loadtest.workloads.conversation import Conversation
+from kvrouter_loadtest.workloads.retries import retry_delay
 from kvrouter_loadtest.workloads.workload import Session, Workload, filler
 
 TOO_LONG = "longer than the model's context"
@@ -57,8 +58,7 @@ class Simulation:
         self._seed = seed
         self._max_tokens = fleet.engine.max_model_len
         self._conversations = [Conversation(session) for session in workload.sessions]
-        # A trace of single requests already holds its clients' retries.
-        self._has_conversations = workload.requests > len(workload.sessions)
+        self._has_conversations = workload.has_conversations
         self._outcomes: list[tuple[int, Outcome]] = []  # with the number of its conversation
         self.sent_by: list[Client] = []  # for each outcome
         self._on_outcome: Callable[[Outcome], object] | None = None
@@ -85,7 +85,7 @@ class Simulation:
         transfers = sum(worker.counters.legs[Leg.DECODE] for worker in self.workers)
         copies = sum(worker.counters.copies for worker in self.workers)
         return Result(
-            self._final_outcomes(),
+            [self._conversations[name].judge(outcome) for name, outcome in self._outcomes],
             self._network.busiest(self.clock.now),
             splits=transfers - copies,
             slices=prefills - transfers,
@@ -125,7 +125,7 @@ class Simulation:
         if retries:
             outcome = replace(outcome, arrival=first_try)
         if outcome.error and self._has_conversations:
-            delay = self._clients[name].retry_delay(retries, retry_after)
+            delay = retry_delay(retries, retry_after, self._clients[name].max_retry_after)
             if delay is not None:
                 self.clock.call_at(self.clock.now + delay, partial(self._send, name, first_try, retries + 1))
                 return
@@ -139,10 +139,8 @@ class Simulation:
         self._record(name, outcome)
         rest = conversation.session.turns[len(conversation.turns) :]
         if conversation.gave_up:
-            due = self.clock.now
-            for turn in rest:
-                due += turn.think_seconds
-                self._record(name, Outcome(due, prompt_tokens=turn.input_length, error=GAVE_UP))
+            for abandoned in conversation.abandoned_turns():
+                self._record(name, abandoned)
         elif rest:
             self.clock.call_at(self.clock.now + rest[0].think_seconds, partial(self._send, name))
 
@@ -152,14 +150,6 @@ class Simulation:
         if self._on_outcome:
             # Not from here: the scheduler would take an exception for the policy's.
             self.clock.call_at(self.clock.now, partial(self._on_outcome, outcome))
-
-    def _final_outcomes(self) -> list[Outcome]:
-        """A conversation that gave up has missed all its turns, those that were served too."""
-        outcomes = []
-        for name, outcome in self._outcomes:
-            is_wasted = self._conversations[name].gave_up and not outcome.error
-            outcomes.append(replace(outcome, error=GAVE_UP) if is_wasted else outcome)
-        return outcomes
 
     def _answer(self, session: Session, number: int) -> bytes:
         turn = session.turns[number]

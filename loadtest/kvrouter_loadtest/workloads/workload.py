@@ -51,6 +51,11 @@ class Workload:
         return sum(len(session.turns) for session in self.sessions)
 
     @property
+    def has_conversations(self) -> bool:
+        """Only these are retried: a trace of single requests already holds its clients' retries."""
+        return self.requests > len(self.sessions)
+
+    @property
     def rate(self) -> float:
         """Requests a second, over the span in which sessions start. Infinite if all start at once."""
         starts = [session.start for session in self.sessions]

@@ -20,6 +20,7 @@ from kvrouter_loadtest.bench.sweep import sweep
 from kvrouter_loadtest.emulator import emulated_fleet
 from kvrouter_loadtest.engine import EngineConfig
 from kvrouter_loadtest.reports.measures import Slo
+from kvrouter_loadtest.workloads.conversation import GAVE_UP
 from kvrouter_loadtest.workloads.workload import Session, Turn, Workload
 from tests.support.command import kvrouter
 
@@ -97,7 +98,7 @@ async def test_it_adapts_to_a_strict_endpoint_over_tls(tmp_path, monkeypatch, re
 async def test_refusals_are_misses_with_a_cause():
     async with hosted_api(lambda body: 429) as (url, _):
         (run,) = (await bench(url, api_key="secret")).runs
-    assert (run.summary.offered, run.summary.attainment, run.errors) == (2, 0, {"HTTP 429": 2})
+    assert (run.summary.offered, run.summary.attainment, run.errors) == (2, 0, {"HTTP 429": 1, GAVE_UP: 1})
 
 
 @pytest.mark.parametrize(

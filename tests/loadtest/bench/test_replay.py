@@ -9,6 +9,7 @@ from kvrouter_loadtest.bench.client import stream_request
 from kvrouter_loadtest.bench.replay import replay
 from kvrouter_loadtest.emulator import MODEL_NAME, emulated_fleet
 from kvrouter_loadtest.engine import EngineConfig
+from kvrouter_loadtest.workloads.conversation import GAVE_UP
 from kvrouter_loadtest.workloads.workload import Session, Turn, Workload
 
 OK = b"HTTP/1.1 200 OK\r\n\r\n"
@@ -44,8 +45,8 @@ async def test_a_turn_due_after_the_end_is_not_sent():
     assert len(await run(Session(0, TURNS), duration=0.04)) == 1
 
 
-async def test_a_session_goes_on_after_a_refusal():
-    assert [outcome.error for outcome in await run(Session(0, TURNS, 64), "other")] == ["HTTP 404"] * 2
+async def test_a_refusal_that_ends_a_session_does_not_lighten_what_was_offered():
+    assert [outcome.error for outcome in await run(Session(0, TURNS, 64), "other")] == ["HTTP 404", GAVE_UP]
 
 
 async def answered_with(response):

@@ -63,7 +63,8 @@ def test_every_rival_finds_more_cache_than_round_robin(rival):
 
 
 def test_a_cap_refuses_only_what_is_over_it():
-    outcomes = simulate(chats(2, 40), PAIR, Capped(policy_named("lmetric"), 8000), SLO).outcomes
+    result = simulate(chats(2, 40), PAIR, Capped(policy_named("lmetric"), 8000), SLO)
+    outcomes = [turn for conversation in result.conversations for turn in conversation.turns]
     assert {(outcome.prompt_tokens > 8000, outcome.served) for outcome in outcomes} == {
         (True, False),
         (False, True),

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AsyncExitStack
+from functools import partial
 
 import uvloop
 from rich import box
@@ -67,6 +68,7 @@ async def _compare(console: Console, duration: float) -> dict[str, list[Outcome]
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     workload = chat_sessions(ChatShape(), SESSIONS_PER_SECOND, duration, SEED)
     outcomes: dict[str, list[Outcome]] = {policy: [] for policy in POLICIES}
+    done: Counter[str] = Counter()
     async with AsyncExitStack() as stack:
         with console.status("Starting workers and routers"):
             routers = {policy: await _start(stack, policy) for policy in POLICIES}
@@ -76,11 +78,14 @@ async def _compare(console: Console, duration: float) -> dict[str, list[Outcome]
         )
         console.print(f"Its dashboard: {routers[POLICIES[0]].operator_url}", soft_wrap=True, end="\n\n")
         async with asyncio.TaskGroup() as tasks:
-            replays = [
-                tasks.create_task(replay(workload, router.url, MODEL_NAME, outcomes[policy].append, duration))
-                for policy, router in routers.items()
-            ]
-            await _show_progress(console, outcomes, replays, duration)
+            replays = []
+            for policy, router in routers.items():
+                count = partial(done.update, [policy])
+                load = replay(
+                    workload, router.url, MODEL_NAME, outcomes[policy].append, duration, on_end=count
+                )
+                replays.append(tasks.create_task(load))
+            await _show_progress(console, done, replays, duration)
     return outcomes
 
 
@@ -97,15 +102,15 @@ def _curl_line(url: str) -> str:
 
 
 async def _show_progress(
-    console: Console, outcomes: dict[str, list[Outcome]], replays: list[asyncio.Task[None]], duration: float
+    console: Console, done: Counter[str], replays: list[asyncio.Task[None]], duration: float
 ) -> None:
     started = time.monotonic()
     columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[note]}")
     with Progress(*columns, console=console, transient=True, auto_refresh=False) as progress:
-        bars = {policy: progress.add_task(policy, total=duration, note="") for policy in outcomes}
+        bars = {policy: progress.add_task(policy, total=duration, note="") for policy in POLICIES}
         while (await asyncio.wait(replays, timeout=0.5))[1]:
             for policy, bar in bars.items():
-                note = f"{len(outcomes[policy])} requests done"
+                note = f"{done[policy]} requests done"
                 progress.update(bar, completed=time.monotonic() - started, note=note)
             progress.refresh()
 
