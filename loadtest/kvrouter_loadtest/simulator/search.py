@@ -98,7 +98,9 @@ def trial(
     judged = [outcome for outcome in result.outcomes if is_judged(outcome.arrival)]
     if not (judged and goal.met_by(judged)):
         return None
-    offered = sum(is_judged(moment) for each in result.conversations for moment in each.offered_at())
+    # Waits within the SLO move turns across the window's edges too, which in a short trial is noise over 3%.
+    grace = min(goal.slo.ttft, STRICT_SECONDS)
+    offered = sum(is_judged(moment) for each in result.conversations for moment in each.offered_at(grace))
     completed = sum(outcome.served or outcome.error == TOO_LONG for outcome in judged)
     if goal.attainment and completed < MIN_COMPLETED_SHARE * offered:
         return None

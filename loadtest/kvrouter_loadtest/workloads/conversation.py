@@ -43,14 +43,14 @@ class Conversation:
             outcomes.append(Outcome(due, prompt_tokens=turn.input_length, error=GAVE_UP))
         return outcomes
 
-    def offered_at(self) -> list[float]:
-        """When each of its turns would have come, had none waited for its first token."""
+    def offered_at(self, grace: float = 0.0) -> list[float]:
+        """When each of its turns would have come, had none waited over `grace` for its first token."""
         times = []
         waited = 0.0
         for outcome in self.turns:
             times.append(outcome.arrival - waited)
             if outcome.served:
-                waited += outcome.ttft
+                waited += max(outcome.ttft - grace, 0.0)
         for turn in self.session.turns[len(self.turns) :]:
             times.append(times[-1] + turn.think_seconds)
         return times
