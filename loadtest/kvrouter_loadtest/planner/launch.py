@@ -44,13 +44,35 @@ def launch_commands(fleet: Fleet, slo: Slo, block_size: int | None) -> dict[str,
         if not count:
             continue
         hosts = f"{name}-{{1..{count}}}" if count > 1 else f"{name}-1"
-        command = shlex.join(vllm)
+        command = shlex.join([*vllm, *_connector_flags(engine.kv_offloading_size, kv_role)])
         if kv_role:
-            transfer = shlex.quote(_json({"kv_connector": "NixlConnector", "kv_role": kv_role}))
-            command = f"VLLM_NIXL_SIDE_CHANNEL_HOST=$(hostname) {command} --kv-transfer-config {transfer}"
+            command = f"VLLM_NIXL_SIDE_CHANNEL_HOST=$(hostname) {command}"
         commands[hosts] = command
         router += f" {flag} http://{hosts}:8000"
     return {**commands, "router": " ".join([router, *slo_flags(slo)])}
+
+
+def _connector_flags(tier_gib: float, kv_role: str | None) -> list[str]:
+    nixl = {"kv_connector": "NixlConnector", "kv_role": kv_role}
+    if not tier_gib:
+        return ["--kv-transfer-config", _json(nixl)] if kv_role else []
+    # So a router that has not seen a block on the GPU, as after its restart, can still place it.
+    settings: dict[str, object] = {"self_describing_kv_events": True}
+    offloading = {
+        "kv_connector": "OffloadingConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": settings,
+    }
+    if not kv_role:
+        return ["--kv-offloading-size", f"{tier_gib:g}", "--kv-transfer-config", _json(offloading)]
+    # --kv-offloading-size would put its connector in NIXL's place.
+    settings["cpu_bytes_to_use"] = int(tier_gib * 2**30)
+    both = {
+        "kv_connector": "MultiConnector",
+        "kv_role": kv_role,
+        "kv_connector_extra_config": {"connectors": [nixl, offloading]},
+    }
+    return ["--kv-transfer-config", _json(both)]
 
 
 def _json(value: object) -> str:

@@ -13,6 +13,8 @@ from kvrouter_loadtest.simulator.search import Goal, busy_seconds, highest_rate,
 from kvrouter_loadtest.workloads.workload import Workload
 
 GRID = 1.05
+# A ratio of rates up to this, one step of the grid, is within the search's noise.
+NOISE: float = GRID**1.5
 BUDGETS = (512, 2048)
 # A larger fleet takes too long to simulate, and is sized in proportion.
 MAX_CHECKED_WORKERS = 24

@@ -51,9 +51,19 @@ class Fleet:
     def describe(self) -> str:
         roles = " + ".join(f"{count} {role}" for role, count in Counter(self.roles).items())
         engine = self.engine
-        return (
+        text = (
             f"{roles} workers, {engine.model.name} on {engine.tensor_parallel_size} x {engine.gpu.name} each"
         )
+        if engine.kv_offloading_size:
+            text += f", with a CPU tier of {engine.kv_offloading_size:g} GiB"
+        return text
+
+    @property
+    def shape(self) -> str:
+        """Of a fleet that is all colocated or all split."""
+        if self.prefill:
+            return f"{self.prefill} prefill + {self.decode} decode"
+        return f"{self.workers} colocated, step budget {self.engine.max_num_batched_tokens}"
 
     def with_budget(self, tokens: int) -> "Fleet":
         sequences = min(self.engine.max_num_seqs, tokens)  # each takes a token of the budget

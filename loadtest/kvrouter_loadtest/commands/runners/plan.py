@@ -5,13 +5,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from rich.progress import Progress
+
 from kvrouter.errors import InputError
 from kvrouter_loadtest.commands.options.common import slo_from
 from kvrouter_loadtest.commands.options.fleet import fleet_from
 from kvrouter_loadtest.commands.options.workload import trace_warnings, workload_from
+from kvrouter_loadtest.commands.runners.tier_gain import Choice, tier_parts, tier_pays
 from kvrouter_loadtest.engine.config import NO_KV_SIZE
 from kvrouter_loadtest.planner.launch import launch_commands
-from kvrouter_loadtest.planner.shapes import BUDGETS, GRID, Problem, Rated, fewest_workers, rate_shapes
+from kvrouter_loadtest.planner.shapes import BUDGETS, NOISE, Problem, Rated, fewest_workers, rate_shapes
 from kvrouter_loadtest.reports.output import counted, emit, milliseconds, notes, progress
 from kvrouter_loadtest.reports.parts import Part, Plot, Table
 from kvrouter_loadtest.simulator import Fleet
@@ -27,47 +30,78 @@ def advise(args: argparse.Namespace) -> None:
     slo = slo_from(args)
     problem = Problem(_workloads(args), Goal(slo, args.attainment, strict=True))
     require_fit(problem.workload(10.0), base, problem.goal)
-    budgets = [base.engine.max_num_batched_tokens]
-    if not args.max_num_batched_tokens:
-        budgets += [tokens for tokens in BUDGETS if tokens < budgets[0]]
+    engine = base.engine
+    without = None
     with progress() as bars:
-        bar = bars.add_task("Simulating fleets", total=len(budgets) + min(base.workers - 1, 4))
-        rated = rate_shapes(problem, base, budgets, lambda: bars.advance(bar))
-        best, pays, verdict = _verdict(rated)
-        bars.update(bar, description="Sizing the best", total=None)
-        fleet = best.fleet
-        target = None
-        if args.rate and best.rate:
-            fleet, checked = fewest_workers(problem, best, args.rate)
-            target = {"rate": args.rate, **_shape(fleet), "simulated_at_rate": checked}
+        rated, choice = _choose(args, problem, base, bars)
+        if engine.kv_offloading_size:
+            plain = replace(base, engine=replace(engine, kv_offloading_size=0.0))
+            _, without = _choose(args, problem, plain, bars)
+    best, pays, verdict = _verdict(rated)
     commands = {}
     if best.rate:
-        commands = launch_commands(fleet, slo, args.block_size)
+        commands = launch_commands(choice.sized or best.fleet, slo, args.block_size)
+    hardware = f"{base.gpus} x {engine.gpu.name}"
+    if without:
+        hardware += f", with a CPU tier of {engine.kv_offloading_size:g} GiB a worker"
     parts: list[Part] = [
-        f"Simulated: {base.engine.model.name} on {base.gpus} x {base.engine.gpu.name}. SLO: {slo}.",
+        f"Simulated: {engine.model.name} on {hardware}. SLO: {slo}.",
         f"Goodput is the highest rate with {args.attainment:.0%} in the SLO, and 99% started within 30 s.",
         _table(rated, best),
         *_plots(rated),
         verdict,
     ]
-    if target:
-        need = f"{args.rate:g} req/s needs {counted(fleet.gpus, 'GPU')}: {_name(fleet)}."
-        if not checked:
+    if fleet := choice.sized:
+        need = f"{args.rate:g} req/s needs {counted(fleet.gpus, 'GPU')}: {fleet.shape}."
+        if not choice.checked:
             need += " That is in proportion; it was not simulated at this size."
         parts.append(need)
+    tier = None
+    if without:
+        parts += tier_parts(without, choice, args.rate)
+        tier = {
+            "kv_offloading_size": engine.kv_offloading_size,
+            "pays": tier_pays(without, choice),
+            "without": _choice_data(without, args.rate),
+        }
     parts += [f"\nOn {hosts}:\n  {command}" for hosts, command in commands.items()]
     warnings = [*trace_warnings(args), *_sampling(args)]
     parts += notes(warnings)
     data = {
         "simulated": True,
         "fleets": list(map(_data, rated)),
-        "best": _data(best) if best.rate else None,
+        **_choice_data(choice, args.rate),
         "disaggregation_pays": pays,
-        "target": target,
+        "cpu_tier": tier,
         "commands": commands,
         "warnings": warnings,
     }
     emit(args, "kvrouter plan", data, parts)
+
+
+def _choose(
+    args: argparse.Namespace, problem: Problem, base: Fleet, bars: Progress
+) -> tuple[list[Rated], Choice]:
+    budgets = [base.engine.max_num_batched_tokens]
+    if not args.max_num_batched_tokens:
+        budgets += [tokens for tokens in BUDGETS if tokens < budgets[0]]
+    label = "Simulating fleets with the CPU tier" if base.engine.kv_offloading_size else "Simulating fleets"
+    bar = bars.add_task(label, total=len(budgets) + min(base.workers - 1, 4))
+    rated = rate_shapes(problem, base, budgets, lambda: bars.advance(bar))
+    best, _, _ = _verdict(rated)
+    choice = Choice(best)
+    if args.rate and best.rate:
+        bars.update(bar, description="Sizing the best", total=None)
+        choice = Choice(best, *fewest_workers(problem, best, args.rate))
+    bars.remove_task(bar)
+    return rated, choice
+
+
+def _choice_data(choice: Choice, rate: float | None) -> dict[str, object]:
+    target = None
+    if choice.sized:
+        target = {"rate": rate, **_shape(choice.sized), "simulated_at_rate": choice.checked}
+    return {"best": _data(choice.best) if choice.best.rate else None, "target": target}
 
 
 def _base_fleet(args: argparse.Namespace) -> Fleet:
@@ -127,18 +161,11 @@ def _verdict(rated: list[Rated]) -> tuple[Rated, bool, str]:
         return split, True, "Disaggregation pays: no colocated fleet meets this SLO."
     ratio = split.rate / colocated.rate
     reason = (
-        f"the best split, {_name(split.fleet)}, has {ratio:.2f} x the goodput of the best colocated fleet."
+        f"the best split, {split.fleet.shape}, has {ratio:.2f} x the goodput of the best colocated fleet."
     )
-    # One step of the search's grid is within its noise.
-    if ratio > GRID**1.5:
+    if ratio > NOISE:
         return split, True, f"Disaggregation pays: {reason}"
     return colocated, False, f"Disaggregation does not pay: {reason}"
-
-
-def _name(fleet: Fleet) -> str:
-    if fleet.prefill:
-        return f"{fleet.prefill} prefill + {fleet.decode} decode"
-    return f"{fleet.workers} colocated, step budget {fleet.engine.max_num_batched_tokens}"
 
 
 def _shape(fleet: Fleet) -> dict[str, object]:
@@ -158,7 +185,7 @@ def _data(each: Rated) -> dict[str, object]:
 def _table(rated: list[Rated], best: Rated) -> Table:
     rows = []
     for each in sorted(rated, key=lambda each: each.fleet.prefill):
-        name = _name(each.fleet)
+        name = each.fleet.shape
         if each is best and each.rate:
             name += " (best)"
         rates = [f"{each.rate:.3g}", f"{each.rate / each.fleet.gpus:.3g}"]

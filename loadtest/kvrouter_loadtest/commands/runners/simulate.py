@@ -3,7 +3,7 @@
 import argparse
 import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from kvrouter_loadtest.simulator.baselines import options_of, policy_named
 from kvrouter_loadtest.simulator.fleet import Fleet
 from kvrouter_loadtest.simulator.search import Goal, highest_rate, require_fit, rough_rate, trial
 from kvrouter_loadtest.simulator.simulation import TOO_LONG, Result, Simulation
+from kvrouter_loadtest.workloads.conversation import ConversationSummary
 
 DEFAULT_WORKERS = 8
 
@@ -114,7 +115,18 @@ def _search(args: argparse.Namespace, fleet: Fleet, name: str, goal: Goal, bars:
 def _data(run: _Run) -> dict[str, object]:
     result = run.result
     counts = {"link_use": result.link_use, "splits": result.splits, "slices": result.slices}
-    return {"policy": run.policy, "rate": run.rate, "summary": run.summary, **counts}
+    conversations = None
+    if result.conversations:
+        conversations = asdict(ConversationSummary.of(result.conversations))
+        conversations["completed_turns_per_second"] = run.summary.requests_per_second
+    return {
+        "policy": run.policy,
+        "rate": run.rate,
+        "summary": run.summary,
+        **counts,
+        "copies": result.copies,
+        "conversations": conversations,
+    }
 
 
 def _parts(args: argparse.Namespace, runs: list[_Run]) -> list[Part]:
@@ -156,7 +168,29 @@ def _table(runs: list[_Run], title: str) -> Table:
         rows.append(["Busiest link's use", *(f"{run.result.link_use:.1%}" for run in runs)])
     if any(run.result.slices for run in runs):
         rows.append(["Warming slices", *(f"{run.result.slices:,}" for run in runs)])
+    has_conversations = any(run.result.conversations for run in runs)
+    if has_conversations:
+        rows += _conversation_rows(runs)
+    if has_conversations or any(run.result.copies for run in runs):
+        rows.append(["Prefix copies", *(f"{run.result.copies:,}" for run in runs)])
     return replace(table, rows=rows)
+
+
+def _conversation_rows(runs: list[_Run]) -> list[list[str]]:
+    summaries = [ConversationSummary.of(run.result.conversations) for run in runs]
+    return [
+        # The turns of a conversation that gave up are not among the served.
+        ["Completed turns/s", *(f"{run.summary.requests_per_second:.2f}" for run in runs)],
+        ["Conversations", *(f"{each.offered:,}" for each in summaries)],
+        ["Never began", *(f"{each.never_began:,}" for each in summaries)],
+        ["Broken off", *(f"{each.broken_off:,}" for each in summaries)],
+        ["Conversation time, median", *(_seconds(each.seconds.p50) for each in summaries)],
+        ["Conversation time, p99", *(_seconds(each.seconds.p99) for each in summaries)],
+    ]
+
+
+def _seconds(seconds: float) -> str:
+    return "-" if math.isnan(seconds) else f"{seconds:,.1f} s"
 
 
 def _ttft_plot(runs: list[_Run]) -> Plot:
