@@ -27,8 +27,8 @@ class CacheAware(Policy):
         most = by_load[-1].in_flight
         if most - least > self._abs_threshold and most > self._rel_threshold * least:
             return by_load[0]
-        holder = max(by_load, key=lambda worker: worker.cached_tokens(request))
-        if holder.cached_tokens(request) > self._cache_threshold * request.prompt_tokens:
+        holder = max(by_load, key=lambda worker: (worker.hit(request).total, worker.cached_tokens(request)))
+        if holder.hit(request).total > self._cache_threshold * request.prompt_tokens:
             return holder
         return by_load[0]
 

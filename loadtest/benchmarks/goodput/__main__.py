@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from benchmarks.goodput.agents import agent_episodes
 from benchmarks.goodput.cases import cases
 from benchmarks.goodput.contest import Score, scores
 from benchmarks.goodput.episodes import low_load_ttft, overload, two_nodes_ttft
@@ -97,6 +98,8 @@ def main() -> None:
                     low_load_ttft, args.traces, policy, rate, seed
                 )
         _complete(results, {key: task for key, task in episodes.items() if key not in results}, args)
+    episodes = agent_episodes(args.traces, results, args.seeds)
+    _complete(results, {key: task for key, task in episodes.items() if key not in results}, args)
     emit(args, "kvrouter's goodput, simulated", results, parts(results))
 
 

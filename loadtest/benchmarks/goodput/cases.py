@@ -16,6 +16,10 @@ SLOS = {"A": Slo(3, 0.05), "B": Slo(0.5, 0.03, ttft_per_token=1e-4), "C": Slo(5,
 # Coarser than vLLM's blocks, for speed. The traces know prefixes only to 512 tokens.
 ENGINE = EngineConfig(block_size=256)
 FLEET = Fleet(ENGINE, workers=8)
+# A CPU tier of four times the GPU's cache.
+TIER_GIB = 4 * ENGINE.num_blocks * ENGINE.block_size * ENGINE.model.kv_bytes_per_token / 2**30
+TIERED = replace(FLEET, engine=replace(ENGINE, kv_offloading_size=TIER_GIB))
+TIER = "CPU tier"
 # In hindsight: about the 92nd, 93rd and 95th percentile of each trace's judged prompts.
 CAPS = (31_300, 33_000, 40_300), (42_900, 46_400, 52_000)
 
@@ -27,6 +31,7 @@ class Contender:
     fleet: Fleet
     told_slo: bool = True
     streamed: bool = True
+    sees_cpu_tier: bool = True
     model_error: float = 1.0  # of the router's first latency model
 
 
@@ -63,6 +68,15 @@ _KNOBS: dict[str, Callable[[], Policy]] = {
     "llm_d, prefix 6": partial(LlmD, 6),
     "dynamo, overlap 4": partial(Dynamo, 4),
     "sglang, balance 8": partial(CacheAware, balance_abs_threshold=8),
+}
+
+
+AGENT_RIVALS: dict[str, Callable[[], Policy]] = {
+    "llm_d": LlmD,
+    "llm_d, prefix 6": _KNOBS["llm_d, prefix 6"],
+    "sglang": CacheAware,
+    "lmetric": LMetric,
+    "dynamo, overlap 4": _KNOBS["dynamo, overlap 4"],
 }
 
 
@@ -104,6 +118,18 @@ def _duel(
     return Case(workload, slo, variant, {"rival": Side(_defaults(fleet), guesses[0]), "ours": ours})
 
 
+def _coding_agents(slo: str, guesses: tuple[float, float], variant: str = "", fleet: Fleet = FLEET) -> Case:
+    """Rivals also get the knobs that favour a hit."""
+    rivals = [Contender(name, AGENT_RIVALS[name], fleet) for name in AGENT_RIVALS]
+    sides = {
+        "rival": Side(rivals, guesses[0]),
+        "ours": Side([Contender("goodput", Goodput, fleet)], guesses[1]),
+    }
+    if variant == TIER:
+        sides["blind rival"] = Side([replace(each, sees_cpu_tier=False) for each in rivals], guesses[0] / 1.7)
+    return Case("coding agents", slo, variant, sides)
+
+
 def _handicap(variant: str, guess: float, contender: Contender) -> Case:
     """The rivals are those of the plain case."""
     return Case("conversation", "A", variant, {"ours": Side([contender], guess)})
@@ -128,7 +154,10 @@ def cases() -> list[Case]:
             for slo, rate in zip("ABC", (10, 8.5, 3.5), strict=True)
         ),
         *(_mooncake("synthetic", slo, rate, CAPS[1]) for slo, rate in zip("ABC", (13, 11, 5), strict=True)),
-        *(_duel("coding agents", slo, (2, 2.5)) for slo in SLOS),
+        _coding_agents("A", (1.8, 1.95)),
+        _coding_agents("B", (2.1, 2.35)),
+        _coding_agents("C", (1.8, 2.15)),
+        _coding_agents("A", (3.5, 4.1), TIER, TIERED),
         *(_duel("generated agents", slo, (22, 50)) for slo in SLOS),
         _shifting(),
         _handicap("no SLO set", 9, replace(ours, told_slo=False)),

@@ -1,6 +1,6 @@
 """Finds one side's goodput."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from kvrouter.fleet.latency import PRIOR
 from kvrouter_loadtest.reports.measures import Outcome, Slo, summarize
 from kvrouter_loadtest.simulator import Client, Fleet, Result, Simulation
 from kvrouter_loadtest.simulator.search import GRID, Goal, highest_rate, trial
+from kvrouter_loadtest.workloads.conversation import ConversationSummary
 from kvrouter_loadtest.workloads.workload import Workload
 
 
@@ -25,6 +26,9 @@ class Score:
     refused: float
     longest_tenth_in_slo: float
     slices_per_request: float
+    # Of whole conversations, if the workload has any.
+    median_seconds: float | None = None
+    p99_seconds: float | None = None
 
 
 def scores(traces: Path, case: Case, side_name: str, seeds: int, known: list[Score]) -> list[Score]:
@@ -68,6 +72,8 @@ def _attempt(
         clients = [Client(slo, streamed=contender.streamed)] * len(played.sessions)
         built = Simulation(played, fleet, policy, clients, seed)
         built.workers[0].ledger.latency.model.compute = Estimator([x * contender.model_error for x in PRIOR])
+        for worker in built.workers:
+            worker.sees_cpu_tier = contender.sees_cpu_tier
         return built
 
     skip = TUNING_SHARE if name in (*TRACES, "generated agents") else 0.0
@@ -81,6 +87,10 @@ def _score(name: str, rate: float, result: Result, slo: Slo) -> Score:
     summary = summarize(outcomes, slo)
     longest = summarize(outcomes[len(outcomes) * 9 // 10 :], slo)
     offered = max(summary.offered, 1)
-    return Score(
+    score = Score(
         name, rate, summary.ttft.p50, summary.failed / offered, longest.attainment, result.slices / offered
     )
+    if not result.conversations:
+        return score
+    seconds = ConversationSummary.of(result.conversations).seconds
+    return replace(score, median_seconds=seconds.p50, p99_seconds=seconds.p99)

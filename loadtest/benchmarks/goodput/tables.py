@@ -14,6 +14,7 @@ Results = Mapping[str, Any]
 # Title: our side, and theirs.
 _CONTESTS = {
     "Against the best default rival": ("ours", "rival"),
+    "Against the best rival that is blind to the CPU tier": ("ours", "blind rival"),
     "Strict, against the best default rival's plain goodput": ("ours strict", "rival"),
     "Strict, with rivals and step budget tuned": ("ours tuned strict", "tuned rival strict"),
     "Against a tuned rival that refuses long prompts": ("ours", "capped rival"),
@@ -32,6 +33,9 @@ def parts(results: Results) -> list[Part]:
         *_costs(results),
         *_ratios(results),
         *_overload(results),
+        *_conversation_times(results),
+        *_overloaded_agents(results),
+        *_replacements(results),
         *_low_load(results),
         *_two_nodes(results),
     ]
@@ -113,6 +117,58 @@ def _overload(results: Results) -> Iterator[Part]:
         title = f"In the SLO at twice the rival's limit, for {OVERLOAD_MINUTES} minutes"
         yield Table(["Policy", "During", "Worst minute", "1st minute after", "2nd", "3rd"], rows, title)
         yield Plot("An overload, and its end", "Minute", "In the SLO, %", series)
+
+
+def _conversation_times(results: Results) -> Iterator[Table]:
+    rows = [
+        [
+            f"{case.name}: {side}",
+            _minutes(_mean(scores, "median_seconds"), _mean(scores, "p99_seconds")),
+            f"{_mean(scores, 'refused'):.1%}",
+            f"{_mean(scores, 'longest_tenth_in_slo'):.0%}",
+        ]
+        for case in cases()
+        for side in case.sides
+        if (scores := results.get(f"{case.name}: {side}")) and scores[0].get("median_seconds")
+    ]
+    headings = ["Case", "Minutes, median and p99", "Turns given up", "Longest tenth in SLO"]
+    if rows:
+        yield Table(headings, rows, "Whole conversations, at each side's own limit")
+
+
+def _overloaded_agents(results: Results) -> Iterator[Table]:
+    rows = []
+    for name, seeds in _by_policy(results, "agents overloaded: ").items():
+        waits = [run["first_wait"] for run in seeds]
+        times = [run["seconds"] for run in seeds]
+        rows.append(
+            [
+                name,
+                f"{_mean(seeds, 'turns_per_second'):.2f}",
+                *(
+                    f"{_mean(seeds, key):.1%}"
+                    for key in ("attainment", "hit_rate", "never_began", "broken_off")
+                ),
+                f"{_mean(waits, 'p50'):.0f} s, {_mean(waits, 'p99'):.0f} s",
+                _minutes(_mean(times, "p50"), _mean(times, "p99")),
+            ]
+        )
+    headings = ["Case", "Turns/s", "In SLO", "Hits", "Never began", "Broken off", "First wait", "Minutes"]
+    if rows:
+        yield Table(headings, rows, "Coding agents, for an hour at 1.5 times the rival's limit")
+
+
+def _replacements(results: Results) -> Iterator[Table]:
+    rows = [
+        [name, *(f"{mean(each):.1%}" for each in zip(*seeds, strict=True))]
+        for name, seeds in _by_policy(results, "agents' worker replaced: ").items()
+    ]
+    if rows:
+        yield Table(["Case", "No change", "Replaced"], rows, "In the SLO in the two minutes after a drain")
+
+
+def _minutes(median_seconds: float, p99_seconds: float) -> str:
+    return f"{median_seconds / 60:.1f}, {p99_seconds / 60:.1f}"
 
 
 def _low_load(results: Results) -> Iterator[Table]:

@@ -8,17 +8,14 @@ from kvrouter.errors import InputError
 from kvrouter.plugins import find_policy, load_policy, policy_options, split_option
 from kvrouter_policies.affinity import CacheAware
 
-# Of a block in the CPU tier, beside one on the GPU, as in llm-d. With 0, a formula is blind to the tier.
+# Of a block in the CPU tier, beside one on the GPU, as in llm-d.
 CPU_WEIGHT = 0.8
 
 
 class LlmD(Policy):
     """The highest 3 x prefix ratio + 2 x queue score + 2 x free KV share."""
 
-    def __init__(
-        self, prefix: float = 3, queue: float = 2, free_kv: float = 2, cpu: float = CPU_WEIGHT
-    ) -> None:
-        self._cpu = cpu
+    def __init__(self, prefix: float = 3, queue: float = 2, free_kv: float = 2) -> None:
         self._weights = prefix, queue, free_kv
 
     def choose(self, request: Request, workers: Sequence[Worker]) -> Worker:
@@ -30,7 +27,7 @@ class LlmD(Policy):
 
         def cost(worker: Worker) -> float:
             return -(
-                prefix * _hit(request, worker, self._cpu) / max(request.prompt_tokens, 1)
+                prefix * _hit(request, worker) / max(request.prompt_tokens, 1)
                 + queue * ((longest - waiting[worker]) / spread if spread else 1)
                 + free_kv * max(0, worker.free_kv_tokens) / worker.kv_tokens
             )
@@ -41,17 +38,12 @@ class LlmD(Policy):
 class Dynamo(Policy):
     """The least of pending prefill, the prompt's uncached tokens and the KV in use."""
 
-    def __init__(self, overlap_weight: float = 1, cpu: float = CPU_WEIGHT) -> None:
-        self._cpu = cpu
+    def __init__(self, overlap_weight: float = 1) -> None:
         self._weight = overlap_weight
 
     def choose(self, request: Request, workers: Sequence[Worker]) -> Worker:
         def cost(worker: Worker) -> float:
-            return (
-                self._weight * _prefill_tokens(request, worker, self._cpu)
-                + worker.kv_tokens
-                - worker.free_kv_tokens
-            )
+            return self._weight * _prefill_tokens(request, worker) + worker.kv_tokens - worker.free_kv_tokens
 
         return _least(workers, cost)
 
@@ -59,14 +51,11 @@ class Dynamo(Policy):
 class LMetric(Policy):
     """The least product of prefill tokens, those pending included, and batch size."""
 
-    def __init__(self, batch_offset: float = 1, cpu: float = CPU_WEIGHT) -> None:
-        self._cpu = cpu
+    def __init__(self, batch_offset: float = 1) -> None:
         self._offset = batch_offset
 
     def choose(self, request: Request, workers: Sequence[Worker]) -> Worker:
-        return _least(
-            workers, lambda w: _prefill_tokens(request, w, self._cpu) * (w.in_flight + self._offset)
-        )
+        return _least(workers, lambda w: _prefill_tokens(request, w) * (w.in_flight + self._offset))
 
 
 class Capped(Policy):
@@ -112,14 +101,14 @@ def options_of(name: str) -> Collection[str]:
         raise InputError(f"{error}; or a rival's formula: {', '.join(RIVALS)}") from None
 
 
-def _hit(request: Request, worker: Worker, cpu: float) -> float:
+def _hit(request: Request, worker: Worker) -> float:
     hit = worker.hit(request)
-    return hit.gpu + cpu * hit.cpu
+    return hit.gpu + CPU_WEIGHT * hit.cpu
 
 
-def _prefill_tokens(request: Request, worker: Worker, cpu: float) -> float:
+def _prefill_tokens(request: Request, worker: Worker) -> float:
     pending = sum(f.new_tokens for f in worker.flights if f.first_token_at is None and f.leg != "decode")
-    return pending + request.prompt_tokens - _hit(request, worker, cpu)
+    return pending + request.prompt_tokens - _hit(request, worker)
 
 
 def _least(workers: Sequence[Worker], cost: Callable[[Worker], float]) -> Worker:

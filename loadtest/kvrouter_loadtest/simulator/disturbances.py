@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
+from msgspec import structs
+
 from kvrouter.vllm.metrics import Report
 from kvrouter_loadtest.engine import Sequence
 from kvrouter_loadtest.simulator.simulation import Simulation
@@ -48,6 +50,22 @@ class Leave:
 
     def arrange(self, simulation: Simulation) -> None:
         simulation.clock.call_at(self.at, partial(_set_healthy, simulation, self.worker, False))
+
+
+@dataclass(frozen=True)
+class Drain:
+    """It takes no more requests, but stays up."""
+
+    worker: int
+    at: float
+
+    def arrange(self, simulation: Simulation) -> None:
+        def begin() -> None:
+            for replica in simulation.replicas:
+                worker = replica.workers[self.worker]
+                replica.registry.describe(worker, structs.replace(worker.entry, draining=True))
+
+        simulation.clock.call_at(self.at, begin)
 
 
 @dataclass(frozen=True)

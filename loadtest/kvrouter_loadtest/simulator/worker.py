@@ -46,6 +46,7 @@ class SimulatedWorker(Worker):
         self._views.append(self)
         self.streams: dict[Flight, Sequence] = {}  # oldest first
         self.scrapes_hang = False
+        self.sees_cpu_tier = True
         self._virtual_clock = clock
         self.cache.describe(MODEL, config.block_size, config.num_blocks * config.block_size, None)
 
@@ -89,6 +90,8 @@ class SimulatedWorker(Worker):
                 self.cache.apply(Stored(event.hashes, event.parent, event.tokens, size))
             elif isinstance(event, BlocksRemoved):
                 self.cache.apply(Removed(event.hashes))
+            elif not self.sees_cpu_tier:
+                continue
             elif isinstance(event, BlocksOffloaded):
                 self.cache.apply(Stored(event.hashes, None, b"", 0, Medium.CPU))
             else:

@@ -116,7 +116,9 @@ class Greedy:
 
 
 def _hit(option: Option, request: Request) -> int:
-    return (option.prefiller or option.worker).cached_tokens(request)
+    """A token on the GPU counts twice as much as one in an offload tier."""
+    hit = (option.prefiller or option.worker).hit(request)
+    return hit.total + hit.gpu
 
 
 def _hit_is_worth(option: Option, cheapest: Option, seconds: float, request: Request) -> bool:

@@ -17,8 +17,8 @@ SPREAD_WEIGHT = 0.1
 PACK_WEIGHT = -0.3
 LONG_SECONDS = 0.5
 PACK_SECONDS = 1.0
-# A copy leaves a second one in the caches, which evicts others' blocks. It must gain so much more.
-COPY_SECONDS = 2.0
+# A copy leaves a second one in the caches, and evicts other blocks. Into a full one, it must gain so much.
+COPY_SECONDS = 3.0
 # Times a prefill, on a worker whose live conversations just fill its cache: its blocks evict theirs.
 CROWDING_HARM = 3.0
 MAX_CROWDING = 2.0
@@ -152,7 +152,7 @@ class Layout:
             finishes[lane] = lane.seconds_to_finish(job, cost)
             scores[lane] = finishes[lane] + harm * cost + load_weight * lane.tpot
             if lane.worker in job.copies:
-                scores[lane] += COPY_SECONDS
+                scores[lane] += COPY_SECONDS * _crowding(lane.worker)
             if is_among_agents:
                 scores[lane] += CROWDING_HARM * cost * _crowding(lane.worker)
             if finishes[lane] > seconds_left or lane.too_slow_for(job):

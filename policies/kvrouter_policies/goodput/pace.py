@@ -5,13 +5,12 @@ from math import exp
 
 from kvrouter import Request
 
-# Of what the caches can keep. It is over 1, since conversations that have ended pass for live a while longer.
-MAX_LIVE_SHARE = 1.3
+# Of what the caches can keep. It is over 1, since room for growth counts, and so do those that just ended.
+MAX_LIVE_SHARE = 1.38
 # Of the GPUs' KV memory, for the turns that run or wait. Beyond it, turns queue for memory.
 MAX_BUSY_SHARE = 0.55
 # A conversation grows for minutes after it begins. Unless room were kept for that, a crowd would be let in,
-# and then nobody for longer than clients retry. So a recent start counts for so many later turns' size.
-GROWTH = 1.0
+# and then nobody for longer than clients retry. So each recent start counts as one more later turn.
 # Starts fade with this time constant.
 MEMORY_SECONDS = 120.0
 
@@ -37,7 +36,7 @@ class Pace:
         live = sum(worker.live_tokens for worker in keepers)
         if not live:
             return True
-        coming = request.prompt_tokens + GROWTH * self._recent_starts(now) * mean_tokens
+        coming = request.prompt_tokens + self._recent_starts(now) * mean_tokens
         if live + coming > MAX_LIVE_SHARE * sum(worker.cache_tokens for worker in keepers):
             return False
         workers = keepers.union(request.decoders)

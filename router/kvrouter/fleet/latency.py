@@ -29,6 +29,7 @@ PRIOR = Work(5e-3, 2.4e-5, 9e-10, 6.5e-3, 4.5e-8, 2e-5)
 TRANSFER_SECONDS = 1e-2  # besides those for its tokens
 # To load a token from the CPU's memory, and from storage.
 LOAD_PRIOR = (6e-6, 1.8e-5)
+UNTIMED_LOAD_SHARES = (0.25, 0.75)  # of the time to compute it, at most
 # A step that prefills this many tokens hides this share of a step's fixed time: the reading of the weights.
 HIDING_TOKENS = 256
 HIDDEN_SHARE = 0.75
@@ -56,6 +57,7 @@ class ModelLatency:
         self.compute = Estimator(PRIOR)
         self.transfer = Estimator((TRANSFER_SECONDS, *(bandwidths or Bandwidths()).seconds_per_token()))
         self.load = Estimator(LOAD_PRIOR)
+        self.timed_tiers: set[int] = set()
         self.mean_prefill_tokens = 1000.0
         self.mean_output_tokens = 256.0
         self.short_output_tokens = 1.0
@@ -141,8 +143,15 @@ class Latency:
         return self.slowness * (base + per_token * context_tokens + per_sequence * sequences)
 
     def load(self, cpu_tokens: int, storage_tokens: int) -> float:
-        per_cpu_token, per_storage_token = self.model.load.coefficients
-        return per_cpu_token * cpu_tokens + per_storage_token * storage_tokens
+        _, per_computed_token, _, _, _, _ = self.model.compute.coefficients
+        seconds = 0.0
+        for tier, tokens in enumerate((cpu_tokens, storage_tokens)):
+            per_token = self.model.load.coefficients[tier]
+            if tier not in self.model.timed_tiers:
+                # A guess must not make a hit look worse than a miss, or no load would ever be timed.
+                per_token = min(per_token, UNTIMED_LOAD_SHARES[tier] * per_computed_token)
+            seconds += per_token * tokens
+        return seconds
 
     def predict(self, work: Work) -> float:
         return self.slowness * sum(map(mul, self.model.compute.coefficients, work))
@@ -173,8 +182,9 @@ class Latency:
             self.model.transfer.observe((1, *tokens_by_reach), seconds)
 
     def observe_load(self, tokens: tuple[int, int], seconds: float, now: float) -> None:
-        if self.model.try_sample(now):
+        if seconds > 0 and self.model.try_sample(now):
             self.model.load.observe(tokens, seconds)
+            self.model.timed_tiers.add(tokens.index(max(tokens)))
 
     def fade(self, now: float) -> None:
         if now > self._fades_from:
