@@ -28,17 +28,12 @@ class Goodput(Policy):
             self._unpaced.append(request)
             return
         line = self._line_for(request, now)
-        line.pressure.count(request, now)
-        if line.may_wait(request, now):
-            line.add(request)
-            return
-        if request.begins:
-            line.pace.count_start(now)
-        self._enqueue(request, line, now)
+        if not line.take(request, now):
+            self._deadlines.add(request, line.pressure, now)
 
     def on_return(self, request: Request, now: float) -> None:
         if self._is_paced(request, now):
-            self._enqueue(request, self._line_for(request, now), now)
+            self._deadlines.add(request, self._line_for(request, now).pressure, now)
         else:
             self._unpaced.append(request)
 
@@ -54,10 +49,10 @@ class Goodput(Policy):
             if request in waiting:
                 yield self._greedy.place(request, now)
         for line in self._lines.values():
-            if line.waiting and line.is_due(now):
+            if line.is_due(now):
                 for request in line.admit(waiting, now):
-                    self._enqueue(request, line, now)
-                yield from line.answer(now)
+                    self._deadlines.add(request, line.pressure, now)
+                yield from line.answer(waiting, now)
         if self._deadlines.jobs:
             yield from self._deadlines.schedule(waiting, now)
 
@@ -67,12 +62,8 @@ class Goodput(Policy):
     def _is_paced(self, request: Request, now: float) -> bool:
         return request.may_wait and self._demand.needs_pacing(request, now)
 
-    def _enqueue(self, request: Request, line: Line, now: float) -> None:
-        if line.pressure.is_high(now):
-            line.pending.add(request)
-        self._deadlines.add(request, line.pressure, now)
-
     def _line_for(self, request: Request, now: float) -> Line:
         if request.base_model not in self._lines:
+            self._lines = {model: line for model, line in self._lines.items() if line.is_in_use(now)}
             self._lines[request.base_model] = Line(now)
         return self._lines[request.base_model]

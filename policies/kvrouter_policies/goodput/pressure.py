@@ -46,7 +46,7 @@ class Pressure:
         self._evicted += request.evicted_tokens
 
     def count_late(self, request: Request, now: float) -> None:
-        if request.continues and request.slo.ttft:
+        if request.continues and request.slo.has_target:
             self._late += 1
             if self._late > ONSET_LATE_SHARE * self._turns:
                 self.prolong(now)

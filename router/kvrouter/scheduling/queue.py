@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
@@ -16,7 +17,7 @@ from kvrouter.scheduling.contract import SLO, Copy, Policy, Refuse, Send, Wait, 
 from kvrouter.scheduling.conversations import Conversations
 from kvrouter.scheduling.placement import close_plan, open_plan
 from kvrouter.scheduling.plans import Placement, Plan, Slice, Split, is_prefix_ready, keeper_of
-from kvrouter.scheduling.reasons import Reasons
+from kvrouter.scheduling.reasons import NONE, Reasons
 from kvrouter.scheduling.request import QueuedRequest
 from kvrouter.scheduling.waiting import Waiting
 
@@ -157,6 +158,9 @@ class Scheduler:
         waiting_seconds = len(self.waiting) * latency.prefill(latency.model.mean_prefill_tokens, 0)
         seconds = workers[0].backlog_seconds() + waiting_seconds / len(workers)
         return min(max(seconds, MIN_EXPECTED_WAIT), MAX_EXPECTED_WAIT)
+
+    def waiting_by_reason(self) -> Counter[str]:
+        return Counter(request.reason or NONE for request in self.waiting)
 
     def claims(self, worker: Worker) -> list[tuple[QueuedRequest, float, bool]]:
         try:

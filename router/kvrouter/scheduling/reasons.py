@@ -8,6 +8,7 @@ from kvrouter.scheduling.request import QueuedRequest
 MAX_REASONS = 32
 MAX_LENGTH = 64
 OTHER = "(other)"
+NONE = "(none)"
 
 
 class Reasons:

@@ -49,6 +49,11 @@ class Metrics:
         retries = self._dispatcher.retries
         unrecorded = self._observer.unrecorded_requests
         yield _gauge("waiting_requests", "Requests that are queued in the router.", len(scheduler.waiting))
+        yield _held_requests(scheduler)
+        evicted = scheduler.conversations.evicted_tokens
+        yield _counter(
+            "evicted_live_tokens", "Tokens that live conversations found evicted from the GPU.", evicted
+        )
         yield _gauge("open_bytes", "Bytes of open requests' bodies.", self._open_bytes())
         yield _counter("retries", "Attempts after a failure.", retries.made)
         yield _counter("retries_denied", "Retries that the retry budget denied.", retries.budget.denied)
@@ -63,6 +68,16 @@ class Metrics:
             yield _gauge("redis_up", "1 if Redis answers.", self._redis.status == "connected")
         if self._gossip:
             yield _gauge("other_replicas", "Other replicas that share their load.", len(self._gossip.peers))
+
+
+def _held_requests(scheduler: Scheduler) -> Metric:
+    text = "Requests that are queued in the router, by the policy's reason."
+    family = GaugeMetricFamily("kvrouter_held_requests", text, labels=["reason"])
+    # A reason that no request has now is shown as 0, so that its series does not just end.
+    counts = dict.fromkeys(scheduler.reasons.requests, 0) | dict(scheduler.waiting_by_reason())
+    for reason, count in counts.items():
+        family.add_metric([reason], count)
+    return family
 
 
 def _gauge(name: str, text: str, value: float) -> Metric:

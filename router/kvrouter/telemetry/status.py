@@ -94,6 +94,7 @@ class Status:
             "problem": None,
             "policy": self._policy,
             "waiting_requests": len(self._scheduler.waiting),
+            "waiting_by_reason": dict(self._scheduler.waiting_by_reason()),
             "redis": "not configured",
             "other_replicas": 0,
             "load_sharing": "not configured",
