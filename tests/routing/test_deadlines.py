@@ -5,7 +5,7 @@ import pytest
 from kvrouter import SLO, Refuse
 from kvrouter.scheduling.request import QueuedRequest
 from kvrouter.vllm.metrics import read_metrics
-from kvrouter_policies.goodput.gate import free_tokens
+from kvrouter_policies.goodput.room import free_tokens
 from tests.routing.core import Core
 from tests.support.stage import ids, prompt_of
 

@@ -17,7 +17,7 @@ from kvrouter_loadtest.reports.measures import Slo
 from kvrouter_loadtest.simulator import Client
 from kvrouter_loadtest.simulator.disturbances import FalseReport, Join, Stall
 from kvrouter_policies.goodput import Goodput
-from kvrouter_policies.goodput.gate import Reason
+from kvrouter_policies.goodput.reasons import Reason
 from tests.routing.core import Core
 from tests.routing.traffic import BATCH, NO_SLO, TOP, USUAL, Traffic, of, refused, sent_between, ttfts
 from tests.support.scripted import token

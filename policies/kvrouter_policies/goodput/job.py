@@ -73,8 +73,9 @@ class Job:
         return self.pressure is not None and self.pressure.is_from_agents(now)
 
     def is_protected(self, now: float) -> bool:
-        """To shed a later turn would waste all before it. Under pressure, new conversations wait instead."""
-        return self.pressure is not None and self.pressure.is_high(now)
+        """To shed an agent's turn would waste its work or its wait. New conversations wait instead."""
+        pressure = self.pressure
+        return pressure is not None and pressure.is_high(now) and not pressure.is_chat(self.request)
 
     def set_costs(self, now: float) -> None:
         request = self.request

@@ -25,10 +25,11 @@ class Pace:
         self._starts = self._recent_starts(now) + 1
         self._started_at = now
 
-    def mean_gap(self, now: float) -> float:
-        """Between two starts."""
+    def expected_wait(self, ahead: int, now: float) -> float:
+        """Of a conversation with so many before it. A lull in the starts is taken to last as long again."""
         observed = MEMORY_SECONDS * (1 - exp((self._since - now) / MEMORY_SECONDS))
-        return observed / max(self._recent_starts(now), 1)
+        mean_gap = observed / max(self._recent_starts(now), 1)
+        return max(mean_gap, now - self._started_at) + ahead * mean_gap
 
     def has_room(self, request: Request, unsent: Collection[Request], mean_tokens: float, now: float) -> bool:
         """The `unsent` requests wait for a worker. `mean_tokens` is the size of a later turn."""

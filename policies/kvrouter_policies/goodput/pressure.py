@@ -16,6 +16,8 @@ MIN_EVICTED_SHARE = 0.05
 # Of the later turns. A wait makes a first turn miss its target, so it pays only once more than that is lost.
 ONSET_LATE_SHARE = 0.16
 RELIEF_SECONDS = 60.0
+# Of a later turn's mean size. A smaller prompt takes little of the caches.
+CHAT_SHARE = 1 / 8
 
 
 class Pressure:
@@ -63,6 +65,9 @@ class Pressure:
         if now > self._high_until or not self.is_from_agents(now):
             return False
         return self._evicted > MIN_EVICTED_SHARE * sum(self._continuing.values())
+
+    def is_chat(self, request: Request) -> bool:
+        return request.prompt_tokens < CHAT_SHARE * self.mean_tokens
 
     def is_from_below(self, priority: int) -> bool:
         """Whether most of it comes from lower classes, for whose sake this one does not wait."""

@@ -20,6 +20,7 @@ from kvrouter.protocols.errors import BodyError
 from kvrouter.protocols.request import ApiRequest
 from kvrouter.protocols.routes import ROUTES
 from kvrouter.scheduling.contract import SLO
+from kvrouter.scheduling.conversations import MIN_TOKENS
 from kvrouter.scheduling.request import QueuedRequest
 from kvrouter.turns import off_loop_if_large
 from kvrouter.vllm.models import base_card, context_length_of
@@ -98,6 +99,7 @@ class RequestReader:
             request.session,
             model.base,
         )
+        queued.has_history = prompt.length >= MIN_TOKENS and request.has_history
         if request.stored_response is not None:
             queued.needs_stored = True
             queued.excluded = self._workers_without(request.stored_response)

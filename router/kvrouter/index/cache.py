@@ -214,7 +214,7 @@ class WorkerCache:
         state = self.state
         if not state.exact:
             state.allocated += len(keys) - len(self.modelled.held.keys() & keys)
-        self.modelled.add(keys, state.allocated + self.capacity)
+        self.modelled.add(keys[: self.capacity], state.allocated + self.capacity)
 
     def credit_from_replica(self, keys: Sequence[int]) -> None:
         """The modelled blocks of a prompt that another replica dispatched."""

@@ -13,6 +13,7 @@ _CHAT = msgspec.json.Decoder(Chat, strict=False)
 
 class ChatRequest(ChoicesRequest):
     path = CHAT
+    signs_of_history = (b'"assistant"',)
     limit_fields = ("max_completion_tokens", "max_tokens")
 
     @property

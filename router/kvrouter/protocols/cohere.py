@@ -41,6 +41,7 @@ _EVENT = msgspec.json.Decoder(_Event)
 
 
 class CohereChatRequest(GenerationRequest):
+    signs_of_history = (b'"assistant"',)
     splittable = False
     takes_salt = False
 

@@ -72,6 +72,7 @@ def _error_body(error: HttpError) -> bytes:
 
 class MessagesRequest(GenerationRequest):
     path = MESSAGES
+    signs_of_history = (b'"assistant"',)
     can_ignore_eos = False
 
     @property

@@ -20,6 +20,7 @@ from kvrouter.protocols.text import as_text
 
 MAX_SALT_BYTES = 4096
 _SESSION_FIELDS = ("session_id", "prompt_cache_key", "user")
+_HISTORY_BYTES = 1 << 20  # a first answer comes early, and to search further would stall other requests
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
@@ -46,6 +47,8 @@ class ApiRequest:
     obeys_rank: ClassVar[bool] = True
     # Whether this route takes `ignore_eos`, without which a prefill leg may stop before its length cap.
     can_ignore_eos: ClassVar[bool] = True
+    # JSON text that a body has only if it quotes an earlier answer.
+    signs_of_history: ClassVar[tuple[bytes, ...]] = ()
 
     max_tokens: int | None = None
     streamed = False
@@ -102,6 +105,14 @@ class ApiRequest:
     @property
     def needs_tokenizer(self) -> bool:
         return False
+
+    @property
+    def has_history(self) -> bool:
+        """Whether it may quote or name an earlier answer. Quotes within text are escaped, so none matches."""
+        if self.stored_response is not None:
+            return True
+        data = self.body.data
+        return any(data.find(sign, 0, _HISTORY_BYTES) >= 0 for sign in self.signs_of_history)
 
     @property
     def may_truncate(self) -> bool:

@@ -20,6 +20,8 @@ MAX_CONVERSATIONS = 1 << 15
 MAX_BLOCKS = 1 << 19
 MAX_REFUSED = 4096
 MAX_NEWS = 4096
+# A prompt that comes again later than this is no retry.
+RETRY_SECONDS = 600.0
 # The time for which an idle conversation is live: this quantile of so many pauses, within these bounds.
 PAUSE_QUANTILE = 0.95
 PAUSES = 200
@@ -30,7 +32,7 @@ MAX_LIVE_SECONDS = 300.0
 MAX_RUNNING_SECONDS = 600.0
 
 
-class TurnReport(Struct, array_like=True, gc=False):
+class TurnReport(Struct, array_like=True, gc=False, tag="turn"):
     """A turn was sent to a worker."""
 
     turn: Turn
@@ -40,12 +42,20 @@ class TurnReport(Struct, array_like=True, gc=False):
     continues: bool
 
 
+class EndReport(Struct, array_like=True, gc=False, tag="end"):
+    end_key: int
+    answered: bool
+
+
+News = TurnReport | EndReport
+
+
 class Conversations:
     def __init__(self, registry: Registry, clock: Clock) -> None:
         self.live_seconds = FIRST_LIVE_SECONDS
         self.evicted_tokens = 0
-        # For other replicas: turns that were sent, and the end keys of those that ended. None while alone.
-        self._news: deque[TurnReport | int] | None = None
+        # For other replicas. None while there are none.
+        self._news: deque[News] | None = None
         self._workers = registry.named
         self._clock = clock
         self._turns = Turns()
@@ -60,14 +70,15 @@ class Conversations:
     def recognize(self, request: QueuedRequest) -> None:
         """Tell a request that has just arrived where it stands."""
         request.first_arrival = request.arrival
-        if request.prompt.length < MIN_TOKENS or not request.generates:
+        if request.prompt.length < MIN_TOKENS or not (request.generates and request.may_wait):
             return
         match = self._turns.match(request.base_model, request.prompt, self._running)
         request.match = match
         request.continues = match.relation is Relation.CONTINUATION
-        request.begins = match.relation is Relation.NEW and not request.resumed
-        if self._refused:
-            request.first_arrival = self._refused.pop(match.turn.end_key, request.arrival)
+        request.begins = match.relation is Relation.NEW and not (request.resumed or request.has_history)
+        first_try = self._refused.pop(match.turn.end_key, request.arrival)
+        if request.arrival - first_try < RETRY_SECONDS:
+            request.first_arrival = first_try
         if request.continues and match.earlier in self._homes:
             request.evicted_tokens = _evicted_tokens(request, match, self._homes[match.earlier])
             self.evicted_tokens += request.evicted_tokens
@@ -94,20 +105,22 @@ class Conversations:
 
     def end(self, request: QueuedRequest) -> None:
         if request.match and request.match.turn in self._running:
-            self._announce(request.match.turn.end_key)
+            self._announce(EndReport(request.match.turn.end_key, request.answered))
 
-    def take_news(self, *, is_wanted: bool) -> list[TurnReport | int]:
+    def take_news(self, *, is_wanted: bool) -> list[News]:
         """Since the last call. None is kept while none `is_wanted`."""
         news = list(self._news or ())
         self._news = deque(maxlen=MAX_NEWS) if is_wanted else None
         return news
 
-    def apply(self, news: TurnReport | int) -> None:
+    def apply(self, news: News) -> None:
         """From this replica or another."""
         if isinstance(news, TurnReport):
             self._begin_turn(news)
-        elif (turn := self._turns.by_end.get(news)) and turn in self._running:
+        elif (turn := self._turns.by_end.get(news.end_key)) and turn in self._running:
             self._end_turn(turn)
+            if not news.answered:
+                self._retire(turn)  # or prompts that fail could keep others waiting
 
     def expire(self) -> None:
         now = self._clock()
@@ -116,7 +129,7 @@ class Conversations:
         while self._idle and now - next(iter(self._idle.values())) > self.live_seconds:
             self._retire(next(iter(self._idle)))
 
-    def _announce(self, news: TurnReport | int) -> None:
+    def _announce(self, news: News) -> None:
         self.apply(news)
         if self._news is not None:
             self._news.append(news)

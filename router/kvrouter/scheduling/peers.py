@@ -18,7 +18,7 @@ from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Worker
 from kvrouter.index.identity import same_fleet
 from kvrouter.scheduling.contract import SLO, Claim
-from kvrouter.scheduling.conversations import TurnReport
+from kvrouter.scheduling.conversations import News
 from kvrouter.scheduling.queue import Scheduler
 from kvrouter.scheduling.request import QueuedRequest
 
@@ -78,7 +78,7 @@ class LoadReport(Struct):
     workers: dict[str, WorkerReport]
     # The digests that name its fleet. Empty between heartbeats, and None from a release that has no fleets.
     sources: frozenset[str] | None = None
-    turns: list[TurnReport | int] = []  # since the last report
+    turns: list[News] = []  # since the last report
 
 
 class TooManyPeers(Exception):

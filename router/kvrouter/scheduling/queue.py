@@ -121,6 +121,7 @@ class Scheduler:
         if plan is None:
             return
         request.plan = None
+        request.answered |= completed or bool(plan.answer and plan.answer.flight.generated_tokens)
         close_plan(plan, completed)
         self._announce(plan)
         # After a slice or a copy it is about to wait again, and must not lose its turn before it does.

@@ -46,6 +46,8 @@ class QueuedRequest(Struct, eq=False, weakref=True):
     sources: Sequence[Worker] = ()
     prompt_tokens: int = 0
     match: Match | None = None  # None if it is no turn of a conversation
+    has_history: bool = False  # its body quotes or names an earlier answer
+    answered: bool = False
     continues: bool = False
     begins: bool = False
     evicted_tokens: int = 0

@@ -31,6 +31,10 @@ class Turn(Struct, array_like=True, eq=False, gc=False):
     opening_tokens: int  # of the conversation's first prompt
     shared_blocks: int  # leading ones that other conversations have too
 
+    def __post_init__(self) -> None:
+        if not 0 <= self.shared_blocks <= len(self.keys) <= self.tokens / BLOCK_TOKENS:
+            raise ValueError("a turn's sizes contradict one another")
+
 
 class Relation(Enum):
     NEW = auto()
@@ -54,7 +58,7 @@ class Turns:
         self.blocks = 0  # of all turns
         self.version = 0  # it grows with each turn that is added
         self.by_end: OrderedDict[int, Turn] = OrderedDict()  # oldest first
-        # The latest turn that has each key. The oldest turns go first, so no chain is left with a hole.
+        # The latest turn that has each key. Only a branch that is dropped can leave a hole in a chain.
         self._by_key: dict[int, Turn] = {}
 
     def add(self, turn: Turn) -> None:
