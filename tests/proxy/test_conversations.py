@@ -93,7 +93,7 @@ async def test_the_client_and_the_operator_are_told_of_a_wait(stage, workers, mo
 
     expected_wait = 100.0
     refused = await ask({"role": "user", "content": words(2, 500)})
-    assert (refused.status_code, refused.headers["retry-after"]) == (429, "90")
+    assert (refused.status_code, refused.headers["retry-after"]) == (429, "100")
     # This router has never seen its earlier turns.
     history = [{"role": role, "content": words(3, 500)} for role in ("user", "assistant", "user")]
     assert (await ask(*history)).status_code == 200

@@ -12,8 +12,6 @@ from kvrouter_policies.goodput.pace import Pace
 from kvrouter_policies.goodput.pressure import Pressure
 from kvrouter_policies.goodput.reasons import Reason
 
-# A client is told to come back after this share of its expected wait, and waits in the router for the rest.
-EARLY_SHARE = 0.9
 MIN_RETRY_SECONDS = 1.0
 # The openai client gives up on a longer Retry-After, so no place is kept for longer.
 MAX_KEPT_SECONDS = 120.0
@@ -115,7 +113,7 @@ class Line:
 
     def _refuse(self, request: Request, seconds: float, now: float) -> Refuse:
         self.remove(request)
-        retry_after = max(EARLY_SHARE * seconds, MIN_RETRY_SECONDS)
+        retry_after = max(seconds, MIN_RETRY_SECONDS)
         if retry_after <= MAX_KEPT_SECONDS:
             self._kept[_place(request)] = now + retry_after + GRACE_SECONDS
         return Refuse(request, retry_after, Reason.NEW_CONVERSATION)
