@@ -124,8 +124,8 @@ def test_retry_after_grows_with_the_line_and_with_a_lull():
         agents.core.scheduler.end(request)
         return agents.core.outcomes[-1].retry_after
 
-    waits = [told(seed) for seed in (50, 51, 52)]
-    assert waits[0] + 1 < waits[1] < waits[2] - 1
+    waits = [told(seed) for seed in range(50, 62)]
+    assert waits == sorted(waits) and waits[-1] > waits[-2] + 5
     agents.work(rounds=2)
     assert told(50) > waits[0] + 10
 

@@ -71,7 +71,7 @@ def agent_episodes(traces: Path, results: Mapping[str, Any], seeds: int) -> dict
 
 def overload(traces: Path, policy: Policy, fleet: Fleet, rival_rate: float, seed: int) -> Overload:
     """Conversations begin for an hour, on a fleet that starts empty. Then they run to their ends."""
-    played = _stretch(traces, OVERLOAD * rival_rate, seed, 0.0, OVERLOAD_SECONDS)
+    played = stretch(traces, OVERLOAD * rival_rate, seed, 0.0, OVERLOAD_SECONDS)
     conversations = Simulation(played, fleet, policy, SLO, seed).run().conversations
     served = [turn for each in conversations for turn in each.turns if turn.served]
     in_the_hour = [turn for turn in served if turn.token_times[-1] <= OVERLOAD_SECONDS]
@@ -97,7 +97,7 @@ def replacement(traces: Path, fleet: Fleet, own_rate: float, seed: int) -> tuple
     replaced = []
     for number in range(REPLACEMENTS):
         place = number / REPLACEMENTS
-        played = _stretch(traces, REPLACEMENT_LOAD * own_rate, seed, place, WARM_UP_SECONDS + JUDGED_SECONDS)
+        played = stretch(traces, REPLACEMENT_LOAD * own_rate, seed, place, WARM_UP_SECONDS + JUDGED_SECONDS)
         unchanged += _judged(played, fleet, seed, drained=None)
         replaced += _judged(played, fleet, seed, drained=number)
     return summarize(unchanged, SLO).attainment, summarize(replaced, SLO).attainment
@@ -115,7 +115,7 @@ def _judged(played: Workload, fleet: Fleet, seed: int, drained: int | None) -> l
     return [each for each in outcomes if 0 <= each.arrival - WARM_UP_SECONDS < JUDGED_SECONDS]
 
 
-def _stretch(traces: Path, rate: float, seed: int, place: float, seconds: float) -> Workload:
+def stretch(traces: Path, rate: float, seed: int, place: float, seconds: float) -> Workload:
     """So many seconds of starts, from this share of the way through the judged part of the trace."""
     trace = workload("coding agents", traces, rate, seed)
     period = trace.requests / trace.rate

@@ -26,9 +26,15 @@ def main() -> None:
     parser.add_argument("traces", type=Path, help="the folder with the traces")
     traffic = workload("conversation", parser.parse_args().traces, RATE, seed=1)
     traffic = replace(traffic, sessions=first_requests(traffic.sessions, REQUESTS))
-    for api in APIS:
+
+    def attainment(api: PromptFormat) -> float:
         outcomes = uvloop.run(run_live(traffic, Fleet(ENGINE, WORKERS), SLOS["C"], KVROUTER, api))
-        print(f"{api}: {summarize(outcomes, SLOS['C']).attainment:.1%} within the SLO", flush=True)
+        return summarize(outcomes, SLOS["C"]).attainment
+
+    # The emulated workers run late in a process's first run, whichever API it has.
+    print(f"warm-up: {attainment(APIS[0]):.1%}", flush=True)
+    for api in (*APIS, *reversed(APIS)):
+        print(f"{api}: {attainment(api):.1%} within the SLO", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import random
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
@@ -13,7 +14,7 @@ from kvrouter.vllm.event_sources import read_event_sources
 from kvrouter.vllm.metrics import read_metrics
 from kvrouter.vllm.models import read_models
 from kvrouter_loadtest.bench.lag import LagWatch
-from kvrouter_loadtest.bench.replay import Dialect, probe, replay
+from kvrouter_loadtest.bench.replay import Dialect, PromptFormat, probe, replay
 from kvrouter_loadtest.bench.router_process import RouterProcess, router_process, slo_flags
 from kvrouter_loadtest.reports.measures import Outcome, Slo, Summary, summarize
 from kvrouter_loadtest.reports.output import warn
@@ -30,12 +31,15 @@ class Comparison:
     slo: Slo
     timeout: float  # of a request
     redis_url: str = ""  # for the replicas
+    prompt_format: PromptFormat | None = None  # None for the one that suits each router
+    duration: float = math.inf  # later turns are not sent
 
     async def run(self, router: str, worker_urls: Sequence[str], workload: Workload) -> Summary:
         """`router` is kvrouter, vllm-router, smg or replicas: several of kvrouter, which take turns."""
         model, event_flags = await _describe(worker_urls)
-        # Each gets the form that suits it: smg takes no token ids, and vllm-router's index needs them.
-        dialect = Dialect("text" if router == "smg" else "ids", timeout=self.timeout)
+        # smg takes no token ids, and vllm-router's index needs them.
+        suited: PromptFormat = "text" if router == "smg" else "ids"
+        dialect = Dialect(self.prompt_format or suited, timeout=self.timeout)
         async with AsyncExitStack() as stack:
             processes = await self._start(stack, router, worker_urls, event_flags)
             async with asyncio.timeout(START_SECONDS):
@@ -45,7 +49,7 @@ class Comparison:
             gc.disable()
             stack.callback(gc.enable)
             watch = LagWatch()
-            outcomes = await _play(workload, processes, model, dialect)
+            outcomes = await _play(workload, processes, model, dialect, self.duration)
             strain = watch.stop()
         if strain.excessive:
             warn(f"{router}'s run is in doubt: {strain}")
@@ -91,7 +95,7 @@ async def _wait_until_it_serves(url: str, model: str, dialect: Dialect) -> None:
 
 
 async def _play(
-    workload: Workload, processes: Sequence[RouterProcess], model: str, dialect: Dialect
+    workload: Workload, processes: Sequence[RouterProcess], model: str, dialect: Dialect, duration: float
 ) -> list[Outcome]:
     outcomes: list[Outcome] = []
     # Real workers outlive a run, and must not hold the prompts of the last one.
@@ -100,6 +104,8 @@ async def _play(
         for number, process in enumerate(processes):
             share = replace(workload, sessions=workload.sessions[number :: len(processes)])
             tasks.create_task(
-                replay(share, process.url, model, outcomes.append, dialect=dialect, id_offset=offset)
+                replay(
+                    share, process.url, model, outcomes.append, duration, dialect=dialect, id_offset=offset
+                )
             )
     return outcomes
