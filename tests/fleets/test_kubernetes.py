@@ -196,6 +196,18 @@ async def test_pods_join_with_their_roles_and_nodes_and_drain_when_they_terminat
     await fleet_is(router, **others)
 
 
+@pytest.mark.parametrize(("label", "port"), [("5710", 5710), ("yes", 0), ("70000", 0)])
+async def test_a_pods_label_gives_its_p2p_port(stage, cluster, caplog, label, port):
+    (worker,) = await pod_workers(stage, 1)
+    run_pod(cluster, "a", worker, **{"app": "x", "kvrouter/p2p-port": label})
+    router = await stage.router(
+        service_discovery=True, selector=["app=x"], service_discovery_port=worker.port
+    )
+    await until(lambda: router.workers)
+    assert router.workers[0].entry.p2p_port == port
+    assert ("shares no CPU tier" in caplog.text) == (not port)
+
+
 async def test_an_expired_watch_and_an_api_server_restart_lose_no_worker(stage, cluster, monkeypatch, caplog):
     first, second, third = await pod_workers(stage, 3)
     watch, expired = kubernetes.AsyncClient.watch, []

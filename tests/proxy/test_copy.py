@@ -262,3 +262,43 @@ async def test_another_replica_mirrors_the_read_and_its_pins(stage, redis):
     await request
     await until(other.idle)
     assert other.workers[0].pinned_tokens == 0
+
+
+async def sharing_pair(stage):
+    """Colocated workers that share their CPU tiers. The one that has the prefix drains."""
+    source, target = await stage.workers(2, engine())
+    router = await stage.router(source)
+    await router.complete(PREFIX)
+    source.requests.clear()
+    admin = f"{router.operator_url}/admin/workers"
+    await router.post(admin, json={"url": target.url, "p2p_port": 5711})
+    await router.reaches(2, "kvrouter_worker_up")
+    await router.post(admin, json={"url": source.url, "p2p_port": 5710, "draining": True})
+    # So slow a model that a copy pays.
+    router.workers[0].ledger.latency.model.compute.scale([1], 1000)
+    return router, source, target
+
+
+async def test_a_peers_tier_is_loaded_in_one_call_that_spares_the_peer(stage):
+    router, source, target = await sharing_pair(stage)
+    target.script = on_copy(engine(304))
+    assert hit(await router.complete(PROMPT, max_tokens=9)) == 304
+    load, answered = target.requests
+    assert load.json["prompt"] == PROMPT[:321] and not source.requests
+    peer = params(load)["remote_kv_source"]
+    assert (peer["remote_host"], peer["remote_port"]) == ("127.0.0.1", 5710) and peer["kv_request_id"]
+    assert answered.json == {"model": "m", "prompt": PROMPT, "max_tokens": 9}
+    assert await router.metric(COPIES, worker=target.url) == 1
+    assert router.idle()
+
+
+@pytest.mark.parametrize("status", [400, 500])
+async def test_a_load_from_a_peers_tier_that_fails_costs_the_client_nothing(stage, status):
+    async def fails(exchange):
+        exchange.reply({"error": {"message": "no"}}, status=status)
+
+    router, _, target = await sharing_pair(stage)
+    target.script = on_copy(fails)
+    assert (await router.complete(PROMPT, max_tokens=9)).status_code == 200
+    assert [is_copy(each) for each in target.requests] == [True, False]
+    assert await router.metric(COPIES) == 0

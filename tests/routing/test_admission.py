@@ -13,6 +13,7 @@ from kvrouter_loadtest.engine import EngineConfig
 from kvrouter_loadtest.reports.measures import Slo, summarize
 from kvrouter_loadtest.simulator import Fleet, Simulation
 from kvrouter_loadtest.simulator.baselines import LlmD
+from kvrouter_loadtest.simulator.disturbances import Drain
 from kvrouter_loadtest.workloads.workload import Session, Turn, Workload
 from kvrouter_policies.goodput import Goodput
 from kvrouter_policies.goodput.reasons import Reason
@@ -186,3 +187,19 @@ def test_an_overloaded_fleet_keeps_its_hits_and_breaks_off_no_conversation():
 def test_a_fleet_below_its_limit_holds_no_conversation():
     summary, _, reasons = played(Goodput, 0.05)
     assert summary.hit_rate > 0.8 and not reasons[Reason.NEW_CONVERSATION]
+
+
+def test_a_drained_workers_conversations_come_from_its_tier():
+    engine = replace(FLEET.engine, kv_offloading_size=100)
+
+    def computed_tokens(shares_tiers):
+        fleet = Fleet(engine, workers=2, shares_tiers=shares_tiers)
+        simulation = Simulation(agent_traffic(0.1, 60), fleet, Goodput(), AGENTS_SLO)
+        Drain(0, at=70).arrange(simulation)
+        copies = simulation.run().copies
+        return copies, sum(worker.engine.counters.computed_tokens for worker in simulation.workers)
+
+    no_copies, without = computed_tokens(False)
+    copies, shared = computed_tokens(True)
+    assert no_copies == 0 and copies > 0
+    assert without - shared > 20_000 * copies

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import mean, mode
 from typing import Any
 
-from benchmarks.goodput.cases import AGENT_RIVALS, FLEET, SLOS, TIER, TIERED
+from benchmarks.goodput.cases import AGENT_RIVALS, FLEET, SHARING, SLOS, TIER, TIERED
 from benchmarks.goodput.workloads import TUNING_SHARE, workload
 from kvrouter import Policy
 from kvrouter_loadtest.reports.measures import Outcome, Spread, summarize
@@ -57,14 +57,23 @@ def agent_episodes(traces: Path, results: Mapping[str, Any], seeds: int) -> dict
         rival_rate = mean(score["rate"] for score in rival)
         own_rate = mean(score["rate"] for score in own)
         best = mode(score["contender"] for score in rival)
+        runs: dict[str, tuple[Callable[[], Policy], Fleet]] = {
+            "goodput": (Goodput, fleet),
+            best.replace(",", ""): (AGENT_RIVALS[best], fleet),
+        }
         spare = fleet.workers + 1
-        fleets = {"colocated": replace(fleet, workers=spare), "any": replace(fleet, workers=0, any=spare)}
+        replaced = {"no copies": replace(fleet, workers=spare)}
+        if fleet is TIERED:
+            runs["goodput sharing"] = (Goodput, SHARING)
+            replaced["sharing"] = replace(SHARING, workers=spare)
+        else:
+            replaced["role any"] = replace(fleet, workers=0, any=spare)
         for seed in range(1, seeds + 1):
-            for name, policy in (("goodput", Goodput), (best.replace(",", ""), AGENT_RIVALS[best])):
+            for name, (policy, its_fleet) in runs.items():
                 key = f"agents overloaded: {caches}; {name}, {seed}"
-                episodes[key] = partial(overload, traces, policy(), fleet, rival_rate, seed)
-            for role, with_spare in fleets.items():
-                key = f"agents' worker replaced: {caches}; {role}, {seed}"
+                episodes[key] = partial(overload, traces, policy(), its_fleet, rival_rate, seed)
+            for name, with_spare in replaced.items():
+                key = f"agents' worker replaced: {caches}; {name}, {seed}"
                 episodes[key] = partial(replacement, traces, with_spare, own_rate, seed)
     return episodes
 

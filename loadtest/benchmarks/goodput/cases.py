@@ -20,6 +20,7 @@ FLEET = Fleet(ENGINE, workers=8)
 TIER_GIB = 4 * ENGINE.num_blocks * ENGINE.block_size * ENGINE.model.kv_bytes_per_token / 2**30
 TIERED = replace(FLEET, engine=replace(ENGINE, kv_offloading_size=TIER_GIB))
 TIER = "CPU tier"
+SHARING = replace(TIERED, shares_tiers=True)
 # In hindsight: about the 92nd, 93rd and 95th percentile of each trace's judged prompts.
 CAPS = (31_300, 33_000, 40_300), (42_900, 46_400, 52_000)
 
@@ -126,6 +127,7 @@ def _coding_agents(slo: str, guesses: tuple[float, float], variant: str = "", fl
         "ours": Side([Contender("goodput", Goodput, fleet)], guesses[1]),
     }
     if variant == TIER:
+        sides["ours sharing"] = Side([Contender("goodput", Goodput, SHARING)], 1.15 * guesses[1])
         sides["blind rival"] = Side([replace(each, sees_cpu_tier=False) for each in rivals], guesses[0] / 1.7)
     return Case("coding agents", slo, variant, sides)
 
@@ -154,10 +156,10 @@ def cases() -> list[Case]:
             for slo, rate in zip("ABC", (10, 8.5, 3.5), strict=True)
         ),
         *(_mooncake("synthetic", slo, rate, CAPS[1]) for slo, rate in zip("ABC", (13, 11, 5), strict=True)),
-        _coding_agents("A", (1.8, 1.95)),
+        _coding_agents("A", (1.8, 1.92)),
         _coding_agents("B", (2.1, 2.35)),
         _coding_agents("C", (1.8, 2.15)),
-        _coding_agents("A", (3.5, 4.1), TIER, TIERED),
+        _coding_agents("A", (3.4, 3.9), TIER, TIERED),
         *(_duel("generated agents", slo, (22, 50)) for slo in SLOS),
         _shifting(),
         _handicap("no SLO set", 9, replace(ours, told_slo=False)),

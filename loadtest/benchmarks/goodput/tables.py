@@ -15,6 +15,7 @@ Results = Mapping[str, Any]
 _CONTESTS = {
     "Against the best default rival": ("ours", "rival"),
     "Against the best rival that is blind to the CPU tier": ("ours", "blind rival"),
+    "With copies between CPU tiers, which no rival makes": ("ours sharing", "rival"),
     "Strict, against the best default rival's plain goodput": ("ours strict", "rival"),
     "Strict, with rivals and step budget tuned": ("ours tuned strict", "tuned rival strict"),
     "Against a tuned rival that refuses long prompts": ("ours", "capped rival"),

@@ -42,6 +42,8 @@ class Engine:
         self._scheduler = Scheduler(config, self._start_pull)
         self._cache = self._scheduler.cache
         self._host_link = Link(clock, config.host_bytes_per_second * config.tensor_parallel_size)
+        self._peer_link = Link(clock)
+        self.cpu_tier = self._scheduler.cpu_tier
         self.counters = self._scheduler.counters
         # None while idle.
         self._timer: Timer | None = None
@@ -239,6 +241,11 @@ class Engine:
         self._host_link.send(size, end)
 
     def _start_pull(self, sequence: Sequence) -> None:
+        if sequence.peer_tokens:
+            size = sequence.peer_tokens * self.config.model.kv_bytes_per_token
+            sequence.peer_tokens = 0
+            self._peer_link.send(size, lambda: self._start_load(sequence))
+            return
         if sequence.loading_tokens:
             self._start_load(sequence)
             return

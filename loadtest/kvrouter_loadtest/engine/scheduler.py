@@ -153,7 +153,9 @@ class Scheduler:
             if sequence.pull and is_first_admission:
                 arriving = sequence.prompt_length - sequence.computed
             else:
-                arriving = self._offloaded_tokens(sequence)
+                own = self._offloaded_tokens(sequence, self.cpu_tier)
+                arriving = max(own, self._offloaded_tokens(sequence, sequence.peer_tier))
+                sequence.peer_tokens = arriving - own
                 sequence.loading_tokens = arriving
             if is_first_admission:
                 self._count_admission(sequence, now)
@@ -175,12 +177,12 @@ class Scheduler:
         else:
             self.counters.computed_tokens += missing
 
-    def _offloaded_tokens(self, sequence: Sequence) -> int:
-        """Those in the CPU tier that follow its hit on the GPU."""
-        if self.cpu_tier is None:
+    def _offloaded_tokens(self, sequence: Sequence, tier: CpuTier | None) -> int:
+        """Those in this tier that follow its hit on the GPU."""
+        if tier is None:
             return 0
         size = self._config.block_size
-        blocks = self.cpu_tier.match(sequence.hashes, (sequence.length - 1) // size)
+        blocks = tier.match(sequence.hashes, (sequence.length - 1) // size)
         return max(blocks * size - sequence.computed, 0)
 
     def _offload(self, sequence: Sequence) -> None:

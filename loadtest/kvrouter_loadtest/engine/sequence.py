@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kvrouter.blocks import TOKEN_BYTES
+from kvrouter_loadtest.engine.offload import CpuTier
 from kvrouter_loadtest.engine.transfer import Pin, Pull
 
 # "error" is a failed KV transfer.
@@ -23,6 +24,7 @@ class Sequence:
     # The prefill leg of a split request sets `keep_kv` and ends with a `pin`; the decode leg pulls that pin.
     keep_kv: bool = False
     pull: Pull | None = None
+    peer_tier: CpuTier | None = None  # another engine's, from which it may load too
     on_first_token: Callable[["Sequence"], object] | None = None
     on_finish: Callable[["Sequence"], object] | None = None
 
@@ -42,6 +44,7 @@ class Sequence:
     hashed_blocks: int = 0
     computed: int = 0
     loading_tokens: int = 0  # that are on their way from the CPU tier
+    peer_tokens: int = 0  # of those, the ones that must first come from the peer's
     admission: int = -1
     settled_step: int = 0
 

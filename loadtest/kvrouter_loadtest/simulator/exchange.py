@@ -9,7 +9,7 @@ from kvrouter.blocks import TOKEN_BYTES
 from kvrouter.dispatch.driver import Driver, Step
 from kvrouter.http.errors import jittered
 from kvrouter.scheduling.contract import Refuse
-from kvrouter.scheduling.plans import Placement, PrefixCopy, Slice, Split, Whole
+from kvrouter.scheduling.plans import Placement, PrefixCopy, Slice, Split, TierCopy, Whole
 from kvrouter.scheduling.request import QueuedRequest
 from kvrouter_loadtest.engine import Pull, Sequence, VirtualClock
 from kvrouter_loadtest.reports.measures import Outcome
@@ -78,9 +78,10 @@ class Exchange:
         length = plan.prefill.flight.prompt_tokens
         tokens = self._request.prompt.tokens[: length * TOKEN_BYTES] + self._answer[:TOKEN_BYTES]
         prefilled = partial(self._prefilled, plan)
-        self._send(
-            plan.prefill, Sequence(tokens, length, keep_kv=isinstance(plan, Split), on_finish=prefilled)
-        )
+        sequence = Sequence(tokens, length, keep_kv=isinstance(plan, Split), on_finish=prefilled)
+        if isinstance(plan, TierCopy):
+            sequence.peer_tier = cast(SimulatedWorker, plan.source).engine.cpu_tier
+        self._send(plan.prefill, sequence)
 
     def _prefilled(self, plan: Split | Slice, sequence: Sequence) -> None:
         prefiller = _worker(plan.prefill)

@@ -25,6 +25,7 @@ class Fleet:
     node_gbps: float = 3600.0
     gbps: float = 400.0
     spread: bool = False  # workers are dealt out over the nodes, rather than fill them in order
+    shares_tiers: bool = False  # workers can load from one another's CPU tiers
     labelled: bool = True  # the router is told the nodes
 
     def __post_init__(self) -> None:

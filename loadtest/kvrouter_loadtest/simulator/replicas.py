@@ -28,7 +28,7 @@ class Replica:
         self.workers: list[SimulatedWorker] = []
         for number, role in enumerate(fleet.roles):
             node = fleet.node_of(number) if fleet.labelled else 0
-            entry = Entry(f"worker-{number}", role, node=str(node))
+            entry = Entry(f"worker-{number}", role, node=str(node), p2p_port=int(fleet.shares_tiers))
             first_view = others[0].workers[number] if others else None
             self.workers.append(SimulatedWorker(number, entry, fleet.engine, clock, first_view))
         registry = Registry(self.workers, Bandwidths(fleet.node_gbps, fleet.gbps))

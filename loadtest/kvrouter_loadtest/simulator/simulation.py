@@ -82,13 +82,13 @@ class Simulation:
         if any(replica.scheduler.policy_failures for replica in self.replicas):
             raise InputError("the policy failed, as logged above, so the figures would not be its own")
         prefills = sum(worker.counters.legs[Leg.PREFILL] for worker in self.workers)
-        transfers = sum(worker.counters.legs[Leg.DECODE] for worker in self.workers)
+        splits = sum(worker.counters.transfers.total() for worker in self.workers)
         copies = sum(worker.counters.copies for worker in self.workers)
         return Result(
             [self._conversations[name].judge(outcome) for name, outcome in self._outcomes],
             self._network.busiest(self.clock.now),
-            splits=transfers - copies,
-            slices=prefills - transfers,
+            splits=splits,
+            slices=prefills - splits - copies,
             copies=copies,
             conversations=self._conversations if self._has_conversations else (),
         )

@@ -38,7 +38,6 @@ class Line:
 
     def take(self, request: Request, now: float) -> bool:
         """Call for each arrival. False if it need not stand in line."""
-        self.pressure.count(request, now)
         if not self._must_queue(request, now):
             self._let_pass(request, now)
             return False
@@ -106,6 +105,8 @@ class Line:
         return self._pace.has_room(request, self._unsent, self.pressure.mean_tokens, now)
 
     def _let_pass(self, request: Request, now: float) -> None:
+        # Only now, or a crowd of new conversations would make the traffic pass for chat, and end the wait.
+        self.pressure.count(request, now)
         if request.begins and not self.pressure.is_chat(request):
             self._pace.count_start(now)
         if self.pressure.is_high(now):

@@ -4,9 +4,8 @@ from math import inf
 
 from kvrouter import Request, Worker
 from kvrouter_policies.goodput.costs import MAX_WEIGHED
-from kvrouter_policies.goodput.room import lack_of_room
 
-# A copy is two more calls, each with the whole prefix. It must save this many times its time, and so much.
+# Each call of a copy carries the whole prefix. It must save this many times its time, and so much more.
 MIN_GAIN = 2.0
 MIN_SAVED_SECONDS = 0.1
 
@@ -25,10 +24,8 @@ def best_source(request: Request) -> Worker | None:
 
 def seconds_with_copy(request: Request, worker: Worker, source: Worker | None) -> float:
     """Of the copy, and of the prefill that is left after it. Infinite if a copy does not pay."""
-    if source is None or worker not in request.decoders or source not in request.sources:
+    if source is None or source not in request.sources:
         return inf
-    if lack_of_room(source, request):
-        return inf  # the copy would wait there, and block its queue
     copy = worker.copy_seconds(request, source)
     if copy == inf:
         return inf

@@ -96,6 +96,8 @@ class Deadlines:
             if self.jobs.get(job.request) is not job:
                 continue
             is_being_served = job.request not in waiting or now - job.served_at < REVIEW_SECONDS
+            if now >= job.shed_at and job.request.continues and job.pressure:
+                job.pressure.prolong(now)  # a turn that has waited so long shows an overload by itself
             is_protected = job.is_protected(now)
             if now >= job.shed_at and not (is_being_served or is_protected):
                 yield self._serve_or_refuse(job, now)

@@ -37,8 +37,6 @@ class Pressure:
         return sum(self._continuing.values()) / max(self._turns, 1)
 
     def count(self, request: Request, now: float) -> None:
-        if request.first_arrival < request.arrival:
-            return  # it was counted at its first try
         self._fade(now)
         self._tokens += request.prompt_tokens
         if not request.continues:

@@ -20,6 +20,7 @@ log = logging.getLogger("kvrouter.discovery")
 
 ROLE_LABEL = "kvrouter/role"
 NODE_LABEL = "kvrouter/node"
+P2P_PORT_LABEL = "kvrouter/p2p-port"
 ZONE_LABEL = "topology.kubernetes.io/zone"
 RETRY_SECONDS = 1.0
 # A watch is begun afresh this often, which takes up a rotated token and ends a connection that is dead.
@@ -151,12 +152,17 @@ class Pods:
                 "The pod %s is left out: its label %s is none of %s", meta.name, ROLE_LABEL, ", ".join(Role)
             )
             return None
+        p2p_port = labels.get(P2P_PORT_LABEL, "0")
+        if not (p2p_port.isdecimal() and int(p2p_port) < 65536):
+            log.warning("The pod %s shares no CPU tier: its label %s is no port", meta.name, P2P_PORT_LABEL)
+            p2p_port = "0"
         ready = any(each.type == "Ready" and each.status == "True" for each in status.conditions or ())
         return Entry(
             f"http://{host_and_port(status.podIP, self._port)}",
             role,
             node=labels.get(NODE_LABEL) or pod.spec.nodeName or "",
             zone=labels.get(ZONE_LABEL, ""),
+            p2p_port=int(p2p_port),
             draining=meta.deletionTimestamp is not None or not ready,
             labels=labels,
         )

@@ -3,7 +3,7 @@
 The driver hands out steps, and is told how each went. It does not care who sends a leg.
 
     start ---> waiting ---> Refuse or GiveUp: the end
-                  |-------> Slice --prefilled--> waiting
+                  |-------> Slice or TierCopy --prefilled--> waiting
                   |-------> PrefixCopy --prefilled--copied--> waiting
                   |-------> Split --prefilled--> as Whole
                   '-------> Whole --streamed, counted--> finished: the end
@@ -22,7 +22,7 @@ from msgspec import Struct
 from kvrouter.dispatch.failures import Fault, WorkerFailed, classify
 from kvrouter.dispatch.retries import FailedAttempts, Retries
 from kvrouter.scheduling.contract import Refuse
-from kvrouter.scheduling.plans import Placement, Plan, PrefixCopy, Slice, Split, Whole
+from kvrouter.scheduling.plans import Placement, Plan, PrefixCopy, Slice, Split, TierCopy, Whole
 from kvrouter.scheduling.queue import Outcome, Scheduler, Unavailable
 from kvrouter.scheduling.request import QueuedRequest
 
@@ -68,6 +68,8 @@ class Driver:
         plan = self.request.plan
         assert isinstance(plan, Split | Slice)
         self._scheduler.prefilled(plan, skipped)
+        if isinstance(plan, TierCopy):
+            plan.prefill.worker.counters.copies += 1
         if isinstance(plan, Slice):
             self._scheduler.release(self.request)
             self._wait()
@@ -112,7 +114,7 @@ class Driver:
         assert plan
         fault = classify(failure, plan)
         self._retries.record_failure(fault, failure, plan)
-        if isinstance(plan, PrefixCopy):
+        if isinstance(plan, PrefixCopy | TierCopy):
             # The call was the router's own and is made only once, so it costs the request no attempt.
             self._scheduler.release(self.request)
             self._wait()

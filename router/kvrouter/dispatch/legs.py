@@ -26,8 +26,9 @@ from kvrouter.protocols.completions import COMPLETIONS, CompletionRequest
 from kvrouter.protocols.errors import BodyError
 from kvrouter.protocols.events import Failed
 from kvrouter.protocols.request import ApiRequest
-from kvrouter.scheduling.plans import PrefixCopy, Slice, Split, Whole
+from kvrouter.scheduling.plans import PrefixCopy, Slice, Split, TierCopy, Whole
 from kvrouter.turns import off_loop_if_large
+from kvrouter.vllm.connectors import peer_tier_params
 
 
 class Legs:
@@ -41,7 +42,12 @@ class Legs:
         worker = plan.prefill.worker
         with _errors_in_shape_of(context.request):
             attempt = _attempt(own, driver, worker)
-            prefilled = await self._handshake.prefill(attempt, worker, own.request.body.data)
+            data = own.request.body.data
+            if isinstance(plan, TierCopy):
+                entry = plan.source.entry
+                port = entry.p2p_port + plan.source.data_parallel.rank
+                data = await attempt.answer_body(peer_tier_params(entry.url, port, attempt.id))
+            prefilled = await self._handshake.prefill(attempt, worker, data)
         _note_hit(context, prefilled.cached_tokens, plan.prefill.flight)
 
     async def send_copy(self, plan: PrefixCopy, context: RequestContext, driver: Driver) -> None:

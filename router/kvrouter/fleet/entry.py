@@ -33,5 +33,6 @@ class Entry(Struct, forbid_unknown_fields=True, frozen=True):
     node: str = ""  # by default, its URL's host
     zone: str = ""
     bootstrap_port: Annotated[int, Meta(gt=0, le=65535)] = MOONCAKE_BOOTSTRAP_PORT
+    p2p_port: Annotated[int, Meta(ge=0, le=65535)] = 0  # on which it shares its CPU tier, if it does
     draining: bool = False
     labels: dict[str, str] = {}  # for policies

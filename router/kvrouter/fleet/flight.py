@@ -46,7 +46,11 @@ class Flight(Struct, eq=False, weakref=True):
     reach: Reach = Reach.NODE  # of a decode leg's transfer
     contending_tokens: float = 0.0  # of other transfers on its link, when it began
     shared_tokens: int = 0  # of its prompt, in KV memory that others held already
-    offloaded: tuple[int, int] = (0, 0)  # tokens that it loads, from the CPU and from storage
+    offloaded: tuple[int, int, int] = (
+        0,
+        0,
+        0,
+    )  # tokens that it loads from the CPU, storage and a peer's tier
     number: int = 0
     sent_at: float = 0.0
     first_token_at: float | None = None

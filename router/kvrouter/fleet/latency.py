@@ -27,9 +27,9 @@ _STEP_TERMS = range(Work._fields.index("steps"), len(Work._fields))
 # Seconds per unit, for an 8B model on an H100. Only a starting point.
 PRIOR = Work(5e-3, 2.4e-5, 9e-10, 6.5e-3, 4.5e-8, 2e-5)
 TRANSFER_SECONDS = 1e-2  # besides those for its tokens
-# To load a token from the CPU's memory, and from storage.
-LOAD_PRIOR = (6e-6, 1.8e-5)
-UNTIMED_LOAD_SHARES = (0.25, 0.75)  # of the time to compute it, at most
+# To load a token from the CPU's memory, from storage, and from a peer's tier.
+LOAD_PRIOR = (6e-6, 1.8e-5, 9e-6)
+UNTIMED_LOAD_SHARES = (0.25, 0.75, 0.4)  # of the time to compute it, at most
 # A step that prefills this many tokens hides this share of a step's fixed time: the reading of the weights.
 HIDING_TOKENS = 256
 HIDDEN_SHARE = 0.75
@@ -142,10 +142,10 @@ class Latency:
             base *= 1 - HIDDEN_SHARE
         return self.slowness * (base + per_token * context_tokens + per_sequence * sequences)
 
-    def load(self, cpu_tokens: int, storage_tokens: int) -> float:
+    def load(self, cpu_tokens: int, storage_tokens: int, peer_tokens: int = 0) -> float:
         _, per_computed_token, _, _, _, _ = self.model.compute.coefficients
         seconds = 0.0
-        for tier, tokens in enumerate((cpu_tokens, storage_tokens)):
+        for tier, tokens in enumerate((cpu_tokens, storage_tokens, peer_tokens)):
             per_token = self.model.load.coefficients[tier]
             if tier not in self.model.timed_tiers:
                 # A guess must not make a hit look worse than a miss, or no load would ever be timed.
@@ -181,7 +181,7 @@ class Latency:
             tokens_by_reach[reach] = tokens
             self.model.transfer.observe((1, *tokens_by_reach), seconds)
 
-    def observe_load(self, tokens: tuple[int, int], seconds: float, now: float) -> None:
+    def observe_load(self, tokens: tuple[int, int, int], seconds: float, now: float) -> None:
         if seconds > 0 and self.model.try_sample(now):
             self.model.load.observe(tokens, seconds)
             self.model.timed_tiers.add(tokens.index(max(tokens)))

@@ -72,7 +72,14 @@ class Worker:
     @property
     def hands_over(self) -> bool:
         """It drains, and other workers can copy its conversations as those come back."""
-        return self.healthy and self.entry.draining and self.role is Role.ANY
+        return self.healthy and self.entry.draining and (self.role is Role.ANY or self.shares_tier)
+
+    @property
+    def shares_tier(self) -> bool:
+        return self.entry.p2p_port > 0
+
+    def can_handshake_with(self, source: "Worker") -> bool:
+        return self.role in (Role.DECODE, Role.ANY) and source.role in (Role.PREFILL, Role.ANY)
 
     def may_read(self, request: HasPrompt, source: "Worker") -> bool:
         """Whether it may be sent to read the request's KV from there.
@@ -87,15 +94,25 @@ class Worker:
         pinned = source.pinned_tokens
         return not pinned or pinned + request.prompt.total_tokens <= MAX_PINNED_SHARE * source.kv_tokens
 
-    def open(self, request: object, prompt: Prompt, leg: Leg, *, streamed: bool, timed: bool) -> Flight:
-        """Take load, and credit the prompt's blocks."""
+    def open(
+        self,
+        request: object,
+        prompt: Prompt,
+        leg: Leg,
+        *,
+        streamed: bool,
+        timed: bool,
+        from_peer: bool = False,
+    ) -> Flight:
+        """Take load, and credit the prompt's blocks. It may load what it lacks `from_peer`'s tier."""
         tokens = prompt.total_tokens
         hit = self.cache.match(prompt)
         cached = hit.gpu
         if leg is Leg.DECODE:
             hit = Hit(cached)  # it reads all the rest from its prefiller
-        flight = Flight(request, leg, prompt, tokens, tokens - hit.total, streamed, timed)
-        flight.offloaded = (hit.cpu, hit.storage)
+        lent = tokens - 1 - hit.total if from_peer else 0
+        flight = Flight(request, leg, prompt, tokens, tokens - hit.total - lent, streamed, timed)
+        flight.offloaded = (hit.cpu, hit.storage, lent)
         if cached and self.free_kv_tokens < self.kv_tokens / 2:  # else the next report is soon enough
             flight.shared_tokens = self._shared_tokens(prompt)
         flight.credited = self.cache.credit(prompt, self._clock())
@@ -274,9 +291,17 @@ class Worker:
     def copy_seconds(self, request: HasPrompt, source: Any) -> float:
         tokens = source.copyable_tokens(request)
         hit = self.cache.match(request.prompt)
-        if tokens <= hit.total or not self.may_read(request, source):
+        if tokens <= hit.total:
             return math.inf
-        at_source: float = source.backlog_seconds() + source.load_seconds(request) + 2 * source.step_seconds()
+        if self.shares_tier and source.shares_tier:
+            return self.ledger.latency.load(hit.cpu, hit.storage, tokens - hit.total) + self.step_seconds()
+        if not (self.can_handshake_with(source) and self.may_read(request, source)):
+            return math.inf
+        lacking = tokens - source.free_kv_tokens
+        if source.in_flight and lacking > 0 and lacking > source.shared_tokens(request):
+            return math.inf  # the copy would wait there for memory, and block its queue
+        wait = max(source.backlog_seconds(), source.slot_wait_seconds())
+        at_source: float = wait + source.load_seconds(request) + 2 * source.step_seconds()
         return at_source + self._read_seconds(tokens - hit.gpu, source) + self.step_seconds()
 
     def transfer_seconds(self, request: HasPrompt, prefiller: Any) -> float:

@@ -34,14 +34,21 @@ def find_candidates(
     prefillers = _preferred(allowed, (Role.PREFILL, Role.ANY), avoided)
     decoders = _preferred(allowed, (Role.DECODE, Role.ANY), avoided)
     reachable = tuple(worker for worker in prefillers if worker not in registry.unreachable_prefillers)
-    if request.plain and reachable and decoders and not request.unsplit:
+    if not request.plain or request.unsplit:
+        reachable = ()
+        sources = []
+    else:
+        sources = [worker for worker in allowed if worker.shares_tier]
+        if decoders:
+            sources += [worker for worker in reachable if not worker.shares_tier]
         draining = [worker for worker in model.listed_by if worker.hands_over and allows(worker)]
-        sources = (*reachable, *(worker for worker in draining if worker not in request.excluded))
+        sources += [worker for worker in draining if worker not in request.excluded]
+    if reachable and decoders:
         return Candidates(() if always_split else workers, reachable, decoders, sources)
     # A prefiller answers only when nothing else is up: a busy decoder must not push its work there.
     if all(worker.role is Role.PREFILL for worker in healthy):
         return Candidates(prefillers)
-    return Candidates(workers)
+    return Candidates(workers, sources=sources)
 
 
 def _preferred(

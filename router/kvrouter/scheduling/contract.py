@@ -104,7 +104,7 @@ class Request(Protocol):
 
     @property
     def sources(self) -> Sequence[Worker]:
-        """Those from which its prefix may be copied: `prefillers`, and such as drain. Empty after a copy."""
+        """Those from which its prefix may be copied: also workers that drain. Empty after a copy."""
 
     def shortlist(self, workers: Sequence[_Worker], size: int, /) -> Sequence[_Worker]:
         """At most `size` of these workers: those with the most of its prompt, the least loaded, and others.
@@ -307,9 +307,9 @@ class Warm(Struct, frozen=True):
 
 
 class Copy(Struct, frozen=True):
-    """Copy what one of its `sources` has of the prompt to one of its `decoders`. It then waits again.
+    """Copy what one of its `sources` has of the prompt to another of its workers. It then waits again.
 
-    Where a `Send` would not be split, the decoder computes that prefix instead.
+    If the two cannot transfer now, the worker computes that prefix instead.
     """
 
     request: Request

@@ -7,7 +7,7 @@ from kvrouter.fleet.flight import Leg
 from kvrouter.fleet.worker import Worker
 from kvrouter.scheduling import contract
 from kvrouter.scheduling.contract import Copy, Send, Warm
-from kvrouter.scheduling.plans import Placement, Plan, PrefixCopy, Slice, Split, Whole
+from kvrouter.scheduling.plans import Placement, Plan, PrefixCopy, Slice, Split, TierCopy, Whole
 from kvrouter.scheduling.request import QueuedRequest
 
 
@@ -56,14 +56,19 @@ def _slice(request: QueuedRequest, warm: Warm) -> Slice:
 
 def _copy(request: QueuedRequest, copy: Copy) -> PrefixCopy | Slice:
     source = _among(copy.source, request.sources)
-    worker = _among(copy.worker, request.decoders)
+    worker = _among(copy.worker, (*request.workers, *request.prefillers, *request.decoders))
     tokens = source.copyable_tokens(request)
     if source is worker or not tokens:
         raise ValueError(f"{source!r} has nothing to copy to {worker!r}")
     request.copied = True
     # The engine always computes a prompt's last token, so one more keeps the last block a hit.
     prefix = request.prompt.prefix(tokens + 1)
-    if not worker.may_read(request, source):
+    if worker.shares_tier and source.shares_tier:
+        load = worker.open(
+            request, prefix, Leg.PREFILL, streamed=request.streamed, timed=True, from_peer=True
+        )
+        return TierCopy(Placement(worker, load), source)
+    if not (worker.can_handshake_with(source) and worker.may_read(request, source)):
         return Slice(_place(request, worker, Leg.PREFILL, prefix))
     # Its one token shows when it comes, whether or not the client's answer is streamed.
     read = worker.open(request, prefix, Leg.DECODE, streamed=True, timed=True)

@@ -40,7 +40,13 @@ class PrefixCopy(Split):
     """A split of a cached prefix, whose one token nobody reads. The request then waits again."""
 
 
-Plan = Whole | Split | Slice | PrefixCopy
+class TierCopy(Slice):
+    """A slice that the worker loads from a peer's CPU tier. That takes none of the peer's GPU."""
+
+    source: Worker
+
+
+Plan = Whole | Split | Slice | PrefixCopy | TierCopy
 
 
 def keeper_of(plan: Plan) -> Worker:

@@ -112,6 +112,12 @@ class Mooncake(Connector):
         transfer.known.update(remote_bootstrap_addr=address, remote_engine_id=engine["engine_id"])
 
 
+def peer_tier_params(peer_url: str, port: int, request_id: str) -> object:
+    """For a worker with vLLM's P2P tier. It loads what that peer's CPU tier has, and computes the rest."""
+    peer = {"kv_request_id": request_id, "remote_host": urlsplit(peer_url).hostname, "remote_port": port}
+    return {"remote_kv_source": peer}
+
+
 def side_channel_host(returned: bytes | None) -> Any:
     """The host from which a NIXL prefiller tells its decoder to read, if it names one."""
     return Body(returned or b"{}").get("remote_host")
