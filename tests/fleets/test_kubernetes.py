@@ -199,9 +199,9 @@ async def test_pods_join_with_their_roles_and_nodes_and_drain_when_they_terminat
 @pytest.mark.parametrize(("label", "port"), [("5710", 5710), ("yes", 0), ("70000", 0)])
 async def test_a_pods_label_gives_its_p2p_port(stage, cluster, caplog, label, port):
     (worker,) = await pod_workers(stage, 1)
-    run_pod(cluster, "a", worker, **{"app": "x", "kvrouter/p2p-port": label})
+    run_pod(cluster, f"pod-{label}", worker, **{"app": label, "kvrouter/p2p-port": label})
     router = await stage.router(
-        service_discovery=True, selector=["app=x"], service_discovery_port=worker.port
+        service_discovery=True, selector=[f"app={label}"], service_discovery_port=worker.port
     )
     await until(lambda: router.workers)
     assert router.workers[0].entry.p2p_port == port

@@ -71,17 +71,19 @@ def agent_episodes(traces: Path, results: Mapping[str, Any], seeds: int) -> dict
         for seed in range(1, seeds + 1):
             for name, (policy, its_fleet) in runs.items():
                 key = f"agents overloaded: {caches}; {name}, {seed}"
-                episodes[key] = partial(overload, traces, policy(), its_fleet, rival_rate, seed)
+                episodes[key] = partial(overload, traces, policy, its_fleet, rival_rate, seed)
             for name, with_spare in replaced.items():
                 key = f"agents' worker replaced: {caches}; {name}, {seed}"
                 episodes[key] = partial(replacement, traces, with_spare, own_rate, seed)
     return episodes
 
 
-def overload(traces: Path, policy: Policy, fleet: Fleet, rival_rate: float, seed: int) -> Overload:
+def overload(
+    traces: Path, policy: Callable[[], Policy], fleet: Fleet, rival_rate: float, seed: int
+) -> Overload:
     """Conversations begin for an hour, on a fleet that starts empty. Then they run to their ends."""
     played = stretch(traces, OVERLOAD * rival_rate, seed, 0.0, OVERLOAD_SECONDS)
-    conversations = Simulation(played, fleet, policy, SLO, seed).run().conversations
+    conversations = Simulation(played, fleet, policy(), SLO, seed).run().conversations
     served = [turn for each in conversations for turn in each.turns if turn.served]
     in_the_hour = [turn for turn in served if turn.token_times[-1] <= OVERLOAD_SECONDS]
     turns = summarize(in_the_hour, SLO, OVERLOAD_SECONDS)
