@@ -29,9 +29,9 @@ async def test_a_draining_workers_conversation_is_copied(stage, vllm_pair):
         await ask(router.url, messages, max_tokens=1)
         return time.monotonic() - start
 
-    for seed in range(40, 44):  # it learns the times of these workers' prefills and steps
+    for seed in range(70, 74):  # it learns the times of these workers' prefills and steps
         await ask(router.url, conversation(seed, 80), max_tokens=6)
-    messages = conversation(44, 1510)
+    messages = conversation(74, 1510)
     computed = await first_token_seconds(messages)
     await set_worker(old, draining=True)
     await set_worker(new, draining=False)
