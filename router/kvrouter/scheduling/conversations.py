@@ -10,8 +10,8 @@ from msgspec import Struct
 from kvrouter.fleet.ledger import Clock
 from kvrouter.fleet.registry import Registry
 from kvrouter.fleet.worker import Worker
+from kvrouter.scheduling.recognition import BLOCK_TOKENS, KnownTurns, Match, Relation, Turn
 from kvrouter.scheduling.request import QueuedRequest
-from kvrouter.scheduling.turns import BLOCK_TOKENS, Match, Relation, Turn, Turns
 
 # A shorter prompt takes too little of a cache to be worth following.
 MIN_TOKENS = 64
@@ -58,7 +58,7 @@ class Conversations:
         self._news: deque[News] | None = None
         self._workers = registry.named
         self._clock = clock
-        self._turns = Turns()
+        self._turns = KnownTurns()
         self._homes: dict[Turn, Worker] = {}  # of the live ones
         # Since when, oldest first.
         self._running: OrderedDict[Turn, float] = OrderedDict()

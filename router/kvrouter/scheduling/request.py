@@ -10,7 +10,7 @@ from kvrouter.fleet.shortlist import shortlist
 from kvrouter.fleet.worker import Worker
 from kvrouter.scheduling.contract import SLO
 from kvrouter.scheduling.plans import Plan
-from kvrouter.scheduling.turns import Match
+from kvrouter.scheduling.recognition import Match
 
 
 class QueuedRequest(Struct, eq=False, weakref=True):

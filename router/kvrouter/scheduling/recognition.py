@@ -53,7 +53,7 @@ class Match(Struct):
     version: int = 0  # of the turns that it was matched with
 
 
-class Turns:
+class KnownTurns:
     def __init__(self) -> None:
         self.blocks = 0  # of all turns
         self.version = 0  # it grows with each turn that is added
