@@ -31,7 +31,7 @@ def main() -> None:
         outcomes = uvloop.run(run_live(traffic, Fleet(ENGINE, WORKERS), SLOS["C"], KVROUTER, api))
         return summarize(outcomes, SLOS["C"]).attainment
 
-    # The emulated workers run late in a process's first run, whichever API it has.
+    # Neither a cold process nor a slow spell of the machine should count against one API.
     print(f"warm-up: {attainment(APIS[0]):.1%}", flush=True)
     for api in (*APIS, *reversed(APIS)):
         print(f"{api}: {attainment(api):.1%} within the SLO", flush=True)
