@@ -3,7 +3,7 @@
 from math import inf
 
 from kvrouter import Request, Worker
-from kvrouter_policies.goodput.costs import MAX_WEIGHED
+from kvrouter_policies.goodput.costs import MAX_WEIGHED, compute_seconds
 
 # Each call of a copy carries the whole prefix. It must save this many times its time, and so much more.
 MIN_GAIN = 2.0
@@ -29,7 +29,7 @@ def seconds_with_copy(request: Request, worker: Worker, source: Worker | None) -
     copy = worker.copy_seconds(request, source)
     if copy == inf:
         return inf
-    rest = source.prefill_seconds(request) - source.load_seconds(request)
+    rest = compute_seconds(request, source)
     saved = worker.prefill_seconds(request) - rest
     if saved < MIN_GAIN * copy + MIN_SAVED_SECONDS:
         return inf

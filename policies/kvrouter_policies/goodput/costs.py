@@ -10,6 +10,11 @@ MISS_SECONDS = 5.0
 MAX_WEIGHED = 12
 
 
+def compute_seconds(request: Request, worker: Worker) -> float:
+    """The part of its prefill there that takes the GPU's steps. Loading from a tier takes none."""
+    return worker.prefill_seconds(request) - worker.load_seconds(request)
+
+
 def output_tokens(request: Request, worker: Worker) -> float:
     """A guess at the length of its answer."""
     if not request.generates:

@@ -10,7 +10,7 @@ from operator import attrgetter
 from kvrouter import Claim, Copy, Decision, Refuse, Request, Wait, Warm, Worker
 from kvrouter_policies.goodput import handover
 from kvrouter_policies.goodput.copying import seconds_with_copy
-from kvrouter_policies.goodput.costs import MISS_SECONDS, PREFILL_HARM
+from kvrouter_policies.goodput.costs import MISS_SECONDS, PREFILL_HARM, compute_seconds
 from kvrouter_policies.goodput.demand import Demand
 from kvrouter_policies.goodput.gate import Hold, Slice, offer
 from kvrouter_policies.goodput.job import Job
@@ -193,7 +193,7 @@ class Deadlines:
         request = job.request
         if reason := lack_of_room(lane.worker, request):
             return Hold(reason, personal=reason is Reason.MEMORY)
-        rest = source.prefill_seconds(request) - source.load_seconds(request)
+        rest = compute_seconds(request, source)
         self._layout.begin_slice(job, lane, rest, now)
         job.moved_to = lane.worker
         return Copy(request, lane.worker, source)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import inf
 
 from kvrouter import Worker
+from kvrouter_policies.goodput.costs import compute_seconds
 from kvrouter_policies.goodput.job import Job, claimed_job
 from kvrouter_policies.goodput.reasons import Reason
 from kvrouter_policies.goodput.room import lack_of_room
@@ -88,7 +89,7 @@ def _pace(
 ) -> Hold | Slice | None:
     """The worker has room. Its streams, and the requests to come, decide how much prefill it can bear."""
     request = job.request
-    cost = worker.prefill_seconds(request) - worker.load_seconds(request)
+    cost = compute_seconds(request, worker)
     chunk = worker.chunk_seconds(request)
     affordable = streams.allowance(chunk)
     longest_gap = streams.longest_gap(chunk)

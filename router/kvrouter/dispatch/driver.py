@@ -9,7 +9,7 @@ The driver hands out steps, and is told how each went. It does not care who send
                   '-------> Whole --streamed, counted--> finished: the end
 
     any plan --failed--> waiting, or GiveUp, or once the answer has begun, Resume --resume--> waiting
-    a PrefixCopy --failed--> waiting, always
+    either kind of copy --failed--> waiting, always
     a resumed plan --diverged--> Resume
 
 `close` releases whatever it holds, at any time.
